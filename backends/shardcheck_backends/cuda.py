@@ -1,0 +1,39 @@
+import os
+from importlib.util import find_spec
+
+import torch
+
+from shardcheck import Accelerator
+
+
+class Cuda(Accelerator):
+    """NVIDIA, and AMD through ROCm, where the library is also called nccl."""
+
+    device_type = "cuda"
+    collectives = "nccl"
+    visible_devices = "CUDA_VISIBLE_DEVICES"
+    offers = ("graphs", "group_allocator", "symmetric_memory")
+    hint = "it needs a GPU, its driver, and a CUDA or ROCm build of torch"
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # Either of ROCm's variables overrides CUDA's, and HIP's indexes what ROCR's lets through.
+        if torch.version.hip and {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"} & {*os.environ}:
+            self.visible_devices = "HIP_VISIBLE_DEVICES"
+
+    def missing(self) -> dict[str, str]:
+        missing = super().missing()
+        generation = torch.cuda.get_device_capability()[0]
+        if not torch.version.hip and generation < 8:
+            missing["bf16"] = "it is emulated below compute capability 8"
+        if torch.version.hip or generation < 9:
+            for name in ("group_allocator", "symmetric_memory"):
+                missing[name] = "it needs an NVIDIA GPU of compute capability 9 or more"
+        if find_spec("triton") is None:
+            missing["codegen"] = "Inductor needs triton"
+        return missing
+
+    def versions(self) -> dict[str, str]:
+        if torch.version.hip:
+            return {"rocm": torch.version.hip}
+        return {"cuda": str(torch.version.cuda)}

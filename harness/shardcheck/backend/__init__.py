@@ -1,0 +1,1 @@
+"""Devices and their collective libraries: the interface, the registry and the probe."""

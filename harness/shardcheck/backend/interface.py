@@ -1,0 +1,180 @@
+"""What the harness and the suites ask of a device."""
+
+import importlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardcheck.backend.capabilities import CAPABILITIES, UNCOMMON
+from shardcheck.wording import unknown
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Unavailable(Exception):
+    """This machine cannot run the backend. The message says what is missing and how to fix it."""
+
+
+class Backend(ABC):
+    """A device type and the library that runs its collectives.
+
+    An instance lives in a rank or in a throwaway probe, never in the pytest process.
+    """
+
+    device_type: str
+    collectives: str
+    imports: Sequence[str] = ()
+    """The vendor's modules, imported in this order after torch."""
+    environment: Mapping[str, str] = {}
+    """Set before those imports."""
+    visible_devices: str | None = None
+    """The variable that limits a process to some of the devices."""
+    lacks: Mapping[str, str] = {}
+    """Capabilities that it does not have, each with the reason."""
+    offers: Sequence[str] = ()
+    """The uncommon capabilities that it has."""
+    compiler = "inductor"
+    expectations: Path | None = None
+    simulated = False
+    """A simulated backend runs only when it is named."""
+    hint = ""
+    """How to make it available, shown when it is not."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        library = name.partition(":")[2]
+        self._borrows_gloo = library == "gloo" and self.collectives != "gloo"
+        self.collectives = library or self.collectives
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<backend {self.name}>"
+
+    def load(self) -> None:
+        """Start the vendor's software. The rank's variables are already set."""
+        os.environ.update(self.environment)
+        for module in self.imports:
+            try:
+                importlib.import_module(module)
+            except ModuleNotFoundError as error:
+                if not f"{module}.".startswith(f"{error.name}."):
+                    raise
+                raise Unavailable(f"{module} is not installed") from None
+
+    @abstractmethod
+    def require(self) -> None:
+        """After `load`, raise `Unavailable` if this machine cannot run the backend."""
+
+    @abstractmethod
+    def device_count(self) -> int | None:
+        """How many devices are visible, or None if every rank can have its own."""
+
+    @abstractmethod
+    def device_name(self) -> str: ...
+
+    def shares_devices(self) -> bool:
+        """Whether several ranks can use one device."""
+        return self._borrows_gloo
+
+    def select(self, devices: Sequence[int], local_rank: int) -> int:
+        """Before `load`, limit this process to the pool's devices. Returns the index to `bind`."""
+        position = local_rank % len(devices)
+        if self.visible_devices is None or list(devices) == list(range(len(devices))):
+            return devices[position]
+        visible = self.visible()
+        chosen = [visible[device] if visible else str(device) for device in devices]
+        os.environ[self.visible_devices] = ",".join(chosen)
+        return position
+
+    def visible(self) -> list[str]:
+        """The entries of the visible-devices variable."""
+        listed = os.environ.get(self.visible_devices or "", "")
+        return [entry.strip() for entry in listed.split(",") if entry.strip()]
+
+    @abstractmethod
+    def bind(self, index: int) -> "torch.device":
+        """Make a device this rank's own, and return it."""
+
+    def group_backend(self) -> str:
+        """The `backend` argument of `init_process_group`."""
+        if self.collectives == "gloo" and self.device_type != "cpu":
+            return f"cpu:gloo,{self.device_type}:gloo"  # Plain gloo makes a group for every mesh.
+        return self.collectives
+
+    def group_options(self) -> dict[str, Any]:
+        """More arguments of `init_process_group`, such as `pg_options`."""
+        return {}
+
+    def missing(self) -> dict[str, str]:
+        """Every capability that it lacks on this machine, with the reason."""
+        for name in (*self.lacks, *self.offers):
+            if name not in CAPABILITIES:
+                raise ValueError(f"{type(self).__name__}: {unknown('capability', name, CAPABILITIES)}")
+        missing = dict.fromkeys(sorted(UNCOMMON - {*self.offers}), "the backend does not offer it")
+        missing.update(self.lacks)
+        if self._borrows_gloo:
+            for name in _NOT_IN_GLOO:
+                missing[name] = "gloo does not have it for device tensors"
+        return missing
+
+    def has(self, capability: str) -> bool:
+        if capability not in CAPABILITIES:
+            raise ValueError(unknown("capability", capability, CAPABILITIES))
+        return capability not in self.missing()
+
+    def versions(self) -> dict[str, str]:
+        """The vendor's software, for the header and the results."""
+        return {}
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seed the device's generator."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def finish_phase(self) -> None:
+        """Raise what went wrong asynchronously, so that it fails the test that caused it."""
+        self.synchronize()
+
+    @abstractmethod
+    def stream(self) -> Any:
+        """A new stream."""
+
+    @abstractmethod
+    def current_stream(self) -> Any: ...
+
+    @abstractmethod
+    def use_stream(self, stream: Any) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def event(self) -> Any:
+        """A new event."""
+
+    def memory_allocated(self) -> int:
+        raise NotImplementedError(self._needs("memory_stats"))
+
+    def peak_memory(self) -> int:
+        raise NotImplementedError(self._needs("memory_stats"))
+
+    def reset_peak_memory(self) -> None:
+        raise NotImplementedError(self._needs("memory_stats"))
+
+    def _needs(self, capability: str) -> str:
+        return f"{self.name} lacks {capability}; mark the test world(needs={capability!r})"
+
+
+_NOT_IN_GLOO = (
+    "reduce_premul_sum",
+    "send_recv",
+    "coalesced_gather",
+    "graphs",
+    "group_allocator",
+    "symmetric_memory",
+)

@@ -1,0 +1,40 @@
+"""Ask one backend about this machine. Runs in a throwaway process, which a vendor may end."""
+
+import traceback
+from dataclasses import asdict
+
+import torch
+
+from shardcheck.backend.interface import Backend, Unavailable
+from shardcheck.backend.registry import BackendInfo, create
+from shardcheck.protocol import Endpoints
+
+
+def main(endpoints: Endpoints, name: str, named: bool) -> None:
+    info = BackendInfo(name, versions={"torch": str(torch.__version__)})
+    backend = None
+    try:
+        backend = create(name)
+        info.simulated = backend.simulated
+        if named or not backend.simulated:
+            _describe(backend, info)
+    except Unavailable as reason:
+        info.problem = "; ".join(filter(None, [str(reason), backend and backend.hint]))
+    except BaseException as error:
+        cause = error.__cause__ or error
+        info.problem = f"loading it raised {traceback.format_exception_only(cause)[-1].strip()}"
+        info.broken = True
+    info.device_type = getattr(backend, "device_type", "")
+    info.collectives = getattr(backend, "collectives", "")
+    endpoints.channel.send("probed", info=asdict(info))
+
+
+def _describe(backend: Backend, info: BackendInfo) -> None:
+    backend.load()
+    backend.require()
+    info.devices = backend.device_count()
+    info.shares_devices = backend.shares_devices()
+    info.device_name = backend.device_name()
+    info.lacks = backend.missing()
+    info.versions |= backend.versions()
+    info.expectations = str(backend.expectations) if backend.expectations else None

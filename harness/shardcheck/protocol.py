@@ -1,0 +1,113 @@
+"""What pytest, the template and the ranks say to each other: lines of JSON, never pickles."""
+
+import json
+import socket
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+
+class Channel:
+    """One end of a conversation. Every message has a `kind`."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.inbox: deque[Message] = deque()
+        self._partial = bytearray()
+
+    def fileno(self) -> int:
+        return self.connection.fileno()
+
+    def send(self, kind: str, /, **fields: Any) -> None:
+        line = json.dumps({**fields, "kind": kind}, default=str)
+        self.connection.sendall(line.encode() + b"\n")
+
+    def fill(self) -> None:
+        """Read once into `inbox`. Raises `EOFError` when the other end is gone."""
+        try:
+            data = self.connection.recv(1 << 16)
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            raise EOFError(str(error)) from error
+        if not data:
+            raise EOFError("the connection was closed")
+        self._partial += data
+        if b"\n" in data:
+            *lines, self._partial = self._partial.split(b"\n")
+            self.inbox.extend(json.loads(line) for line in lines)
+
+    def receive(self) -> Message:
+        while not self.inbox:
+            self.fill()
+        return self.inbox.popleft()
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+@dataclass
+class Endpoints:
+    """What the template hands to a process that it starts."""
+
+    channel: Channel
+    journal: int
+    """A descriptor for the record of collectives, which outlives a crash."""
+    stacks: int
+    """A descriptor for `faulthandler`."""
+    folder: str
+    """Scratch space shared with the rest of the pool, and removed with it."""
+
+
+@dataclass
+class Call:
+    """One collective, send or receive, as one rank issued it."""
+
+    op: str
+    group: str
+    members: list[int]
+    """The group's global ranks."""
+    dtype: str = ""
+    shapes: list[list[int]] = field(default_factory=list)
+    """This rank's contribution; for a receive, its buffer."""
+    options: str = ""
+    """The reduce op or root, as shown to people."""
+    contract: str = ""
+    """What must be equal on every rank that takes part."""
+    sends: list[int] = field(default_factory=list)
+    receives: list[int] = field(default_factory=list)
+    """For an all-to-all, the number of elements to and from each member."""
+    peer: int | None = None
+    tag: int = 0
+    unit: str = ""
+    """The `fully_shard` unit that issued it, if any."""
+    where: str = ""
+    handling: str = ""
+    """The exception that was in flight, for a call in an `except` or `finally` block."""
+
+    def __str__(self) -> str:
+        tensors = self.dtype + "".join(map(str, self.shapes))
+        return f"{self.op}({', '.join(filter(None, [tensors, self.options]))})"
+
+
+@dataclass
+class Report:
+    """How one phase of one test went on one rank."""
+
+    outcome: str
+    """passed, failed, skipped, xfailed, xpassed or xpassed_strict."""
+    message: str = ""
+    """The exception, or the reason for a skip or xfail."""
+    where: str = ""
+    traceback: str = ""
+    sections: list[list[str]] = field(default_factory=list)
+    properties: list[list[Any]] = field(default_factory=list)
+    warnings: list[Message] = field(default_factory=list)
+    leaks: list[str] = field(default_factory=list)
+    snapshots: list[list[Any]] = field(default_factory=list)
+    worst_error: float | None = None
+    threads: int = 0
+    """Other threads that may yet issue a collective."""
+    stops_session: bool = False

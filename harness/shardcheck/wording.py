@@ -1,0 +1,47 @@
+"""Small pieces of the messages that users read."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from itertools import groupby
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 2`, or `ranks 0-3, 5`."""
+    ordered = sorted(ranks)
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), _offset)]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
+
+
+def _offset(numbered: tuple[int, int]) -> int:
+    return numbered[1] - numbered[0]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def unknown(what: str, word: object, valid: Iterable[str]) -> str:
+    """Say that `word` is not a valid `what`, with the nearest one that is."""
+    choices = sorted(valid)
+    nearest = get_close_matches(str(word).lower(), choices, n=1)
+    guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"unknown {what} {word!r}.{guess} Choose from: {', '.join(choices)}."
+
+
+def clip(text: str, limit: int) -> str:
+    """Keep both ends of a text that is longer than `limit`."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[-limit // 2 :]}"
+
+
+def first_line(text: str) -> str:
+    line = text.strip().partition("\n")[0]
+    return line if len(line) <= 300 else line[:297] + "..."
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    """Align rows of cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
