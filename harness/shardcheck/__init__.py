@@ -1,4 +1,7 @@
-"""Run one pytest function on several ranks of any device, and hold FSDP2 to a host reference."""
+"""Run one pytest function on several ranks of any device, and hold FSDP2 to a host reference.
+
+PYTEST_DONT_REWRITE: a rank imports this before its pytest starts.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,12 +1,16 @@
 """What pytest, the template and the ranks say to each other: lines of JSON, never pickles."""
 
 import json
+import signal
 import socket
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
+
+STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", 0)
+"""Makes a rank write its stacks, even while it holds the GIL."""
 
 
 class Channel:
@@ -28,8 +32,6 @@ class Channel:
         """Read once into `inbox`. Raises `EOFError` when the other end is gone."""
         try:
             data = self.connection.recv(1 << 16)
-        except BlockingIOError:
-            raise
         except OSError as error:
             raise EOFError(str(error)) from error
         if not data:
@@ -59,6 +61,23 @@ class Endpoints:
     """A descriptor for `faulthandler`."""
     folder: str
     """Scratch space shared with the rest of the pool, and removed with it."""
+
+
+@dataclass
+class Seat:
+    """One rank's place in its pool."""
+
+    backend: str
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    devices: list[int]
+    init_group: bool = True
+    store: list[Any] | None = None
+    """Under torchrun: the host, port and a prefix for its store."""
+    address: str = "127.0.0.1"
+    """Where the others can reach rank 0."""
 
 
 @dataclass
@@ -97,7 +116,7 @@ class Report:
     """How one phase of one test went on one rank."""
 
     outcome: str
-    """passed, failed, skipped, xfailed, xpassed or xpassed_strict."""
+    """passed, failed, skipped, xfailed, xpassed, xpassed_strict, or uncollected."""
     message: str = ""
     """The exception, or the reason for a skip or xfail."""
     where: str = ""
@@ -108,6 +127,7 @@ class Report:
     leaks: list[str] = field(default_factory=list)
     snapshots: list[list[Any]] = field(default_factory=list)
     worst_error: float | None = None
+    tolerance_used: float | None = None
     threads: int = 0
     """Other threads that may yet issue a collective."""
     stops_session: bool = False

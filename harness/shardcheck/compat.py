@@ -1,0 +1,221 @@
+"""Every private name of torch that the harness uses, and every difference between releases."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor, _collective_utils, _random, _redistribute
+
+_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+
+
+def clean_name(name: str) -> str:
+    """A module's or parameter's name without the parts that wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+@dataclass
+class Unit:
+    """One `fully_shard` call."""
+
+    modules: dict[str, nn.Module]
+    parameters: list[str]
+    policy: MixedPrecisionPolicy
+    groups: list[Any]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(name or "the root" for name in self.modules)
+
+    def setting(self, name: str) -> Any:
+        """What a `set_...` method of `FSDPModule` stored, or None if this torch has no such."""
+        return getattr(self.groups[0], name, None) if self.groups else None
+
+
+def units(model: nn.Module) -> list[Unit]:
+    names = {module: clean_name(name) for name, module in model.named_modules()}
+    found: dict[Any, Unit] = {}
+    for module, name in names.items():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None)
+            if groups is None:
+                groups = [state._fsdp_param_group] if state._fsdp_param_group else []
+            owners = [param._module_info for group in groups for param in group.fsdp_params]
+            held = [f"{names[o.module]}.{o.param_name}".lstrip(".") for o in owners if o.module in names]
+            found.setdefault(state, Unit({}, held, state._mp_policy, groups)).modules[name] = module
+    return list(found.values())
+
+
+def gathered_parameters(unit: Unit) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors whose storage FSDP2 frees and refills."""
+    params = [param for group in unit.groups for param in group.fsdp_params]
+    for name, param in zip(unit.parameters, params, strict=False):
+        for tensor in param.all_gather_outputs:
+            yield name, tensor
+
+
+def unit_of_frame(frame: FrameType) -> str | None:
+    """The unit on whose behalf a frame of FSDP2 communicates; None for any other frame."""
+    code = frame.f_code
+    if code.co_name in ("unshard", "post_backward") and code.co_filename.endswith("_param_group.py"):
+        group = frame.f_locals["self"]
+        if group._module_fqn is None:  # Names are given at the first forward.
+            return type(group.modules[0]).__name__.removeprefix("FSDP")
+        return clean_name(group._module_fqn) or "root"
+    return None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def groups() -> dict[Any, None]:
+    return dict.fromkeys(c10d._world.pg_names)
+
+
+def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
+    ranks = c10d._world.pg_group_ranks.get(group)
+    return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
+
+
+def name_new_groups_apart(store: dist.Store, serial: int) -> None:
+    """Give the groups of this test names and store keys that no earlier test has used."""
+    default = c10d._get_default_group()
+    library, _ = c10d._world.pg_map[default]
+    c10d._world.pg_map[default] = library, dist.PrefixStore(f"test{serial}", store)
+    c10d._world.group_count = serial * 1000
+
+
+def clear_caches() -> None:
+    if torch._dynamo.convert_frame.input_codes.seen:
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    for owner, name in (
+        (propagator, "propagate_op_sharding"),
+        (propagator, "_propagate_tensor_meta_cached"),
+        (propagator, "_propagate_tensor_meta"),
+        (_redistribute, "_gen_transform_infos"),
+        (_collective_utils.MeshTopoInfo, "build_from_mesh"),
+    ):
+        with suppress(AttributeError):
+            getattr(owner, name).cache_clear()
+    for clear in (
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", None),
+        getattr(_redistribute, "clear_redistribute_planner_cache", None),
+    ):
+        if clear:
+            clear()
+    _random._rng_tracker = None
+
+
+def forget_meshes() -> None:
+    """Up to torch 2.9, a global table keeps every mesh that was ever sliced."""
+    for table in vars(torch.distributed.device_mesh._mesh_resources).values():
+        if isinstance(table, dict):
+            table.clear()
+
+
+def compiler_settings(module_name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """How to read and write all overrides of a config module such as `torch._dynamo.config`."""
+    entries = list(sys.modules[module_name]._config.values())
+    if isinstance(entries[0].user_override, ContextVar):
+        variables = [entry.user_override for entry in entries]
+
+        def write_variables(values: list[Any]) -> None:
+            for variable, value in zip(variables, values, strict=True):
+                variable.set(value)
+            sys.modules[module_name]._hash_dirty_var.set(True)
+
+        return lambda: list(map(ContextVar.get, variables)), write_variables
+
+    def write_entries(values: list[Any]) -> None:
+        for entry, value in zip(entries, values, strict=True):
+            entry.user_override = value
+
+    return lambda: [entry.user_override for entry in entries], write_entries
+
+
+def global_hooks() -> dict[str, dict[Any, Any]]:
+    modules = (sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"])
+    return {
+        name.strip("_").replace("_", " "): value
+        for module in modules
+        for name, value in vars(module).items()
+        if name.startswith("_global_") and name.endswith("_hooks")
+    }
+
+
+def active_modes() -> list[str]:
+    """Contexts that a test entered and never left."""
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    names = [type(mode).__name__ for mode in modes if mode is not _default_device_context()]
+    names += ["inference_mode"] if torch.is_inference_mode_enabled() else []
+    names += ["saved_tensors_hooks"] if torch._C._autograd._top_saved_tensors_default_hooks(True) else []
+    return names
+
+
+def _default_device_context() -> Any:
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def default_device() -> torch.device | None:
+    context = _default_device_context()
+    return context.device if context else None
+
+
+def patch_as_first_use_would() -> None:
+    """torch patches itself on first use of the compiler, which would look like a test's leak."""
+    torch._dynamo.mutation_guard.install_generation_tagging_init()
+
+
+_PRECISIONS = [
+    ("generic", "all"),
+    *(("cuda", op) for op in ("all", "matmul", "conv", "rnn")),
+    *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn")),
+]
+
+
+def precision() -> tuple[Any, ...]:
+    """The flags of torch 2.8, and the finer ones that came later. Mixing them makes reads raise."""
+    old: list[Any] = []
+    for read in (torch.get_float32_matmul_precision, torch._C._get_cudnn_allow_tf32):
+        try:
+            old.append(read())
+        except RuntimeError:
+            old.append(None)
+    read_fine = getattr(torch._C, "_get_fp32_precision_getter", None)
+    return (*old, [read_fine(*key) for key in _PRECISIONS] if read_fine else [])
+
+
+def set_precision(flags: tuple[Any, ...]) -> None:
+    matmul, cudnn, fine = flags
+    if matmul is not None:
+        torch.set_float32_matmul_precision(matmul)
+    if cudnn is not None:
+        torch._C._set_cudnn_allow_tf32(cudnn)
+    for key, value in zip(_PRECISIONS, fine, strict=False):
+        torch._C._set_fp32_precision_setter(*key, value)
+
+
+def hookable_tensors(output: Any) -> list[torch.Tensor]:
+    """The tensors of a forward's output on which this torch's FSDP2 puts its backward hook."""
+    state = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_state"]
+    if collect := getattr(state, "collect_grad_tensors", None):
+        return list(collect(output))
+    leaves = torch.utils._pytree.tree_leaves(output)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]

@@ -1,0 +1,68 @@
+"""The first steps of a process that the template starts."""
+
+import faulthandler
+import json
+import os
+import signal
+import socket
+import sys
+import traceback
+from importlib import import_module
+from typing import NoReturn
+
+from shardcheck.launch import processes
+from shardcheck.protocol import STACK_SIGNAL, Channel, Endpoints, Message
+
+
+def become(order: Message, descriptors: list[int], folder: str) -> NoReturn:
+    """Right after the fork: take the given descriptors, then run the order's entry point."""
+    try:
+        os.setpgid(0, 0)
+        processes.die_with_parent()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        stdout, stderr, *kept = descriptors
+        for descriptor, standard in ((stdout, 1), (stderr, 2)):
+            os.dup2(descriptor, standard)
+            os.close(descriptor)
+        if order["spawn"]:
+            for descriptor in kept:
+                os.set_inheritable(descriptor, True)
+            os.execv(sys.executable, python_command(__name__, "run", order, kept, folder))
+        run(order, kept, folder)
+    finally:
+        os._exit(1)
+
+
+def run(order: Message, descriptors: list[int], folder: str) -> NoReturn:
+    status = 1
+    try:
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        channel, journal, stacks = descriptors
+        faulthandler.enable(stacks)
+        faulthandler.register(STACK_SIGNAL, stacks)
+        processes.adopt_orphans()
+        module = import_module(order["module"])  # Still without the vendors' autoload.
+        os.environ.clear()
+        os.environ.update(order["environment"])
+        os.chdir(order["cwd"] if os.path.isdir(order["cwd"]) else folder)
+        sys.path[:] = order["path"]
+        endpoints = Endpoints(Channel(socket.socket(fileno=channel)), journal, stacks, folder)
+        module.main(endpoints, **order["arguments"])
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def python_command(module: str, function: str, *arguments: object) -> list[str]:
+    """A command line that calls a function in a fresh interpreter with this one's path."""
+    program = (
+        "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
+        f"import {module}; {module}.{function}(*arguments)"
+    )
+    # Unbuffered, in C too, so that a crash loses no output.
+    return [sys.executable, "-u", "-c", program, json.dumps([sys.path, arguments])]

@@ -1,0 +1,57 @@
+"""The system's part in making sure that no descendant of a rank survives it."""
+
+import ctypes
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent ends, daemons included."""
+    if _libc:
+        _libc.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    if _libc:
+        _libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+
+
+def kill_group(leader: int) -> None:
+    """Kill a child that we made a group leader, with its group. It must not be reaped yet."""
+    for kill in (os.killpg, os.kill):  # It may not have made its group yet.
+        with suppress(ProcessLookupError, PermissionError):
+            kill(leader, signal.SIGKILL)
+
+
+def kill_adopted(spare: set[int]) -> None:
+    """Kill and reap every child of this process but those in `spare`."""
+    while adopted := _children() - spare:
+        for pid in adopted:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _children() -> set[int]:
+    me = os.getpid()
+    with suppress(OSError):
+        return {int(pid) for pid in Path(f"/proc/{me}/task/{me}/children").read_text().split()}
+    found = set()
+    for stat in Path("/proc").glob("[0-9]*/stat"):  # Some kernels are built without that file.
+        with suppress(OSError, IndexError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == me:
+                found.add(int(stat.parent.name))
+    return found
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
+    return f"was killed by signal {-code}"

@@ -1,0 +1,85 @@
+"""Which backends this machine has: one throwaway process asks each."""
+
+import time
+from collections.abc import Sequence
+
+from shardcheck.backend.registry import BackendInfo, base_name, declared
+from shardcheck.launch.crew import Crew
+from shardcheck.launch.host import Host
+from shardcheck.wording import unknown
+
+UNDECLARED = "accelerator"
+"""Stands for the device that `torch.accelerator` reports, until its name is known."""
+_PATIENCE = 300  # A backend may have to build itself.
+
+
+class BackendError(Exception):
+    """A backend was asked for that cannot run."""
+
+
+class Survey:
+    """Probes the backends that `requested` may mean. `auto` means every real one."""
+
+    def __init__(self, host: Host, requested: Sequence[str]) -> None:
+        self._requested = requested
+        named = [name for name in requested if name != "auto"]
+        implied = [*declared(), UNDECLARED] if "auto" in requested else []
+        self._names = list(dict.fromkeys([*implied, *named]))
+        arguments = [{"name": name, "named": name in named} for name in self._names]
+        self._crew = Crew([host] * len(arguments), "shardcheck.backend.probe", arguments)
+        self._found: dict[str, BackendInfo] | None = None
+        self.autoload_is_broken = False
+        """Whether a plain `import torch` would raise or end the process."""
+
+    def found(self) -> dict[str, BackendInfo]:
+        """Every backend that was probed, available or not."""
+        if self._found is None:
+            self._found = self._wait()
+            if other := self._found.pop(UNDECLARED, None):
+                self.autoload_is_broken = other.broken
+                taken = {*declared(), *(info.device_type for info in self._found.values())}
+                if other.broken or (other.device_type and other.device_type not in taken):
+                    other.name = other.device_type or UNDECLARED
+                    self._found.setdefault(other.name, other)
+        return self._found
+
+    def chosen(self) -> list[BackendInfo]:
+        """The backends to run on. Raises if one that was named cannot run."""
+        found = self.found()
+        for name in self._requested:
+            if name == "auto":
+                continue
+            info, base = found[name], base_name(name)
+            if base not in declared() and info.device_type != base and not info.broken:
+                names = {"auto", *declared(), *filter(None, [info.device_type])}
+                raise BackendError(unknown("backend", base, names))
+            if info.problem:
+                raise BackendError(f"the backend {name} is unavailable: {info.problem}")
+        usable = [info for info in found.values() if not info.problem]
+        chosen = [info for info in usable if not info.simulated or info.name in self._requested]
+        if not chosen:
+            problems = "".join(f"\n  {info.name}: {info.problem}" for info in found.values())
+            raise BackendError(f"no backend is available:{problems}")
+        return chosen
+
+    def _wait(self) -> dict[str, BackendInfo]:
+        answers: dict[int, BackendInfo] = {}
+        deadline = time.monotonic() + _PATIENCE
+        while len(answers) < len(self._names):
+            received = self._crew.receive(deadline - time.monotonic())
+            if received is None:
+                break
+            member, message = received
+            if message["kind"] == "probed":
+                answers[member] = BackendInfo(**message["info"])
+            elif message["kind"] == "exit":
+                printed = "".join(message.get("output", {}).values()).strip()[-500:]
+                problem = f"the process that loaded it {message['how']}"
+                problem += f", after printing: {printed}" if printed else ""
+                answers.setdefault(member, self._failed(member, problem))
+        self._crew.kill()
+        late = f"loading it took more than {_PATIENCE} s"
+        return {n: answers.get(i) or self._failed(i, late) for i, n in enumerate(self._names)}
+
+    def _failed(self, member: int, problem: str) -> BackendInfo:
+        return BackendInfo(self._names[member], problem=problem, broken=True)

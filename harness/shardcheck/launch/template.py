@@ -1,0 +1,49 @@
+"""The process that imports torch once and forks every rank. Run by `Host`, never imported."""
+
+import gc
+import os
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from types import FrameType
+
+
+def main(descriptor: int, scratch: str, parent: int) -> None:
+    def leave(status: int) -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(status)
+
+    def leave_if_orphaned(signal_number: int, frame: FrameType | None) -> None:
+        if os.getppid() != parent:
+            leave(1)
+
+    gc.disable()  # Collections during the imports cost a third of their time.
+    signal.signal(signal.SIGALRM, leave_if_orphaned)
+    signal.setitimer(signal.ITIMER_REAL, 0.25, 0.25)
+    from shardcheck.launch.supervisor import Supervisor
+    from shardcheck.protocol import Channel
+
+    channel = Channel(socket.socket(fileno=descriptor))
+    try:
+        _preload()
+    except Exception:
+        channel.send("broken", error=traceback.format_exc())
+        leave(1)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    gc.freeze()  # So that a rank's collections neither visit nor copy these pages.
+    try:
+        Supervisor(channel, scratch, parent).serve()
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)
+    leave(0)
+
+
+def _preload() -> None:
+    from importlib import import_module
+
+    import_module("shardcheck.backend.probe")
+    import_module("shardcheck.rank.main").preload()

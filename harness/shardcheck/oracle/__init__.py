@@ -1,0 +1,1 @@
+"""The host reference that sharded training is held to."""

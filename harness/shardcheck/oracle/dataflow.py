@@ -1,0 +1,114 @@
+"""Watches an unsharded pass for what FSDP2's hooks would not be able to follow.
+
+Its findings are suspicions. Some are harmless, so they are shown only beside a real failure.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from shardcheck import compat
+from shardcheck.oracle.nests import tensors_in
+from shardcheck.oracle.passes import title
+
+_ONLY_READS_METADATA = ("__get__", "type_as", "new_", "_like", "requires_grad_", "register_hook")
+
+
+class Dataflow(TorchFunctionMode):
+    def __init__(self, model: nn.Module, units: dict[tuple[str, ...], list[str]]) -> None:
+        """`units` maps the names of each unit's modules to the names of its parameters."""
+        super().__init__()
+        self.suspicions: dict[tuple[str, ...], str] = {}
+        self._model, self._units = model, units
+        self._owners = {
+            id(model.get_parameter(name)): (unit, name) for unit in units for name in units[unit]
+        }
+        self._running: list[tuple[str, ...]] = []
+        self._outputs: dict[tuple[str, ...], list[tuple[torch.Tensor, int]]] = {}
+        self._returned: dict[tuple[str, ...], str] = {}
+        self._reached: set[tuple[str, ...]] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for unit in self._units:
+                for module in map(self._model.get_submodule, unit):
+                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, unit)))
+                    stack.enter_context(module.register_forward_hook(partial(self._leave, unit)))
+            with self:
+                yield
+
+    def _enter(self, unit: tuple[str, ...], *_: Any) -> None:
+        if not compat.in_backward():
+            self._running.append(unit)
+
+    def _leave(self, unit: tuple[str, ...], module: nn.Module, args: Any, output: Any) -> None:
+        if compat.in_backward():
+            return
+        self._running.remove(unit)
+        self._returned[unit] = type(output).__name__
+        for tensor in compat.hookable_tensors(output):  # As FSDP2 does.
+            self._outputs.setdefault(unit, []).append((tensor, tensor._version))
+            tensor.register_hook(partial(self._reach, unit))
+
+    def _reach(self, unit: tuple[str, ...], gradient: torch.Tensor) -> None:
+        self._reached.add(unit)
+        if torch.is_grad_enabled():
+            self._suspect(
+                unit,
+                f"a backward with create_graph=True, as for a gradient penalty, passes through "
+                f"{_name(unit)}, and FSDP2 frees its parameters before the second backward. "
+                "Cure: set_reshard_after_backward(False), and reshard() each unit after backward.",
+            )
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(word in getattr(func, "__name__", "") for word in _ONLY_READS_METADATA):
+            return result
+        outputs = list(tensors_in(result))
+        for tensor in tensors_in((args, kwargs or {})) if outputs else ():
+            if id(tensor) not in self._owners:
+                continue
+            unit, name = self._owners[id(tensor)]
+            if unit not in self._running:
+                self._suspect(
+                    unit,
+                    f"{name} is used outside the forward of its unit, {_name(unit)}, where it is "
+                    "not gathered. Cure: use it in that forward, let an enclosing unit own it, "
+                    "or name the method in register_fsdp_forward_method().",
+                )
+            elif outputs[0].grad_fn is not None:
+                outputs[0].grad_fn.register_prehook(partial(self._need, unit, name))
+        return result
+
+    def _need(self, unit: tuple[str, ...], name: str, gradients: Any) -> None:
+        if unit in self._reached:
+            return
+        outputs = self._outputs.get(unit, [])
+        if any(tensor._base is not None and tensor._version != seen for tensor, seen in outputs):
+            how = "it is a view, and the caller changes it in place. Cure: change it out of place, or clone it first"
+        elif not outputs:
+            how = (
+                f"it finds no tensor that needs a gradient in the {self._returned.get(unit)} that "
+                "forward returns. Cure: return the tensors bare, or in a tuple, list or dict"
+            )
+        else:
+            how = (
+                f"backward reaches {name} without passing through it, by a tensor that the module "
+                "keeps or computes after its output. Cure: return that tensor from forward too"
+            )
+        self._suspect(unit, f"FSDP2 cannot hook the output of {_name(unit)}: {how}.")
+
+    def _suspect(self, unit: tuple[str, ...], text: str) -> None:
+        self.suspicions.setdefault(unit, text)
+
+
+def _name(unit: tuple[str, ...]) -> str:
+    return ", ".join(map(title, unit))

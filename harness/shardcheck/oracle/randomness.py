@@ -1,0 +1,103 @@
+"""Giving the sharded model and its references the same random numbers."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy
+import torch
+from torch.nn import functional
+
+from shardcheck.patching import patched
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def device_state(device: torch.device) -> torch.Tensor | None:
+    module = getattr(torch, device.type)
+    return module.get_rng_state() if hasattr(module, "get_rng_state") else None
+
+
+@contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    python, numpy_state, host = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    on_device = device_state(device)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        numpy.random.set_state(numpy_state)
+        torch.set_rng_state(host)
+        if on_device is not None:
+            getattr(torch, device.type).set_rng_state(on_device)
+
+
+@contextmanager
+def drawn_on_the_host() -> Iterator[list[bool]]:
+    """Devices and dtypes draw different numbers from one seed, so draw all in host float32.
+
+    These are patches, not a torch function mode, which would miss a checkpoint's recomputation.
+    Yields a list that is not empty once an attention's dropout has been left out.
+    """
+    left_out: list[bool] = []
+    with ExitStack() as stack:
+        for name in _DROPOUTS:
+            stack.enter_context(patched(functional, name, _dropout(getattr(functional, name))))
+        for name in ("rand", "randn"):
+            draw = getattr(torch, name)
+            stack.enter_context(patched(torch, name, _drawing(draw)))
+            stack.enter_context(patched(torch, f"{name}_like", _drawing_like(_drawing(draw))))
+        attention = _without_dropout(functional.scaled_dot_product_attention, left_out)
+        stack.enter_context(patched(functional, "scaled_dot_product_attention", attention))
+        yield left_out
+
+
+def _dropout(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        if not training or not p:
+            return input
+        ones = torch.ones(input.shape, dtype=torch.float32, device="cpu")
+        kept = (original(ones, p, True) != 0).to(input.device)
+        scale = 1 / (1 - p) if p < 1 else 0
+        return input.mul_(kept).mul_(scale) if inplace else input * kept * scale
+
+    return dropout
+
+
+def _drawing(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def draw(*size: Any, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:
+        if options.get("generator") is not None or "out" in options:
+            return original(*size, dtype=dtype, device=device, **options)
+        needs_gradient = options.pop("requires_grad", False)
+        drawn = original(*size, dtype=torch.float32, device="cpu", **options)
+        return drawn.to(device, dtype or torch.get_default_dtype()).requires_grad_(needs_gradient)
+
+    return draw
+
+
+def _drawing_like(draw: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def draw_like(input: torch.Tensor, *, memory_format: Any = None, **options: Any) -> Any:
+        given = {name: value for name, value in options.items() if value is not None}
+        return draw(input.shape, **{"dtype": input.dtype, "device": input.device} | given)
+
+    return draw_like
+
+
+def _without_dropout(original: Callable[..., torch.Tensor], left_out: list[bool]) -> Callable[..., torch.Tensor]:
+    """A fused kernel's mask cannot be reproduced, and the kernel is worth more than its dropout."""
+
+    def attention(*args: Any, **options: Any) -> torch.Tensor:
+        if args[4] if len(args) > 4 else options.get("dropout_p"):
+            left_out.append(True)
+        if len(args) > 4:
+            return original(*args[:4], 0.0, *args[5:], **options)
+        return original(*args, **options | {"dropout_p": 0.0})
+
+    return attention

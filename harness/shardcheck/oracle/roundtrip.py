@@ -1,0 +1,35 @@
+"""A checkpoint round trip: the state dict holds the model's values, and loading it restores them."""
+
+import torch
+from torch import nn
+
+from shardcheck import compat
+from shardcheck.oracle import shards
+from shardcheck.oracle.compare import Expected
+
+
+def round_trip(model: nn.Module, reference: nn.Module) -> str | None:
+    """`reference` holds the model's current values, whole."""
+    expected = {n: v for n, v in reference.state_dict().items() if isinstance(v, torch.Tensor)}
+    saved = model.state_dict()
+    if problem := _differs(saved, expected, "in the state dict"):
+        return problem
+    copied = {n: v.clone() if isinstance(v, torch.Tensor) else v for n, v in saved.items()}
+    for name, value in saved.items():
+        if compat.clean_name(name) in expected and type(shards.local(value)) is torch.Tensor:
+            shards.local(value).data.zero_()
+    model.load_state_dict(copied)
+    return _differs(model.state_dict(), expected, "after loading the state dict")
+
+
+def _differs(state: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], when: str) -> str | None:
+    values = {compat.clean_name(name): value for name, value in state.items()}
+    for name, wanted in expected.items():
+        if name not in values or values[name].shape != wanted.shape:
+            return f"{name} is missing {when}, or does not have the shape {tuple(wanted.shape)}"
+        dtype = values[name].dtype
+        if wanted.double().isfinite().all() and (
+            problem := Expected(wanted.to(dtype), 0.0, dtype).mismatch(f"{name} {when}", shards.piece(values[name]))
+        ):
+            return problem
+    return None

@@ -1,0 +1,127 @@
+"""The command-line options. Each has an ini key of the same name."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from shardcheck.results import gate
+
+
+def _words(text: str) -> list[str]:
+    return list(dict.fromkeys(text.replace(",", " ").split()))
+
+
+def _backends(text: str) -> list[str]:
+    if not _words(text):
+        raise ValueError("it is empty; name a backend, or auto")
+    return _words(text)
+
+
+def _sizes(text: str) -> list[int]:
+    if not all(word.isdecimal() and int(word) > 0 for word in _words(text)):
+        raise ValueError(f"expected whole numbers of 1 or more, as in 2,4, not {text!r}")
+    return sorted({int(word) for word in _words(text)})
+
+
+def _positive(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not number > 0:
+        raise ValueError(f"expected a positive number, not {text!r}")
+    return number
+
+
+def _share(text: str) -> tuple[int, int]:
+    job, _, jobs = text.partition("/")
+    if not (job.isdecimal() and jobs.isdecimal() and 1 <= int(job) <= int(jobs)):
+        raise ValueError(f"expected JOB/JOBS with JOB from 1 to JOBS, as in 2/4, not {text!r}")
+    return int(job), int(jobs)
+
+
+def _path(text: str) -> list[Path]:
+    return [Path(text).expanduser()] if text else []
+
+
+def _paths(text: str) -> list[Path]:
+    return [path for part in text.replace("\n", ",").split(",") for path in _path(part.strip())]
+
+
+_OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
+    "backends": ("NAMES", "auto", _backends, "backends to run on: auto, cpu,cuda, cuda:gloo, ..."),
+    "sizes": ("SIZES", "", _sizes, "world sizes for tests that do not pin theirs, as in 2,4"),
+    "timeout": ("SECONDS", "120", _positive, "time-out of a test whose marker gives none"),
+    "timeout_scale": ("FACTOR", "1", _positive, "multiplies every time-out, for slow hardware"),
+    "results": ("FILE.json", "", _path, "write the results, for `shardcheck report`"),
+    "logs": ("FOLDER", "", _path, "keep what each rank printed, a file for each rank"),
+    "expectations": ("FILES", "", _paths, "TOML files of expected failures, skips and tolerances"),
+    "require": ("BACKEND=COUNT", "", gate.parse, "fail if a backend executes fewer tests"),
+    "split": ("JOB/JOBS", "1/1", _share, "run one even share of the tests, as in 2/4"),
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("shardcheck", "distributed tests (shardcheck)")
+    for name, (metavar, default, _, about) in _OPTIONS.items():
+        about += f" (default: {default})" if default else ""
+        group.addoption(_flag(name), dest=f"shardcheck_{name}", metavar=metavar, help=about)
+        parser.addini(f"world_{name}", about, default="")
+    about = "give every test new ranks"
+    group.addoption("--world-fresh", dest="shardcheck_fresh", action="store_true", help=about)
+    parser.addini("world_fresh", about, type="bool", default=False)
+
+
+def _flag(name: str) -> str:
+    return f"--world-{name.replace('_', '-')}"
+
+
+@dataclass
+class Options:
+    backends: list[str]
+    sizes: list[int]
+    timeout: float
+    timeout_scale: float
+    results: list[Path]
+    logs: list[Path]
+    expectations: list[Path]
+    require: dict[str, int]
+    split: tuple[int, int]
+    fresh: bool
+    typed: dict[str, str]
+    """What was given on the command line."""
+    configured: bool
+    """Whether any was given at all, which shows that the project uses shardcheck."""
+
+    @classmethod
+    def read(cls, config: pytest.Config) -> "Options":
+        values, typed, configured = {}, {}, False
+        for name, (_, default, parse, _) in _OPTIONS.items():
+            text, source = config.getoption(f"shardcheck_{name}"), _flag(name)
+            folder = config.invocation_params.dir
+            if text is None:
+                text, source, folder = _ini(config, f"world_{name}"), f"world_{name}", config.rootpath
+                configured |= bool(text)
+                text = text or default
+            else:
+                typed[name] = text
+            try:
+                values[name] = parse(text)
+            except ValueError as error:
+                raise pytest.UsageError(f"{source}: {error}") from None
+            if parse in (_path, _paths):
+                values[name] = [folder / path for path in values[name]]
+        fresh = config.getoption("shardcheck_fresh") or config.getini("world_fresh")
+        return cls(**values, fresh=fresh, typed=typed, configured=configured or bool(typed))
+
+
+def _ini(config: pytest.Config, key: str) -> str:
+    try:
+        value = config.getini(key)
+    except TypeError:
+        raise pytest.UsageError(f'{key}: write it as text, as in {key} = "2,4"') from None
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,193 @@
+"""In the process that reports: the header, the results file, the summary and the exit status."""
+
+import os
+import platform
+import re
+from dataclasses import asdict
+from datetime import datetime, timezone
+from importlib.metadata import version
+from typing import Any
+
+import pytest
+
+from shardcheck.plugin import summary
+from shardcheck.plugin.runtime import Facts, Runtime
+from shardcheck.results import gate
+from shardcheck.results.files import BAD, Result, Run, Writer
+from shardcheck.wording import clip, first_line
+
+
+class Outcomes:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._config = runtime, runtime.config
+        self._run = Run(datetime.now(timezone.utc).isoformat(timespec="seconds"))
+        self._writers: list[Writer] = []
+        self._open: dict[str, Result] = {}
+        self._leaks: dict[str, list[str]] = {}
+        self._still_needed: dict[str, bool] = {}
+        self._announced = False
+
+    def pytest_sessionstart(self) -> None:
+        launch = self._runtime.launch
+        if not self._config.option.collectonly and not (launch and launch.rank):
+            self._writers = [Writer(path) for path in self._runtime.options.results]
+            try:
+                self._save()  # At once, so that an earlier run's file cannot pass for this one's.
+            except OSError as error:
+                raise pytest.UsageError(f"--world-results: cannot write the file: {error}") from None
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        return self._announce()
+
+    @pytest.hookimpl(optionalhook=True, trylast=True)
+    def pytest_xdist_node_collection_finished(self) -> None:
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        for line in self._announce():
+            reporter and reporter.write_line(line)
+
+    def _announce(self) -> list[str]:
+        facts = self._runtime.facts
+        if facts is None or facts.error or self._announced or self._runtime.follows:
+            return []
+        self._announced = True
+        self._save()
+        return summary.header(facts) if self._config.option.verbose >= 0 else []
+
+    def _save(self) -> None:
+        if not self._writers:
+            return
+        run, facts = self._run, self._runtime.facts or Facts()
+        run.versions = {name: version(name) for name in ("shardcheck", "pytest")}
+        run.versions["python"] = platform.python_version()
+        run.machine = {"platform": platform.platform(), "cores": os.cpu_count()}
+        run.backends = [asdict(info) for info in facts.found if info.name in facts.chosen]
+        for info in run.backends:
+            del info["expectations"], info["problem"], info["broken"]
+        run.planned = facts.planned
+        for writer in self._writers:
+            writer.write(run)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        notes: dict[str, Any] | None = getattr(report, "world", None)
+        if notes is None:
+            if report.nodeid in self._open and report.failed:  # Its xdist worker died.
+                result = self._open[report.nodeid]
+                result.outcome, result.reason = "failed", first_line(report.longreprtext)
+                self._close(report.nodeid)
+            return
+        if report.when == "setup":
+            self._open[report.nodeid] = Result(*notes["test"])
+        result = self._open.get(report.nodeid)
+        if result is None:
+            return
+        if report.outcome == "rerun":
+            del self._open[report.nodeid]
+            return
+        _update(result, report, notes["cause"])
+        if report.when == "teardown":
+            result.worst_error = notes.get("worst_error")
+            if notes.get("leaks"):
+                self._leaks[report.nodeid] = notes["leaks"]
+            self._note_expectations(result, notes)
+            self._close(report.nodeid)
+
+    def _close(self, nodeid: str) -> None:
+        self._run.tests.append(result := self._open.pop(nodeid))
+        for writer in self._writers:
+            writer.append(result)
+
+    def _note_expectations(self, result: Result, notes: dict[str, Any]) -> None:
+        for entry, kind in notes["expectations"].items():
+            if kind == "xfail" and result.reason.startswith("[XPASS"):
+                self._still_needed[f"{entry}: {result.id} now passes"] = False
+            elif kind == "tolerance" and result.executed:
+                key = f"{entry}: its tests now pass at the usual tolerance"
+                needed = result.outcome != "passed" or notes.get("tolerance_used", 0) > 1
+                self._still_needed[key] = self._still_needed.get(key, False) or needed
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        facts, option = self._runtime.facts, self._config.option
+        self._run.complete = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        self._save()
+        if facts is None or facts.error or self._runtime.follows:
+            return
+        runs_tests = not (option.collectonly or option.setuponly)
+        if runs_tests and session.exitstatus != pytest.ExitCode.INTERRUPTED:
+            self._runtime.complaints += gate.shortfalls(self._runtime.options.require, self._run.tests)
+            self._runtime.complaints += self._idle_backends(facts, bool(session.shouldfail))
+        if self._runtime.complaints and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _idle_backends(self, facts: Facts, stopped_early: bool) -> list[str]:
+        """A run that was asked for a device and executed nothing on it is not green."""
+        from shardcheck.backend.registry import base_name
+
+        found = {info.name: info for info in facts.found}
+        named = self._runtime.options.backends if "backends" in self._runtime.options.typed else []
+        asked = [name for name in named if name != "auto"]
+        if stopped_early or self._config.getoption("lf", False):
+            asked = []
+        tried = {t.backend for t in self._run.tests if t.executed or t.outcome in BAD}
+        for word in _wanted_words(self._config.option.keyword):
+            if word in found and word not in map(base_name, tried):
+                asked.append(word)
+        complaints = []
+        for name in dict.fromkeys(asked):
+            if name in tried:
+                continue
+            why = "no test for it was selected"
+            if found[name].problem:
+                why = f"it is unavailable: {found[name].problem}"
+            elif name not in facts.chosen:
+                why = f"it runs only when named: add --world-backends {name}"
+            elif any(test.backend == name for test in self._run.tests):
+                why = "every test for it was skipped"
+            complaints.append(f"{name} was asked for, but nothing ran on it, because {why}")
+        return complaints
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        facts = self._runtime.facts
+        if facts is None or facts.error or self._config.option.collectonly:
+            return
+        self._run.planned = facts.planned
+        stale = [f"{entry} matches no test" for entry in facts.unmatched]
+        stale += [entry for entry, needed in self._still_needed.items() if not needed]
+        if lines := summary.summary(facts, self._run.results(), self._leaks, stale):
+            terminalreporter.write_sep("=", "shardcheck")
+            terminalreporter.write_line("\n".join(lines))
+        for complaint in self._runtime.complaints:
+            terminalreporter.write_line(f"FAILED: {complaint}", red=True, bold=True)
+
+
+def _update(result: Result, report: pytest.TestReport, cause: str) -> None:
+    result.seconds = round(result.seconds + report.duration, 4)
+    if report.failed and result.outcome not in BAD:
+        result.outcome = "failed" if report.when == "call" else "error"
+        result.reason = cause or first_line(report.longreprtext)
+        result.detail = clip(report.longreprtext, 16_000)
+    elif hasattr(report, "wasxfail") and result.outcome not in BAD:
+        result.outcome = "xpassed" if report.passed else "xfailed"
+        result.reason = report.wasxfail
+        if result.reason.startswith("[NOTRUN]"):
+            result.outcome = "skipped"
+    elif report.skipped and isinstance(report.longrepr, tuple | list):
+        result.outcome, result.reason = "skipped", report.longrepr[2].removeprefix("Skipped: ")
+    elif report.passed and report.when == "call":
+        result.outcome = "passed"
+
+
+def _wanted_words(expression: str) -> list[str]:
+    """The words of a `-k` expression that are not negated."""
+    words, negated, flips = [], [False], False
+    for token in re.findall(r"[()]|[^\s()]+", expression):
+        if token == "not":
+            flips = not flips
+            continue
+        if token == "(":
+            negated.append(negated[-1] != flips)
+        elif token == ")":
+            negated = negated[:-1] or [False]
+        elif token not in ("and", "or") and negated[-1] == flips:
+            words.append(token.lower())
+        flips = False
+    return words

@@ -1,0 +1,35 @@
+"""Under EXPECTTEST_ACCEPT, rewrite each snapshot once, after every test has said what it saw."""
+
+from typing import Any
+
+import expecttest
+import pytest
+
+
+class Snapshots:
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, int], dict[str, str]] = {}
+        self._old: dict[tuple[str, int], str] = {}
+        self._lines: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        for path, line, actual, expected in getattr(report, "world", {}).get("snapshots", ()):
+            self._seen.setdefault((path, line), {}).setdefault(actual, report.nodeid)
+            self._old[path, line] = expected
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        for place, values in sorted(self._seen.items()):
+            position = expecttest.PositionInfo(*place)
+            try:
+                if len(values) > 1:
+                    raise AssertionError(f"{' and '.join(values.values())} disagree")
+                [actual] = values
+                if actual != self._old[place]:
+                    expecttest.assert_expected_inline(actual, self._old[place], pos=position)
+            except AssertionError as error:
+                self._lines.append(f"FAILED: the snapshot at {position} was not rewritten: {error}")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for line in self._lines:
+            terminalreporter.write_line(line, red=True)

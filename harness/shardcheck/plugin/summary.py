@@ -1,0 +1,44 @@
+"""The text of the header and of the summary."""
+
+from collections import Counter
+from importlib.metadata import version
+
+from shardcheck.backend.registry import BackendInfo
+from shardcheck.plugin.runtime import Facts
+from shardcheck.results.files import OUTCOMES, Result
+from shardcheck.wording import count, first_line, table
+
+
+def describe(info: BackendInfo) -> str:
+    if info.problem:
+        return f"unavailable: {info.problem}"
+    if not info.device_name:
+        return f"simulated; runs when named, as in --world-backends auto,{info.name}"
+    devices = count(info.devices, "device") if info.devices else "any number of ranks"
+    versions = ", ".join(f"{name} {number}" for name, number in info.versions.items())
+    text = f"{devices} ({info.device_name}) over {info.collectives}; {versions}"
+    return text + ("; no AVG, so gradients are reduced by sum" if "reduce_avg" in info.lacks else "")
+
+
+def header(facts: Facts) -> list[str]:
+    rows = [[f"  {info.name}", first_line(describe(info))] for info in facts.found]
+    return [f"shardcheck {version('shardcheck')}, backends:", *table(rows)]
+
+
+def summary(
+    facts: Facts, results: list[Result], leaks: dict[str, list[str]], stale: list[str]
+) -> list[str]:
+    lines = []
+    if results:
+        counts = Counter((result.backend, result.outcome) for result in results)
+        seen = {outcome for _, outcome in counts} | {"passed", "failed", "skipped"}
+        outcomes = [outcome for outcome in OUTCOMES if outcome in seen]
+        rows = [[name, *(str(counts[name, o]) for o in outcomes)] for name in facts.chosen]
+        lines += table([["backend", *outcomes], *rows])
+    skips = Counter((r.backend, r.reason) for r in results if r.outcome == "skipped")
+    for (backend, reason), number in sorted(skips.items(), key=lambda s: (s[0][0], -s[1])):
+        lines.append(f"{backend} skipped {number}: {first_line(reason)}")
+    lines += [f"{info.name} is {describe(info)}" for info in facts.found if info.broken]
+    for test, what in leaks.items():
+        lines.append(f"LEAK: {test} {', '.join(what)}; its ranks were replaced")
+    return lines + [f"STALE: {entry}" for entry in stale]

@@ -1,0 +1,1 @@
+"""What runs in a rank: joining the world, a pytest session, and staying clean between tests."""

@@ -1,0 +1,77 @@
+"""A rank collects a file when it is first asked for a test in it."""
+
+import os
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from shardcheck.plugin.items import address_of
+
+
+class NotCollected(Exception):
+    pass
+
+
+class Collector:
+    def __init__(self, session: pytest.Session) -> None:
+        self._session = session
+        self._roots: list[Any] | None = None
+        self._children: dict[pytest.Collector, Sequence[Any]] = {}
+        self._files: dict[str, dict[str, pytest.Item]] = {}
+        self._errors: list[str] = []
+        session.config.pluginmanager.register(self)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None]:
+        if self._roots is None:  # These are the command line's folders and files, not tests.
+            self._roots = items[:]
+            items.clear()
+        return (yield)
+
+    def find(self, path: str, name: str) -> pytest.Item:
+        items = self.collect(path)
+        if name not in items:
+            stem = name.partition("[")[0]
+            others = [other for other in items if other.partition("[")[0] == stem] or list(items)
+            raise NotCollected(
+                f"collected other tests than pytest did: it has no {name}, but "
+                f"{', '.join(others[:4]) or 'nothing'}. Test ids must not depend on the process, "
+                "the rank, the time or chance."
+            )
+        return items[name]
+
+    def collect(self, path: str) -> dict[str, pytest.Item]:
+        if self._roots is None:
+            self._session.perform_collect(genitems=False)
+        if path not in self._files:
+            self._errors.clear()
+            absolute = Path(os.path.normpath(self._session.config.rootpath / path))
+            items = list(self._walk(self._roots or [], absolute))
+            if self._errors:
+                raise NotCollected(f"could not collect what pytest did:\n{self._errors[0]}")
+            self._files[path] = {address_of(item)[1]: item for item in items}
+            config = self._session.config
+            config.hook.pytest_collection_modifyitems(session=self._session, config=config, items=items)
+        return self._files[path]
+
+    def _walk(self, nodes: Sequence[Any], path: Path) -> Iterator[pytest.Item]:
+        for node in nodes:
+            if isinstance(node, pytest.Item):
+                if node.path == path:
+                    node.ihook.pytest_itemcollected(item=node)
+                    yield node
+            elif path.is_relative_to(node.path):
+                yield from self._walk(self._expand(node), path)
+
+    def _expand(self, node: pytest.Collector) -> Sequence[Any]:
+        """Each node is made once, because fixtures and their scopes belong to the object."""
+        if node not in self._children:
+            node.ihook.pytest_collectstart(collector=node)
+            report = node.ihook.pytest_make_collect_report(collector=node)
+            if not report.passed:
+                self._errors.append(str(report.longrepr))
+                return []
+            self._children[node] = report.result
+        return self._children[node]

@@ -1,0 +1,173 @@
+"""A test's result must not depend on what ran before it on these ranks.
+
+After each test, whatever differs from what is expected is put back or, failing that, reported.
+A change made while a wide fixture is set up is expected until that fixture is torn down.
+"""
+
+import gc
+import os
+import random
+import sys
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from shardcheck import compat
+from shardcheck.rank.patches import ABSENT, Patches
+from shardcheck.rank.settings import settings
+from shardcheck.trace import other_threads
+from shardcheck.world import World
+
+SEED = 0
+State = dict[tuple[str, Any], Any]
+"""Keyed by the kind of thing and which one. What does not exist has no entry."""
+
+
+class Hygiene:
+    def __init__(self, world: World, store: dist.Store) -> None:
+        self._world, self._store = world, store
+        self._default_group = dist.group.WORLD
+        self._settings = settings(world.device.type)
+        self._hooks = compat.global_hooks()
+        self._patches = Patches()
+        self._patched: State = {}
+        self._stream = world.backend.current_stream()
+        self._base: State = {}
+        self._base = self._read()
+        self._fixtures: dict[object, State] = {}
+        self._files: dict[str, State] = {}
+        self._file = ""
+
+    def _read(self) -> State:
+        for key, (old, new) in self._patches.changes().items():
+            self._base.setdefault(("patch", key), old)
+            self._patched["patch", key] = new
+        state: State = {("setting", name): item.read() for name, item in self._settings.items()}
+        state.update(self._patched)
+        state.update({("variable", name): value for name, value in os.environb.items()})
+        state.pop(("variable", b"PYTEST_CURRENT_TEST"), None)
+        state.update({("group", group): True for group in compat.groups()})
+        state.update({("mode", name): True for name in compat.active_modes()})
+        state.update({("hook", (n, k)): True for n, hooks in self._hooks.items() for k in hooks})
+        if other_threads():
+            state.update({("thread", t): True for t in threading.enumerate() if not t.daemon})
+            state.pop(("thread", threading.main_thread()))
+        return state
+
+    @contextmanager
+    def _changes(self, into: State) -> Iterator[None]:
+        before = self._read()
+        try:
+            yield
+        finally:
+            after = self._read()
+            before = {key: self._base[key] for key in self._patched} | before
+            into.update({key: after.get(key, ABSENT) for key in _differences(before, after)})
+
+    @contextmanager
+    def importing(self, path: str) -> Iterator[None]:
+        """A file's settings hold for its own tests. What else its imports change holds for all."""
+        self._file = ""
+        self._restore()
+        with self._changes(changes := {}):
+            yield
+        self._patches.watch_new()
+        own = self._files.setdefault(path, {})
+        for key, value in changes.items():
+            (own if key[0] == "setting" and key[1] != "import path" else self._base)[key] = value
+        self._freeze_heap()
+
+    def before(self, path: str, serial: int) -> None:
+        previous, self._file = self._files.get(self._file), path
+        if previous or self._files.get(path):
+            self._restore()
+        if self._default_group is not None:
+            compat.name_new_groups_apart(self._store, serial)
+        self._seed()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        if fixturedef.scope == "function" or fixturedef.func.__module__.startswith(_STATELESS):
+            return (yield)
+        self._seed()
+        try:
+            with self._changes(self._fixtures.setdefault(fixturedef, {})):
+                return (yield)
+        finally:
+            self._seed()  # The first test to use it must start like the later ones.
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self._fixtures.pop(fixturedef, None)
+
+    def after(self) -> list[str]:
+        """Clean up after a test, and return what could not be cleaned."""
+        leaks = self._restore()
+        if self._world.backend.current_stream() != self._stream:
+            leaks.append("left another stream current")
+        compat.clear_caches()
+        if not self._fixtures:
+            compat.forget_meshes()
+        self._patches.watch_new()
+        self._freeze_heap()
+        return leaks
+
+    def _freeze_heap(self) -> None:
+        gc.collect()  # Sharded models are cycles, and hold their groups and device memory.
+        if not self._fixtures:
+            gc.freeze()  # What is left is here to stay, so the next collection can skip it.
+        gc.enable()
+
+    def _restore(self) -> list[str]:
+        actual = self._read()
+        expected = self._base | self._files.get(self._file, {})
+        for changes in self._fixtures.values():
+            expected |= changes
+        leaks = (self._put_back(*key, expected.get(key, ABSENT)) for key in _differences(expected, actual))
+        return sorted(filter(None, leaks))
+
+    def _put_back(self, kind: str, which: Any, wanted: Any) -> str | None:
+        """Returns the leak, if it cannot."""
+        match kind:
+            case "setting":
+                self._settings[which].write(wanted)
+            case "variable" if wanted is ABSENT:
+                del os.environb[which]
+            case "variable":
+                os.environb[which] = wanted
+            case "group" if which is self._default_group:
+                return "destroyed the default process group"
+            case "group" if wanted is ABSENT and self._default_group is dist.group.WORLD:
+                dist.destroy_process_group(which)
+            case "patch":
+                owner, name = which
+                return f"patched {getattr(owner, '__qualname__', owner.__name__)}.{name}"
+            case "hook" if wanted is ABSENT:
+                return f"left one of torch's {which[0]} registered"
+            case "mode" if wanted is ABSENT:
+                return f"left {which} active"
+            case "thread" if wanted is ABSENT:
+                return f"left the thread {which.name} running"
+        return None
+
+    def _seed(self) -> None:
+        random.seed(SEED)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(SEED)
+        torch.default_generator.manual_seed(SEED)  # `torch.manual_seed` formats a stack trace.
+        self._world.backend.seed(SEED)
+
+
+_STATELESS = ("_pytest.", "shardcheck.")
+
+
+def _differences(old: State, new: State) -> list[tuple[str, Any]]:
+    def differs(key: tuple[str, Any]) -> bool:
+        a, b = old.get(key, ABSENT), new.get(key, ABSENT)
+        return a is not b and (key[0] == "patch" or a != b)
+
+    return list(filter(differs, old.keys() | new.keys()))

@@ -1,0 +1,80 @@
+"""A rank's life: join the world, then run a pytest session that takes orders."""
+
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import asdict
+from importlib import import_module
+from typing import NoReturn
+
+import pytest
+
+from shardcheck import compat, spec
+from shardcheck.protocol import Endpoints, Message, Report, Seat
+from shardcheck.rank.join import join
+from shardcheck.rank.quiet import Quiet
+from shardcheck.rank.session import RankSession
+from shardcheck.trace import Recorder
+
+
+def preload() -> None:
+    """In the template: do once what every rank would otherwise do."""
+    from _pytest.config import default_plugins
+
+    for plugin in default_plugins:
+        import_module(f"_pytest.{plugin}")
+    for module in ("shardcheck.oracle.parity", "shardcheck.plugin", "pdb"):
+        import_module(module)
+    compat.patch_as_first_use_would()
+
+
+def main(endpoints: Endpoints, seat: Message, session: Message) -> None:
+    spec.become_rank()
+    _leave_a_stack_on_exit(endpoints.stacks)
+    with suppress(AttributeError, OSError):
+        # Otherwise gloo's threads preempt each other, and a collective takes three times as long.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        world, store = join(Seat(**seat), endpoints.folder)
+    except BaseException as error:
+        message = traceback.format_exception_only(error)[-1]
+        report = Report("failed", message, traceback=traceback.format_exc())
+        endpoints.channel.send("report", report=asdict(report))
+        endpoints.channel.receive()  # Stay, so that the other ranks see no error of our making.
+        return
+    session["basetemp"] = session["basetemp"] or endpoints.folder
+    with suppress(FileNotFoundError):  # Another machine may keep the project elsewhere.
+        os.chdir(session["folder"])
+    rank = RankSession(endpoints, world, store, Recorder(endpoints.journal), session)
+    gc.enable()
+    sys.argv[:] = session["argv"]
+    status = pytest.main(session["arguments"], plugins=[Quiet(world.rank, session), rank])
+    if not rank.began:
+        sys.stderr.write(f"the rank's pytest session could not start: {status!r}\n")
+        _exit(int(status))
+
+
+_exit = os._exit
+
+
+def _leave_a_stack_on_exit(stacks: int) -> None:
+    pid = os.getpid()
+
+    def exit_with_stack(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            faulthandler.dump_traceback(stacks)
+        _exit(status)
+
+    os._exit = exit_with_stack
+    faulthandler.register(signal.SIGTERM, stacks, chain=True)
+
+    def disown() -> None:
+        """A worker's end is not the rank's."""
+        faulthandler.unregister(signal.SIGTERM)
+        faulthandler.disable()
+
+    os.register_at_fork(after_in_child=disown)

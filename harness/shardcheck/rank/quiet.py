@@ -1,0 +1,86 @@
+"""A rank gets the user's options, less what must happen once: reports, selection, reruns."""
+
+import os
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from shardcheck.protocol import Message
+
+_OPTIONS_OFF: dict[str, Any] = {
+    **dict.fromkeys(("keyword", "markexpr"), ""),
+    **dict.fromkeys(("lf", "failedfirst", "newfirst", "cacheclear", "usepdb", "trace"), False),
+    **dict.fromkeys(("stepwise", "stepwise_skip", "stepwise_reset", "distload", "looponfail"), False),
+    **dict.fromkeys(("deselect", "xmlpath", "pastebin", "htmlpath", "report_log"), None),
+    **dict.fromkeys(("json_report", "allure_report_dir"), None),
+    "log_file": os.devnull,
+    "maxfail": 0,
+    "numprocesses": 0,
+    "dist": "no",
+    "tx": [],
+}
+_PLUGINS_OFF = (
+    *("lfplugin", "nfplugin", "stepwiseplugin", "faulthandler"),
+    *("timeout", "randomly", "random_order", "rerunfailures", "flaky", "_cov"),
+)
+
+
+class Quiet:
+    def __init__(self, rank: int, session: Message) -> None:
+        self._rank = rank
+        self._session = session
+        self._coverage: Any = None
+
+    @pytest.hookimpl(specname="pytest_load_initial_conftests", wrapper=True, tryfirst=True)
+    def pytest_before_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        options = early_config.known_args_namespace
+        options.capture = "no"  # The template captures, so that a crash loses nothing.
+        if self._session["coverage"]:
+            options.cov_source = None
+            self._measure(**self._session["coverage"])
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        for name, value in _OPTIONS_OFF.items():
+            if hasattr(config.option, name):
+                setattr(config.option, name, value)
+        Path(self._session["basetemp"]).mkdir(parents=True, exist_ok=True)
+        config.option.basetemp = os.path.join(self._session["basetemp"], f"rank{self._rank}")
+        for name in _PLUGINS_OFF:
+            if plugin := config.pluginmanager.get_plugin(name):
+                config.pluginmanager.unregister(plugin)
+        try:
+            return (yield)
+        finally:
+            if self._coverage:
+                self._coverage.stop()
+                self._coverage.save()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        plugins = session.config.pluginmanager
+        for name in _PLUGINS_OFF:  # Some appear only once pytest is configured.
+            if plugin := plugins.get_plugin(name):
+                plugins.unregister(plugin)
+        if reporter := plugins.get_plugin("terminalreporter"):
+            # Assertion introspection needs its writer, but nothing should be written.
+            reporter._tw._file = open(os.devnull, "w")  # noqa: SIM115
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self) -> None:
+        if self._coverage:  # The pool may be killed before its next chance.
+            self._coverage.save()
+
+    def _measure(self, **settings: Any) -> None:
+        import coverage
+
+        self._coverage = coverage.Coverage(data_suffix=True, **settings)
+        self._coverage._warn_no_data = self._coverage._warn_unimported_source = False
+        self._coverage._warn_preimported_source = False
+        self._coverage.start()

@@ -1,0 +1,20 @@
+"""Under EXPECTTEST_ACCEPT, ranks only say what they saw. pytest rewrites each snapshot once."""
+
+import os
+import sys
+from typing import Any
+
+
+def intercept(seen: list[list[Any]]) -> None:
+    if not os.environ.get("EXPECTTEST_ACCEPT"):
+        return
+    import expecttest
+
+    def note(actual: str, expect: str, skip: int = 0, **options: Any) -> None:
+        if options.get("expect_filters"):
+            actual = expecttest.replace_many(options["expect_filters"], actual)
+        caller, position = sys._getframe(1 + skip), options.get("pos")
+        path = position.filename if position else caller.f_code.co_filename
+        seen.append([path, position.lineno if position else caller.f_lineno, actual, expect])
+
+    expecttest.assert_expected_inline = note  # type: ignore[assignment]

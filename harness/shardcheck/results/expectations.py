@@ -1,0 +1,154 @@
+"""The expectations file: which tests a backend is known to fail, skip or need more room in."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
+
+from shardcheck.results.files import BAD, Run
+from shardcheck.wording import unknown
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+VERSION = 1
+_KINDS = ("xfail", "skip", "tolerance")
+_KEYS = ("tests", "reason", "torch", "sizes", "backends")
+
+
+class ExpectationsError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Expectation:
+    origin: str
+    """The file and entry, for messages."""
+    kind: str
+    pattern: str
+    reason: str
+    torch: SpecifierSet
+    sizes: tuple[int, ...]
+    backends: tuple[str, ...]
+    factor: float
+
+    def __str__(self) -> str:
+        return f"{self.origin} ({self.pattern})"
+
+    def applies(self, backend: str, torch_version: str) -> bool:
+        release = Version(torch_version).base_version  # 2.9.0a0+git1234 counts as 2.9.0.
+        return (not self.backends or backend in self.backends) and release in self.torch
+
+    def names(self, test_id: str) -> bool:
+        return bool(_compile(self.pattern).fullmatch(test_id))
+
+
+@cache
+def _compile(pattern: str) -> re.Pattern[str]:
+    """Only `*` is special. A folder, file or function stands for every test in it."""
+    literal = ".*".join(map(re.escape, pattern.rstrip("/").split("*")))
+    return re.compile(rf"{literal}(\[.*\]|::.*|/.*)?", re.DOTALL)
+
+
+def load(path: Path) -> list[Expectation]:
+    try:
+        data = path.read_bytes()
+        # json's detector is the standard library's way to honour a byte-order mark.
+        document = tomllib.loads(data.decode(json.detect_encoding(data)))
+    except OSError as error:
+        raise ExpectationsError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ExpectationsError(f"{path} is not UTF-8 ({error}); save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ExpectationsError(f"{path} is not valid TOML: {error}") from None
+    for key in document.keys() - {"version", *_KINDS}:
+        raise ExpectationsError(f"{path}: {unknown('name', key, ['version', *_KINDS])}")
+    version = document.pop("version", None)
+    if type(version) is int and version > VERSION:
+        raise ExpectationsError(
+            f"{path} has version {version}, and this shardcheck reads up to {VERSION}. "
+            "Upgrade shardcheck."
+        )
+    if version != VERSION or type(version) is not int:
+        raise ExpectationsError(f"{path} must start with the line: version = {VERSION}")
+    found = []
+    for kind, entries in document.items():
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+            raise ExpectationsError(f"{path}: start each entry with [[{kind}]], in double brackets")
+        for number, entry in enumerate(entries, 1):
+            origin = f"{path}, [[{kind}]] entry {number}"
+            try:
+                found += _parse(origin, kind, entry)
+            except ValueError as error:
+                raise ExpectationsError(f"{origin}: {error}") from None
+    return found
+
+
+def _parse(origin: str, kind: str, entry: dict[str, Any]) -> list[Expectation]:
+    keys = (*_KEYS, "factor") if kind == "tolerance" else _KEYS
+    for key in entry.keys() - keys:
+        raise ValueError(unknown("key", key, keys))
+    patterns = _listed(entry, "tests", str, '"fsdp2/test_init.py::test_meta*"')
+    if not patterns:
+        raise ValueError("it needs `tests`: a pattern of test ids, or a list of them")
+    reason = entry.get("reason")
+    if not isinstance(reason, str) or not reason.strip():
+        raise ValueError("it needs a `reason`")
+    factor = entry.get("factor", None if kind == "tolerance" else 1)
+    if type(factor) not in (int, float) or not 0 < factor < math.inf:
+        raise ValueError("it needs a positive `factor` that multiplies the tolerance, as in factor = 4")
+    try:
+        versions = SpecifierSet(str(entry.get("torch", "")))
+    except InvalidSpecifier:
+        raise ValueError(f'`torch` must be a range such as ">=2.9,<2.11", not {entry["torch"]!r}') from None
+    sizes = _listed(entry, "sizes", int, "[2, 4]")
+    backends = _listed(entry, "backends", str, '["cuda"]')
+    return [
+        Expectation(origin, kind, _forward_slashes(p), reason.strip(), versions, sizes, backends, factor)
+        for p in patterns
+    ]
+
+
+def _forward_slashes(pattern: str) -> str:
+    path, separator, name = pattern.strip().partition("::")
+    return path.replace("\\", "/") + separator + name
+
+
+def _listed(entry: dict[str, Any], key: str, kind: type, example: str) -> tuple[Any, ...]:
+    value = entry.get(key, [])
+    items = value if isinstance(value, list) else [value]
+    if not all(type(item) is kind and item for item in items):
+        raise ValueError(f"`{key}` must look like {example}, not {value!r}")
+    return tuple(items)
+
+
+def draft(runs: Iterable[Run]) -> str:
+    """An expectations file with an entry for each failure of these runs."""
+    sizes: dict[tuple[str, str, str, str], set[int]] = {}
+    for run in runs:
+        for test in run.tests:
+            if test.outcome in BAD and not test.reason.startswith("[XPASS"):
+                release = ".".join(run.torch_version(test.backend).split(".")[:2])
+                sizes.setdefault((test.id, test.backend, release, test.reason), set()).add(test.size)
+    lines = ["# Drafted from a run. Confirm each cause, and rewrite its reason.", f"version = {VERSION}"]
+    for (test_id, backend, release, reason), failed in sorted(sizes.items()):
+        lines += ["", "[[xfail]]", f"tests = {_quoted(test_id)}", f"backends = [{_quoted(backend)}]"]
+        lines += [f"sizes = {sorted(failed)}"]
+        lines += [f'torch = "=={release}.*"'] if re.fullmatch(r"\d+\.\d+", release) else []
+        lines += [f"reason = {_quoted(reason or 'it failed')}"]
+    return "\n".join(lines) + "\n"
+
+
+def _quoted(text: str) -> str:
+    printable = text.encode(errors="replace").decode()
+    return json.dumps(printable, ensure_ascii=False).replace("\x7f", "\\u007f")

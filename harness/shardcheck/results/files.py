@@ -1,0 +1,128 @@
+"""The results file: versioned JSON that is whole after every test."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT, VERSION = "shardcheck-results", 1
+OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed", "not run")
+BAD = ("failed", "error")
+_CLOSING = b"\n]}\n"
+
+
+class ResultsError(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class Result:
+    id: str
+    """Relative to the suites, and without the backend and size."""
+    backend: str
+    size: int
+    outcome: str = "not run"
+    reason: str = ""
+    seconds: float = 0.0
+    worst_error: float | None = None
+    """The largest difference from the reference, over the reference's largest element."""
+    detail: str = ""
+
+    @property
+    def executed(self) -> bool:
+        return self.outcome in ("passed", "failed", "xfailed", "xpassed")
+
+
+@dataclass
+class Run:
+    started: str = ""
+    complete: bool = False
+    versions: dict[str, str] = field(default_factory=dict)
+    machine: dict[str, Any] = field(default_factory=dict)
+    backends: list[dict[str, Any]] = field(default_factory=list)
+    planned: list[list[Any]] = field(default_factory=list)
+    """The id, backend and size of every selected test, so that a killed run shows its gaps."""
+    tests: list[Result] = field(default_factory=list)
+
+    def torch_version(self, backend: str) -> str:
+        versions = [info["versions"] for info in self.backends if info["name"] == backend]
+        return str(versions[0].get("torch", "unknown")) if versions else "unknown"
+
+    def results(self) -> list[Result]:
+        """One for each planned or reported test."""
+        reported = {(test.id, test.backend, test.size) for test in self.tests}
+        return self.tests + [Result(*plan) for plan in self.planned if tuple(plan) not in reported]
+
+
+class Writer:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._empty = True
+
+    def write(self, run: Run) -> None:
+        head = {"format": FORMAT, "version": VERSION, **vars(run)}
+        del head["tests"]
+        tests = ",\n".join(json.dumps(asdict(test)) for test in run.tests)
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
+        draft.write_bytes(f'{json.dumps(head)[:-1]}, "tests": [\n{tests}'.encode() + _CLOSING)
+        draft.replace(self._path)
+        self._empty = not run.tests
+
+    def append(self, test: Result) -> None:
+        """One write over the closing brackets, so that a kill cannot leave half a file."""
+        entry = (("" if self._empty else ",\n") + json.dumps(asdict(test))).encode()
+        with self._path.open("r+b", buffering=0) as file:
+            file.seek(-len(_CLOSING), os.SEEK_END)
+            file.write(entry + _CLOSING)
+        self._empty = False
+
+
+def read(path: Path) -> Run:
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ResultsError(f"{path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ResultsError(
+            f"{path} is damaged or is not JSON ({error}). Results are written by --world-results."
+        ) from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ResultsError(f"{path} is not a shardcheck results file, as --world-results writes")
+    version = data.get("version")
+    if type(version) is int and version > VERSION:
+        raise ResultsError(
+            f"{path} has format version {version}, and this shardcheck reads up to {VERSION}. "
+            "Upgrade shardcheck."
+        )
+    try:
+        _require(version == VERSION, f"its version is {version!r}")
+        return _parse(data)
+    except KeyError as error:
+        raise ResultsError(f"{path} is damaged: {error} is missing") from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ResultsError(f"{path} is damaged: {error}") from None
+
+
+def _parse(data: dict[str, Any]) -> Run:
+    run = Run(**{name: data[name] for name in vars(Run())})
+    _require(isinstance(data["tests"], list), "tests is not a list")
+    run.tests = [Result(*map(test.__getitem__, Result.__slots__)) for test in data["tests"]]
+    for test in run.tests:
+        texts = type(test.id) is type(test.backend) is type(test.reason) is type(test.detail) is str
+        numbers = type(test.size) is int and isinstance(test.seconds, int | float)
+        error = test.worst_error is None or isinstance(test.worst_error, int | float)
+        if not (texts and numbers and error and test.outcome in OUTCOMES):
+            raise ValueError(f"the entry for {test.id!r} is not valid")
+    for test_id, backend, size in run.planned:
+        _require(type(test_id) is type(backend) is str and type(size) is int, "planned is not valid")
+    for info in run.backends:
+        _require(isinstance(info["name"], str) and isinstance(info["versions"], dict), "bad backend")
+    _require(isinstance(run.machine, dict) and isinstance(run.versions, dict), "bad machine")
+    return run
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

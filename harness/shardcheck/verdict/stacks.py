@@ -1,0 +1,52 @@
+"""Turn `faulthandler`'s dumps into short tracebacks."""
+
+import linecache
+import os
+import re
+from dataclasses import dataclass
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_RUNNER = re.compile(r"/(_pytest|pluggy|shardcheck/(rank|launch))/|/shardcheck/trace\.py|^<")
+_LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+)/(?!.*shardcheck_suites)")
+
+
+@dataclass(frozen=True)
+class Frame:
+    path: str
+    line: int
+    function: str
+
+    @property
+    def where(self) -> str:
+        return short_path(f"{self.path}:{self.line}")
+
+
+def short_path(where: str) -> str:
+    return where.removeprefix(os.getcwd() + os.sep)
+
+
+def parse(dump: str) -> tuple[tuple[Frame, ...], ...]:
+    """Each thread's frames, outermost first and without pytest's own; the main thread first."""
+    threads = []
+    for block in re.split(r"^(?:Current thread|Thread) 0x.*$", dump, flags=re.MULTILINE)[:0:-1]:
+        frames = [Frame(path, int(line), name) for path, line, name in _FRAME.findall(block)]
+        threads.append(tuple(frame for frame in frames[::-1] if not _RUNNER.search(frame.path)))
+    return tuple(filter(None, threads))
+
+
+def innermost(dump: str) -> str:
+    """Where the main thread is in the user's own code."""
+    frames = next(iter(parse(dump)), ())
+    own = [f for f in frames if not _LIBRARY.search(f.path) and "/shardcheck/" not in f.path]
+    return (own or frames)[-1].where if frames else ""
+
+
+def render(dump: str) -> list[str]:
+    lines = []
+    for number, frames in enumerate(parse(dump)):
+        lines += ["  and in another thread:"] if number else []
+        for frame in frames:
+            lines.append(f"  {frame.where}: in {frame.function}")
+            if source := linecache.getline(frame.path, frame.line).strip():
+                lines.append(f"      {source}")
+    return lines

@@ -1,0 +1,42 @@
+"""The graph of who waits for whom."""
+
+from collections.abc import Iterable, Set
+
+from shardcheck.verdict.ledger import Pending
+
+
+def in_vain(pending: Iterable[Pending], gone: Set[int]) -> list[Pending]:
+    """The waits that can never end: on a rank that is `gone`, in a cycle, or behind either.
+
+    A wait on a rank that is still working is not among them, however slow that rank is.
+    """
+    stuck = {wait.rank: wait for wait in pending if wait.blocked and wait.rank not in gone}
+    while hopeful := [w.rank for w in stuck.values() if not _hopeless(w, stuck.keys() | gone)]:
+        for rank in hopeful:
+            del stuck[rank]
+    return list(stuck.values())
+
+
+def abandoned(pending: Iterable[Pending], gone: Set[int]) -> list[Pending]:
+    """Calls, waited for or not, whose partner is gone."""
+    return [call for call in pending if _hopeless(call, gone)]
+
+
+def _hopeless(wait: Pending, lost: Set[int]) -> bool:
+    return wait.missing <= lost if wait.needs_only_one else bool(wait.missing & lost)
+
+
+def cycle(pending: Iterable[Pending]) -> list[Pending]:
+    """Ranks of which each needs the next, and the last needs the first; empty if there are none."""
+    calls: dict[int, Pending] = {}
+    for call in pending:
+        calls.setdefault(call.rank, call)
+    while ends := [rank for rank, call in calls.items() if not call.missing & calls.keys()]:
+        for rank in ends:
+            del calls[rank]
+    if not calls:
+        return []
+    path = [min(calls)]
+    while (following := min(calls[path[-1]].missing & calls.keys())) not in path:
+        path.append(following)
+    return [calls[rank] for rank in path[path.index(following) :]]
