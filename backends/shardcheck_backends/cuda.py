@@ -1,5 +1,8 @@
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -32,6 +35,12 @@ class Cuda(Accelerator):
         if find_spec("triton") is None:
             missing["codegen"] = "Inductor needs triton"
         return missing
+
+    @contextmanager
+    def capture(self, stream: Any) -> Iterator[Callable[[], None]]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
+            yield graph.replay
 
     def versions(self) -> dict[str, str]:
         if torch.version.hip:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardcheck.backend.accelerator import Accelerator
     from shardcheck.backend.capabilities import CAPABILITIES
-    from shardcheck.backend.interface import Backend, Unavailable
+    from shardcheck.backend.interface import Backend, Operation, Unavailable
     from shardcheck.oracle.compare import ParityError, assert_gradients_match, assert_matches
     from shardcheck.oracle.parity import check_parity
     from shardcheck.spec import on_rank
@@ -20,6 +20,7 @@ __all__ = [
     "CAPABILITIES",
     "Accelerator",
     "Backend",
+    "Operation",
     "ParityError",
     "Unavailable",
     "World",
@@ -35,6 +36,7 @@ _HOMES = {
     "CAPABILITIES": "backend.capabilities",
     "Accelerator": "backend.accelerator",
     "Backend": "backend.interface",
+    "Operation": "backend.interface",
     "ParityError": "oracle.compare",
     "Unavailable": "backend.interface",
     "World": "world",

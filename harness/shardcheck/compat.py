@@ -52,7 +52,9 @@ def units(model: nn.Module) -> list[Unit]:
             if groups is None:
                 groups = [state._fsdp_param_group] if state._fsdp_param_group else []
             owners = [param._module_info for group in groups for param in group.fsdp_params]
-            held = [f"{names[o.module]}.{o.param_name}".lstrip(".") for o in owners if o.module in names]
+            held = [
+                f"{names[o.module]}.{o.param_name}".lstrip(".") for o in owners if o.module in names
+            ]
             found.setdefault(state, Unit({}, held, state._mp_policy, groups)).modules[name] = module
     return list(found.values())
 
@@ -68,7 +70,9 @@ def gathered_parameters(unit: Unit) -> Iterator[tuple[str, torch.Tensor]]:
 def unit_of_frame(frame: FrameType) -> str | None:
     """The unit on whose behalf a frame of FSDP2 communicates; None for any other frame."""
     code = frame.f_code
-    if code.co_name in ("unshard", "post_backward") and code.co_filename.endswith("_param_group.py"):
+    if code.co_name in ("unshard", "post_backward") and code.co_filename.endswith(
+        "_param_group.py"
+    ):
         group = frame.f_locals["self"]
         if group._module_fqn is None:  # Names are given at the first forward.
             return type(group.modules[0]).__name__.removeprefix("FSDP")
@@ -165,7 +169,9 @@ def active_modes() -> list[str]:
     modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     names = [type(mode).__name__ for mode in modes if mode is not _default_device_context()]
     names += ["inference_mode"] if torch.is_inference_mode_enabled() else []
-    names += ["saved_tensors_hooks"] if torch._C._autograd._top_saved_tensors_default_hooks(True) else []
+    names += (
+        ["saved_tensors_hooks"] if torch._C._autograd._top_saved_tensors_default_hooks(True) else []
+    )
     return names
 
 

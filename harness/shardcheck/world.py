@@ -27,7 +27,9 @@ class World:
     def group(self) -> dist.ProcessGroup:
         """The default process group."""
         if dist.group.WORLD is None:
-            raise RuntimeError("there is no default process group: it was not started, or destroyed")
+            raise RuntimeError(
+                "there is no default process group: it was not started, or destroyed"
+            )
         return dist.group.WORLD
 
     def mesh(self, **dimensions: int) -> DeviceMesh:

@@ -21,7 +21,9 @@ class Accelerator(Backend):
         if not hasattr(torch, self.device_type):
             raise Unavailable(f"torch {torch.__version__} has no module torch.{self.device_type}")
         if not self.module.is_available() or not self.device_count():
-            hidden = f" ({self.visible_devices}={','.join(self.visible())})" if self.visible() else ""
+            hidden = (
+                f" ({self.visible_devices}={','.join(self.visible())})" if self.visible() else ""
+            )
             raise Unavailable(
                 f"torch {torch.__version__} finds no {self.device_type} device{hidden}"
             )

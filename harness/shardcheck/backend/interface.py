@@ -3,8 +3,9 @@
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,23 @@ if TYPE_CHECKING:
 
 class Unavailable(Exception):
     """This machine cannot run the backend. The message says what is missing and how to fix it."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A kernel or collective, and what was ordered before it."""
+
+    name: str
+    stream: int
+    clock: Sequence[int]
+    """For each stream, how many of its operations must have run by the end of this one."""
+
+    def precedes(self, other: "Operation") -> bool:
+        reached = other.clock[self.stream] if self.stream < len(other.clock) else 0
+        return reached >= self.clock[self.stream]
+
+    def can_overlap(self, other: "Operation") -> bool:
+        return not self.precedes(other) and not other.precedes(self)
 
 
 class Backend(ABC):
@@ -115,7 +133,9 @@ class Backend(ABC):
         """Every capability that it lacks on this machine, with the reason."""
         for name in (*self.lacks, *self.offers):
             if name not in CAPABILITIES:
-                raise ValueError(f"{type(self).__name__}: {unknown('capability', name, CAPABILITIES)}")
+                raise ValueError(
+                    f"{type(self).__name__}: {unknown('capability', name, CAPABILITIES)}"
+                )
         missing = dict.fromkeys(sorted(UNCOMMON - {*self.offers}), "the backend does not offer it")
         missing.update(self.lacks)
         if self._borrows_gloo:
@@ -165,6 +185,14 @@ class Backend(ABC):
 
     def reset_peak_memory(self) -> None:
         raise NotImplementedError(self._needs("memory_stats"))
+
+    def capture(self, stream: Any) -> AbstractContextManager[Callable[[], None]]:
+        """Capture the block's work on `stream` as a graph. Gives the function that replays it."""
+        raise NotImplementedError(self._needs("graphs"))
+
+    def timeline(self) -> AbstractContextManager[list[Operation]]:
+        """Record the device's operations inside the block. The list is filled when it ends."""
+        raise NotImplementedError(self._needs("stream_order"))
 
     def _needs(self, capability: str) -> str:
         return f"{self.name} lacks {capability}; mark the test world(needs={capability!r})"

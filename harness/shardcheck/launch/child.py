@@ -1,6 +1,7 @@
 """The first steps of a process that the template starts."""
 
 import faulthandler
+import io
 import json
 import os
 import signal
@@ -41,6 +42,7 @@ def run(order: Message, descriptors: list[int], folder: str) -> NoReturn:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         channel, journal, stacks = descriptors
+        sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)  # The old ones expect a file.
         faulthandler.enable(stacks)
         faulthandler.register(STACK_SIGNAL, stacks)
         processes.adopt_orphans()
@@ -56,6 +58,11 @@ def run(order: Message, descriptors: list[int], folder: str) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+def _unbuffered(descriptor: int) -> io.TextIOWrapper:
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
 
 
 def python_command(module: str, function: str, *arguments: object) -> list[str]:

@@ -19,7 +19,11 @@ class Crew:
     """Member `i` runs `module.main(endpoints, **arguments[i])` on `hosts[i]`."""
 
     def __init__(
-        self, hosts: Sequence[Host], module: str, arguments: Sequence[Message], streams: bool = False
+        self,
+        hosts: Sequence[Host],
+        module: str,
+        arguments: Sequence[Message],
+        streams: bool = False,
     ) -> None:
         self.name = f"pool{next(_numbers)}"
         self.hosts = hosts

@@ -12,7 +12,9 @@ _DESCRIPTORS_PER_RANK = 6  # In the template.
 def available_memory() -> int:
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     with suppress(OSError, IndexError):
-        limits.append(int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10)
+        limits.append(
+            int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
+        )
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))

@@ -78,7 +78,16 @@ class Pools:
         store = placement.store and [*placement.store[:2], f"{placement.store[2]}/{self._started}"]
         session = self._session()
         seats = [
-            Seat(world.backend, rank, world.size, *local, devices, init_group, store, placement.address)
+            Seat(
+                world.backend,
+                rank,
+                world.size,
+                *local,
+                devices,
+                init_group,
+                store,
+                placement.address,
+            )
             for rank, local in enumerate(placement.local)
         ]
         arguments = [{"seat": asdict(seat), "session": session} for seat in seats]

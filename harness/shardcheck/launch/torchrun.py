@@ -53,7 +53,9 @@ class Launch:
 
         serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         timeout = timedelta(seconds=patience)
-        store = dist.TCPStore(self.address, self.port, None, serves, timeout, wait_for_workers=False)
+        store = dist.TCPStore(
+            self.address, self.port, None, serves, timeout, wait_for_workers=False
+        )
         return dist.PrefixStore(self.prefix, store)
 
 

@@ -84,11 +84,15 @@ def assert_matches(
     """
     __tracebackhide__ = True
     if tensor.shape != reference.shape:
-        raise ParityError(f"{what} has the shape {tuple(tensor.shape)}, not {tuple(reference.shape)}")
+        raise ParityError(
+            f"{what} has the shape {tuple(tensor.shape)}, not {tuple(reference.shape)}"
+        )
     values = reference.detach().cpu()
     allowed = 0.0 if exact else rounding(tensor.dtype) * largest(values)
     if problem := Expected(values, allowed, tensor.dtype).mismatch(what, shards.piece(tensor)):
-        rank = f"rank {torch.distributed.get_rank()}: " if torch.distributed.is_initialized() else ""
+        rank = (
+            f"rank {torch.distributed.get_rank()}: " if torch.distributed.is_initialized() else ""
+        )
         raise ParityError(rank + problem)
 
 
@@ -101,7 +105,9 @@ def assert_gradients_match(model: nn.Module, reference: nn.Module) -> None:
     for name, parameter in parameters_of(model).items():
         wanted = expected[name].grad
         if (wanted is None) != (parameter.grad is None):
-            raise ParityError(f"{name} has {'a' if wanted is None else 'no'} gradient, unlike the reference")
+            raise ParityError(
+                f"{name} has {'a' if wanted is None else 'no'} gradient, unlike the reference"
+            )
         if wanted is not None and parameter.grad is not None:
             assert_matches(parameter.grad, wanted, f"the gradient of {name}")
 

@@ -13,7 +13,9 @@ from shardcheck.oracle.randomness import seed_host
 class Copies:
     def __init__(self, factory: Callable[[], nn.Module], seed: int) -> None:
         if isinstance(factory, nn.Module) or not callable(factory):
-            raise TypeError("model must be a function that builds it, as in model=lambda: MyModel()")
+            raise TypeError(
+                "model must be a function that builds it, as in model=lambda: MyModel()"
+            )
         self._factory, self._seed = factory, seed
         self.original = self._build()
         """Never sharded or changed."""

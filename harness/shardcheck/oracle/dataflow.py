@@ -38,7 +38,9 @@ class Dataflow(TorchFunctionMode):
         with ExitStack() as stack:
             for unit in self._units:
                 for module in map(self._model.get_submodule, unit):
-                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, unit)))
+                    stack.enter_context(
+                        module.register_forward_pre_hook(partial(self._enter, unit))
+                    )
                     stack.enter_context(module.register_forward_hook(partial(self._leave, unit)))
             with self:
                 yield

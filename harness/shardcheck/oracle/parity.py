@@ -82,9 +82,13 @@ def check_parity(
         shard = shard or shard_blocks(choose_blocks(world, copies, first, loss))
         sharded = Sharded(world, copies, shard, seed)
         reference = Reference(copies, sharded.model, sharded.units, loss)
-        training = Training(world, sharded, reference, loss, optimizer or _adamw, before_step, divisor)
+        training = Training(
+            world, sharded, reference, loss, optimizer or _adamw, before_step, divisor
+        )
         for step in range(1, steps + 1):
-            training.step(step, first if step == 1 else draw(step), _seed(seed, step, world.rank, 1))
+            training.step(
+                step, first if step == 1 else draw(step), _seed(seed, step, world.rank, 1)
+            )
             if step == min(2, steps):  # Not sooner: it reshards, which would hide stale weights.
                 agree(world, round_trip(sharded.model, reference.exact), f"after step {step}")
     return Parity(sharded.model, training.losses, training.traces)

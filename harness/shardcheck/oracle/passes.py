@@ -85,6 +85,8 @@ def watching(modules: dict[str, nn.Module]) -> Iterator[Pass]:
 
     with ExitStack() as stack:
         for name, module in modules.items():
-            stack.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
+            stack.enter_context(
+                module.register_forward_pre_hook(partial(before, name), with_kwargs=True)
+            )
             stack.enter_context(module.register_forward_hook(partial(after, name)))
         yield seen

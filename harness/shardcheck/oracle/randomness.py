@@ -60,7 +60,9 @@ def drawn_on_the_host() -> Iterator[list[bool]]:
 
 
 def _dropout(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    def dropout(
+        input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Any:
         if not training or not p:
             return input
         ones = torch.ones(input.shape, dtype=torch.float32, device="cpu")
@@ -90,7 +92,9 @@ def _drawing_like(draw: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
     return draw_like
 
 
-def _without_dropout(original: Callable[..., torch.Tensor], left_out: list[bool]) -> Callable[..., torch.Tensor]:
+def _without_dropout(
+    original: Callable[..., torch.Tensor], left_out: list[bool]
+) -> Callable[..., torch.Tensor]:
     """A fused kernel's mask cannot be reproduced, and the kernel is worth more than its dropout."""
 
     def attention(*args: Any, **options: Any) -> torch.Tensor:

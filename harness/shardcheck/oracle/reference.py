@@ -103,10 +103,14 @@ class Reference:
     def _cast_input(self, unit: str, dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
         cast = tensor.to(dtype)
         values = tensor.detach().flatten().double()
-        change = (cast.detach().flatten() - values).abs().where((values > -1e4) & (values < 1e30), 0)
+        change = (
+            (cast.detach().flatten() - values).abs().where((values > -1e4) & (values < 1e30), 0)
+        )
         if largest(change) > 2**-5:
             at, whole = change.argmax(), bool((values == values.round()).all())
-            self._rounded.append(Rounded(unit, float(values[at]), float(cast.flatten()[at].detach()), whole))
+            self._rounded.append(
+                Rounded(unit, float(values[at]), float(cast.flatten()[at].detach()), whole)
+            )
         return cast
 
     def load(self, values: dict[str, torch.Tensor]) -> None:
@@ -121,13 +125,19 @@ class Reference:
     def run(self, batch: Any, seed: int) -> Outcome:
         self._rounded = []
         native, is_random = self._pass(self._native, batch, seed)
-        outcome = Outcome(self._exact_pass(batch, seed), native, {}, is_random, rounded=self._rounded[:])
+        outcome = Outcome(
+            self._exact_pass(batch, seed), native, {}, is_random, rounded=self._rounded[:]
+        )
         natives = parameters_of(self._native)
         for name, parameter in parameters_of(self.exact).items():
             if (gradient := parameter.grad) is not None:
                 gradient, other = gradient.to_dense(), natives[name].grad
                 noise = _distance(gradient, other.to_dense()) if other is not None else 0.0
-                outcome.gradients[name] = {"values": gradient, "scale": largest(gradient), "noise": noise}
+                outcome.gradients[name] = {
+                    "values": gradient,
+                    "scale": largest(gradient),
+                    "noise": noise,
+                }
         if self._replica is not None:
             self._study(self._replica, batch, seed, outcome)
             self._replica = None
@@ -180,7 +190,9 @@ class Reference:
         totals = {}
         for name in parameters_of(self.exact):
             if parts := [rank[name] for rank in ranks if name in rank]:
-                totals[name] = [sum(part[key] for part in parts) / divide_by(name) for key in parts[0]]
+                totals[name] = [
+                    sum(part[key] for part in parts) / divide_by(name) for key in parts[0]
+                ]
         top = max((scale for _, scale, _ in totals.values()), default=0.0)
         # A gradient that is zero on paper, as a key's bias, holds only the rounding of others.
         vanishes = top * 100 * torch.finfo(self._wide).eps
@@ -190,7 +202,9 @@ class Reference:
         return {
             name: Expected(
                 values,
-                self._allowed(summing * (scale if scale > vanishes else top / 10), max(noise, typical * scale)),
+                self._allowed(
+                    summing * (scale if scale > vanishes else top / 10), max(noise, typical * scale)
+                ),
                 self.dtype,
             )
             for name, (values, scale, noise) in totals.items()
@@ -202,7 +216,9 @@ class Reference:
         scale = max(largest(outcome.exact.loss), min(largest(last), _MASKED) / 10)
         return Expected(outcome.exact.loss, self._allowed(scale, noise), self.dtype)
 
-    def expected_activation(self, outcome: Outcome, name: str) -> tuple[Expected, torch.Tensor] | None:
+    def expected_activation(
+        self, outcome: Outcome, name: str
+    ) -> tuple[Expected, torch.Tensor] | None:
         """The value, with masks zeroed, and where it is not a mask."""
         exact, native = outcome.exact.activations.get(name), outcome.native.activations.get(name)
         if exact is None or native is None or exact.shape != native.shape:

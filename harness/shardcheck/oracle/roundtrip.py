@@ -22,14 +22,18 @@ def round_trip(model: nn.Module, reference: nn.Module) -> str | None:
     return _differs(model.state_dict(), expected, "after loading the state dict")
 
 
-def _differs(state: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], when: str) -> str | None:
+def _differs(
+    state: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], when: str
+) -> str | None:
     values = {compat.clean_name(name): value for name, value in state.items()}
     for name, wanted in expected.items():
         if name not in values or values[name].shape != wanted.shape:
             return f"{name} is missing {when}, or does not have the shape {tuple(wanted.shape)}"
         dtype = values[name].dtype
         if wanted.double().isfinite().all() and (
-            problem := Expected(wanted.to(dtype), 0.0, dtype).mismatch(f"{name} {when}", shards.piece(values[name]))
+            problem := Expected(wanted.to(dtype), 0.0, dtype).mismatch(
+                f"{name} {when}", shards.piece(values[name])
+            )
         ):
             return problem
     return None

@@ -17,7 +17,9 @@ def bounds(tensor: torch.Tensor) -> list[list[int]]:
     mesh = tensor.device_mesh
     splits = list(zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=True))
     # FSDP2 splits what tensor parallelism left, although its mesh dimension comes first.
-    for placement, index, parts in sorted(splits, key=lambda split: hasattr(split[0], "split_factor")):
+    for placement, index, parts in sorted(
+        splits, key=lambda split: hasattr(split[0], "split_factor")
+    ):
         if placement.is_partial():
             raise ValueError("a DTensor with a Partial placement has no slice to compare")
         if (dim := getattr(placement, "dim", None)) is not None:

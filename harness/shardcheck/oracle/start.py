@@ -67,7 +67,9 @@ class Sharded:
             or _renamed(parameters_of(original), self.parameters)
         )
         built = {n: _checksum(p) for n, p in parameters_of(original).items() if not p.is_meta}
-        ranks = agree(world, problem, when, {"built": built, "pieces": None if problem else self.pieces()})
+        ranks = agree(
+            world, problem, when, {"built": built, "pieces": None if problem else self.pieces()}
+        )
         refuse(traps.differing_initialisation([rank["built"] for rank in ranks]), when)
         self.start = self._starting_values(original, [rank["pieces"] for rank in ranks], when)
         if copies.on_meta:

@@ -69,14 +69,20 @@ class Training:
         observed = {name: shards.piece(p.grad) for name, p in held.items() if p.grad is not None}
         problem = next(self._problems(outcome, seen, loss, gradients, observed), None)
         if problem and drew_on_device:
-            self._suspicions.append(traps.UNREPLAYABLE.format("the model draws from the device's generator"))
+            self._suspicions.append(
+                traps.UNREPLAYABLE.format("the model draws from the device's generator")
+            )
         if problem and number > 1:
             self._suspicions += traps.stale_hints(self._sharded.units)
         served: dict[str, list[str]] = {}
         for call in self.traces[-1]:
             if call.unit:
                 served.setdefault(call.group, []).append(f"{call.op} of {call.unit}")
-        ours = {"problem": problem and self._explained(problem), "served": served, "gradients": observed}
+        ours = {
+            "problem": problem and self._explained(problem),
+            "served": served,
+            "gradients": observed,
+        }
         ranks = world.exchange(ours)
         refuse(traps.crossed_collectives([rank["served"] for rank in ranks]), when)
         for index, rank in enumerate(ranks):
@@ -140,18 +146,28 @@ class Training:
         yield from filter(None, [loss.mismatch("the loss", shards.piece(seen.loss))])
         wrong = {}
         for name, parameter in sharded.parameters.items():
-            if problem := _gradient_problem(name, parameter, gradients.get(name), observed.get(name)):
-                wrong[name] = "\n".join([problem, *traps.gradient_hints(name, parameter, sharded.units)])
+            if problem := _gradient_problem(
+                name, parameter, gradients.get(name), observed.get(name)
+            ):
+                wrong[name] = "\n".join(
+                    [problem, *traps.gradient_hints(name, parameter, sharded.units)]
+                )
         gathered = traps.still_gathered(sharded.model, sharded.parameters, sharded.units)
         if wrong:
             first, *others = wrong
-            more = f"also wrong: {', '.join(others[:8])}{', ...' * (len(others) > 8)}" if others else ""
+            more = (
+                f"also wrong: {', '.join(others[:8])}{', ...' * (len(others) > 8)}"
+                if others
+                else ""
+            )
             yield "\n".join(filter(None, [wrong[first], more, gathered]))
         yield from filter(None, [gathered])
         buffers = sharded.buffers()
         for name, expected in self._reference.expected_buffers().items():
             if name in buffers and buffers[name].shape == expected.values.shape:
-                yield from filter(None, [expected.mismatch(f"the buffer {name}", shards.piece(buffers[name]))])
+                yield from filter(
+                    None, [expected.mismatch(f"the buffer {name}", shards.piece(buffers[name]))]
+                )
 
     def _update(self, gradients: dict[str, torch.Tensor], when: str) -> None:
         """Step both optimizers on the observed gradients: Adam would blow up their rounding."""
@@ -170,10 +186,14 @@ class Training:
             wanted, dtype, allowed = on_host[name].detach(), parameter.dtype, 0.0
             if name in gradients:
                 update = largest(wanted - self._values[name])
-                allowed = 5 * rounding(dtype) * update + 2 * torch.finfo(dtype).eps * largest(wanted)
+                allowed = 5 * rounding(dtype) * update + 2 * torch.finfo(dtype).eps * largest(
+                    wanted
+                )
             expected = Expected(wanted, allowed, dtype)
             for index, rank in enumerate(ranks):
-                refuse(expected.mismatch(f"the updated {name}", rank[name]), f"{when}, rank {index}")
+                refuse(
+                    expected.mismatch(f"the updated {name}", rank[name]), f"{when}, rank {index}"
+                )
         self._values = sharded.assemble(ranks) | sharded.buffers()
         self._reference.load(self._values)
 
@@ -187,10 +207,23 @@ def _gradient_problem(
     name: str, parameter: nn.Parameter, expected: Expected | None, got: shards.Piece | None
 ) -> str | None:
     if got is None or parameter.grad is None:
-        return f"the optimizer's {name} has no gradient, but the unsharded model's has" if expected else None
+        return (
+            f"the optimizer's {name} has no gradient, but the unsharded model's has"
+            if expected
+            else None
+        )
     if expected is None:
-        return f"{name} has a gradient, but the unsharded model's has none" if got["values"].any() else None
-    layouts = [(t.shape, t.dtype, got["values"].dtype, getattr(t, "placements", None)) for t in (parameter.grad, parameter)]
+        return (
+            f"{name} has a gradient, but the unsharded model's has none"
+            if got["values"].any()
+            else None
+        )
+    layouts = [
+        (t.shape, t.dtype, got["values"].dtype, getattr(t, "placements", None))
+        for t in (parameter.grad, parameter)
+    ]
     if layouts[0] != layouts[1] or got["values"].dtype != parameter.dtype:
-        return f"the gradient of {name} is laid out as {layouts[0]}, and the parameter as {layouts[1]}"
+        return (
+            f"the gradient of {name} is laid out as {layouts[0]}, and the parameter as {layouts[1]}"
+        )
     return expected.mismatch(f"the gradient of {name}", got)

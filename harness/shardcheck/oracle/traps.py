@@ -189,7 +189,9 @@ def inputs_changed_by_cast(outcome: Outcome, dtype: torch.dtype) -> str | None:
     return None
 
 
-def still_gathered(model: nn.Module, held: dict[str, nn.Parameter], units: list[Unit]) -> str | None:
+def still_gathered(
+    model: nn.Module, held: dict[str, nn.Parameter], units: list[Unit]
+) -> str | None:
     now = parameters_of(model)
     for unit in units:
         for name in unit.parameters if unit.setting("reshard_after_backward") else ():
@@ -240,7 +242,9 @@ def freed_storage_named(units: list[Unit]) -> Iterator[None]:
         yield
 
 
-def freed_by_shape(error: BaseException, held: dict[str, nn.Parameter], units: list[Unit]) -> str | None:
+def freed_by_shape(
+    error: BaseException, held: dict[str, nn.Parameter], units: list[Unit]
+) -> str | None:
     """torch's own message gives only a shape."""
     found = re.search(r"sizes \[([\d, ]*)\].*storage of size 0", str(error))
     if not found:
@@ -250,6 +254,8 @@ def freed_by_shape(error: BaseException, held: dict[str, nn.Parameter], units: l
         f"{name} (unit {unit.name})"
         for unit in units
         for name, gathered in compat.gathered_parameters(unit)
-        if name in held and sorted(held[name].shape) == shape and not gathered.untyped_storage().size()
+        if name in held
+        and sorted(held[name].shape) == shape
+        and not gathered.untyped_storage().size()
     ]
     return f"a parameter was read after FSDP2 freed it: {' or '.join(names)}" if names else None

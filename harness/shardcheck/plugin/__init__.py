@@ -7,21 +7,22 @@ import os
 
 import pytest
 
+from shardcheck.plugin import fixtures
 from shardcheck.plugin.collection import Parametrize, Selection
-from shardcheck.plugin.fixtures import world, world_tmp_path
-from shardcheck.plugin.options import Options, pytest_addoption
+from shardcheck.plugin.options import Options, add_options
 from shardcheck.plugin.outcomes import Outcomes
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.plugin.workers import Workers, pytest_xdist_auto_num_workers
 from shardcheck.spec import on_rank
 
-__all__ = [
-    "pytest_addoption",
-    "pytest_configure",
-    "pytest_xdist_auto_num_workers",
-    "world",
-    "world_tmp_path",
-]
+__all__ = ["pytest_addoption", "pytest_configure", "pytest_xdist_auto_num_workers"]
+
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    add_options(parser)
+    # Later plugins and conftest files override our fixture. An earlier one's must survive too.
+    if not any(callable(getattr(plugin, "world", None)) for plugin in pluginmanager.get_plugins()):
+        pluginmanager.register(fixtures)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -30,7 +31,9 @@ def pytest_configure(config: pytest.Config) -> None:
         "world(size, min_size, multiple_of, needs, timeout, fresh, init_group): "
         "run the test on several ranks",
     )
-    config.addinivalue_line("markers", "covers(*upstream_ids): the PyTorch tests that this one ports")
+    config.addinivalue_line(
+        "markers", "covers(*upstream_ids): the PyTorch tests that this one ports"
+    )
     plugins = config.pluginmanager
     if on_rank():
         plugins.register(Parametrize(None))

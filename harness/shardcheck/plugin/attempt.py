@@ -59,7 +59,9 @@ class Attempt:
         for (path, line), ranks_by_value in values.items():
             if len(ranks_by_value) > 1:
                 message = f"the snapshot at {path}:{line} was not rewritten, because ranks disagree"
-                evidence = [f"{name_ranks({*r})} saw:\n{text}" for text, r in ranks_by_value.items()]
+                evidence = [
+                    f"{name_ranks({*r})} saw:\n{text}" for text, r in ranks_by_value.items()
+                ]
                 return Verdict("failed", message, f"{path}:{line}", evidence)
         self.notes["snapshots"] += [snapshot for each in seen.values() for snapshot in each]
         return None
@@ -80,7 +82,9 @@ class Attempt:
                 pair for pair in map(tuple, report.properties) if pair not in item.user_properties
             ]
             raised += [warning for warning in report.warnings if warning not in raised]
-            self.notes["leaks"] += [leak for leak in report.leaks if leak not in self.notes["leaks"]]
+            self.notes["leaks"] += [
+                leak for leak in report.leaks if leak not in self.notes["leaks"]
+            ]
             for name in ("worst_error", "tolerance_used"):
                 if (value := getattr(report, name)) is not None:
                     self.notes[name] = max(value, self.notes.get(name, 0.0))
@@ -94,9 +98,16 @@ class Attempt:
         category = getattr(builtins, name, None) or getattr(pytest, name, None)
         if not isinstance(category, type) or name.startswith("Pytest"):
             category, text = Warning, f"{name}: {text}"
-        message = warnings.WarningMessage(category(text), category, warning["filename"], warning["lineno"])
+        message = warnings.WarningMessage(
+            category(text), category, warning["filename"], warning["lineno"]
+        )
         self.item.ihook.pytest_warning_recorded.call_historic(
-            kwargs={"warning_message": message, "when": "runtest", "nodeid": self.item.nodeid, "location": None}
+            kwargs={
+                "warning_message": message,
+                "when": "runtest",
+                "nodeid": self.item.nodeid,
+                "location": None,
+            }
         )
 
     def _log(self, rank: int, when: str, text: str) -> None:

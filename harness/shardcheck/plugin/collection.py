@@ -15,7 +15,9 @@ from shardcheck.spec import WorldId, WorldSpec
 from shardcheck.wording import count
 
 _USES_US = re.compile(rb"mark\.world\b|^(from|import) shardcheck|def test\w*\([^)]*\bworld\b", re.M)
-_HAS_ITS_OWN = re.compile(rb"""def world\b|import\b.*\bworld\b|import \*|["', ]world["',].*\[|name=.world""")
+_HAS_ITS_OWN = re.compile(
+    rb"""def world\b|import\b.*\bworld\b|import \*|["', ]world["',].*\[|name=.world"""
+)
 
 
 class Parametrize:
@@ -23,13 +25,6 @@ class Parametrize:
 
     def __init__(self, runtime: Runtime | None) -> None:
         self._runtime = runtime
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
-        # A `world` fixture of any other plugin wins, whichever was loaded first.
-        definitions = session._fixturemanager._arg2fixturedefs.get("world", [])
-        definitions.sort(key=lambda definition: not items.is_ours(definition))
-        return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -42,7 +37,9 @@ class Parametrize:
             raise pytest.fail.Exception(message, pytrace=False) from None
         if self._runtime:
             sizes = self._sizes(self._runtime, spec)
-            worlds = [WorldId(info.name, size) for info in self._runtime.backends() for size in sizes]
+            worlds = [
+                WorldId(info.name, size) for info in self._runtime.backends() for size in sizes
+            ]
         else:
             world = metafunc.config.stash[WORLD]
             worlds = [WorldId(world.backend.name, world.size)]
@@ -143,7 +140,9 @@ class Selection:
         if jobs > 1:
             deck = sorted(selected, key=lambda item: (str(_world_of(item)), item.nodeid))
             ours = set(deck[job - 1 :: jobs])
-            self._runtime.config.hook.pytest_deselected(items=[i for i in selected if i not in ours])
+            self._runtime.config.hook.pytest_deselected(
+                items=[i for i in selected if i not in ours]
+            )
             selected[:] = [item for item in selected if item in ours]
 
     @pytest.hookimpl(tryfirst=True)
@@ -151,7 +150,8 @@ class Selection:
         if self._runtime.facts:
             worlds = [(item, world) for item in session.items if (world := _world_of(item))]
             self._runtime.facts.planned = [
-                [items.portable_id(item, world), world.backend, world.size] for item, world in worlds
+                [items.portable_id(item, world), world.backend, world.size]
+                for item, world in worlds
             ]
 
     @pytest.hookimpl(tryfirst=True)
@@ -186,5 +186,7 @@ def _group_by_world(selected: list[pytest.Item]) -> None:
     groups: dict[WorldId | None, list[pytest.Item]] = {}
     for place in places:
         groups.setdefault(_world_of(selected[place]), []).append(selected[place])
-    for place, item in zip(places, (item for group in groups.values() for item in group), strict=True):
+    for place, item in zip(
+        places, (item for group in groups.values() for item in group), strict=True
+    ):
         selected[place] = item

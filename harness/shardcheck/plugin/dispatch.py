@@ -52,7 +52,8 @@ class Dispatch:
         if not hasattr(self._config, "workerinput"):  # A worker learns only its next test.
             self._successors = dict(itertools.pairwise(distributed))
         self._keeps_folders = any(
-            _TEMPORARY_FOLDERS.intersection(getattr(item, "fixturenames", ())) for item in distributed
+            _TEMPORARY_FOLDERS.intersection(getattr(item, "fixturenames", ()))
+            for item in distributed
         )
 
     @pytest.hookimpl(wrapper=True)
@@ -90,7 +91,9 @@ class Dispatch:
         self._attempt = Attempt(item, pool, timeout, self._options.logs)
         pool.promised = following
         serial = next(self._serials)
-        verdict = self._attempt.run("setup", test=test, next=after, serial=serial, tolerance=plan.tolerance)
+        verdict = self._attempt.run(
+            "setup", test=test, next=after, serial=serial, tolerance=plan.tolerance
+        )
         if verdict.outcome == "uncollected":
             self._pools.kill(pool)
             self._refuse(item, (plan.world, _function_of(item)), "", verdict)
@@ -101,7 +104,9 @@ class Dispatch:
         start = plan.world, plan.spec.init_group
         for key in (start, (plan.world, address_of(item)[0]), (plan.world, _function_of(item))):
             if key in self._hopeless:
-                self._fail(Verdict("unstarted", f"not run, for the same cause as {self._hopeless[key]}"))
+                self._fail(
+                    Verdict("unstarted", f"not run, for the same cause as {self._hopeless[key]}")
+                )
         if not self._is_alone(item) and (pool := self._pools.warm(plan.world)):
             return pool
         if not self._runtime.launch and (problem := why_too_large(plan.world.size)):
@@ -165,7 +170,11 @@ class Dispatch:
             if not attempt.failed:
                 self._release(pool)
             self._pools.kill(pool)
-        elif attempt.notes["leaks"] or self._is_alone(attempt.item) or (pool.lease and not pool.promised):
+        elif (
+            attempt.notes["leaks"]
+            or self._is_alone(attempt.item)
+            or (pool.lease and not pool.promised)
+        ):
             self._pools.close(pool)
 
     def _release(self, pool: Pool) -> None:
@@ -202,7 +211,9 @@ class Dispatch:
         verdict, self._verdict = self._verdict, None
         if verdict is None and report.failed and call.excinfo:  # pytest-timeout, for one.
             stacks = self._attempt.pool.last_stacks if self._attempt else []
-            verdict = Verdict("failed", call.excinfo.exconly(), evidence=stacks or [report.longreprtext])
+            verdict = Verdict(
+                "failed", call.excinfo.exconly(), evidence=stacks or [report.longreprtext]
+            )
         if verdict and verdict.outcome == "unstarted":  # No xfail expects a test that never ran.
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
@@ -261,7 +272,9 @@ class Dispatch:
             "argv": sys.argv,
             "folder": str(config.invocation_params.dir),
             "basetemp": basetemp,
-            "worker": {key: worker[key] for key in ("workerid", "workercount", "testrunuid") if worker},
+            "worker": {
+                key: worker[key] for key in ("workerid", "workercount", "testrunuid") if worker
+            },
             "coverage": _coverage_settings(config),
         }
 

@@ -38,7 +38,9 @@ def asks_for_world(node: pytest.Item) -> bool:
     if node.get_closest_marker("world"):
         return True
     info = getattr(node, "_fixtureinfo", None)
-    definitions: Sequence[pytest.FixtureDef[Any]] = info.name2fixturedefs.get("world", ()) if info else ()
+    definitions: Sequence[pytest.FixtureDef[Any]] = (
+        info.name2fixturedefs.get("world", ()) if info else ()
+    )
     for definition in reversed(definitions):
         if is_ours(definition) or "world" not in definition.argnames:
             return is_ours(definition)
@@ -58,7 +60,9 @@ def spec_of(node: pytest.Item) -> WorldSpec:
     markers = list(node.iter_markers("world"))
     for marker in markers:
         if marker.args:
-            raise ValueError(f"it takes keyword arguments only, as in world(size={marker.args[0]!r})")
+            raise ValueError(
+                f"it takes keyword arguments only, as in world(size={marker.args[0]!r})"
+            )
     return WorldSpec.parse(marker.kwargs for marker in markers)
 
 

@@ -65,7 +65,7 @@ _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
 }
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("shardcheck", "distributed tests (shardcheck)")
     for name, (metavar, default, _, about) in _OPTIONS.items():
         about += f" (default: {default})" if default else ""
@@ -104,7 +104,11 @@ class Options:
             text, source = config.getoption(f"shardcheck_{name}"), _flag(name)
             folder = config.invocation_params.dir
             if text is None:
-                text, source, folder = _ini(config, f"world_{name}"), f"world_{name}", config.rootpath
+                text, source, folder = (
+                    _ini(config, f"world_{name}"),
+                    f"world_{name}",
+                    config.rootpath,
+                )
                 configured |= bool(text)
                 text = text or default
             else:

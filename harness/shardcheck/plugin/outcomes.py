@@ -34,7 +34,9 @@ class Outcomes:
             try:
                 self._save()  # At once, so that an earlier run's file cannot pass for this one's.
             except OSError as error:
-                raise pytest.UsageError(f"--world-results: cannot write the file: {error}") from None
+                raise pytest.UsageError(
+                    f"--world-results: cannot write the file: {error}"
+                ) from None
 
     def pytest_report_collectionfinish(self) -> list[str]:
         return self._announce()
@@ -107,13 +109,18 @@ class Outcomes:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         facts, option = self._runtime.facts, self._config.option
-        self._run.complete = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        self._run.complete = session.exitstatus in (
+            pytest.ExitCode.OK,
+            pytest.ExitCode.TESTS_FAILED,
+        )
         self._save()
         if facts is None or facts.error or self._runtime.follows:
             return
         runs_tests = not (option.collectonly or option.setuponly)
         if runs_tests and session.exitstatus != pytest.ExitCode.INTERRUPTED:
-            self._runtime.complaints += gate.shortfalls(self._runtime.options.require, self._run.tests)
+            self._runtime.complaints += gate.shortfalls(
+                self._runtime.options.require, self._run.tests
+            )
             self._runtime.complaints += self._idle_backends(facts, bool(session.shouldfail))
         if self._runtime.complaints and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -21,7 +21,9 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
         return None
     runtime = Runtime(config, options)
     try:
-        devices = [info.devices for info in runtime.backends() if info.devices and not info.simulated]
+        devices = [
+            info.devices for info in runtime.backends() if info.devices and not info.simulated
+        ]
     finally:
         runtime.pytest_unconfigure()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -54,7 +56,9 @@ class Workers:
         if runtime.facts or not (runtime.shared_folder and runtime.shared_folder.exists()):
             return
         fields = json.loads((runtime.shared_folder / "facts.json").read_text())
-        runtime.facts = Facts(**fields | {"found": [BackendInfo(**info) for info in fields["found"]]})
+        runtime.facts = Facts(
+            **fields | {"found": [BackendInfo(**info) for info in fields["found"]]}
+        )
         if runtime.facts.error:
             raise pytest.UsageError(runtime.facts.error)
 

@@ -28,6 +28,12 @@ class Collector:
         if self._roots is None:  # These are the command line's folders and files, not tests.
             self._roots = items[:]
             items.clear()
+            # pytest forgets the fixtures of its first conftest files unless their folders are
+            # collected by the end of this call.
+            for root in self._roots:
+                for child in self._expand(root) if isinstance(root, pytest.Directory) else ():
+                    if isinstance(child, pytest.Directory) and child.name.startswith("test"):
+                        self._expand(child)
         return (yield)
 
     def find(self, path: str, name: str) -> pytest.Item:
@@ -53,7 +59,9 @@ class Collector:
                 raise NotCollected(f"could not collect what pytest did:\n{self._errors[0]}")
             self._files[path] = {address_of(item)[1]: item for item in items}
             config = self._session.config
-            config.hook.pytest_collection_modifyitems(session=self._session, config=config, items=items)
+            config.hook.pytest_collection_modifyitems(
+                session=self._session, config=config, items=items
+            )
         return self._files[path]
 
     def _walk(self, nodes: Sequence[Any], path: Path) -> Iterator[pytest.Item]:

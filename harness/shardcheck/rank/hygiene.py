@@ -127,7 +127,10 @@ class Hygiene:
         expected = self._base | self._files.get(self._file, {})
         for changes in self._fixtures.values():
             expected |= changes
-        leaks = (self._put_back(*key, expected.get(key, ABSENT)) for key in _differences(expected, actual))
+        leaks = (
+            self._put_back(*key, expected.get(key, ABSENT))
+            for key in _differences(expected, actual)
+        )
         return sorted(filter(None, leaks))
 
     def _put_back(self, kind: str, which: Any, wanted: Any) -> str | None:

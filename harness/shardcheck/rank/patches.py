@@ -71,7 +71,9 @@ def _module_classes() -> list[type]:
         found.append(cls := queue.pop())
         queue += type.__subclasses__(cls)
     lasting = (cls for cls in found if "<locals>" not in cls.__qualname__)
-    return [cls for cls in lasting if not cls.__module__.startswith((*_UNWATCHED, _FSDP + "_fully"))]
+    return [
+        cls for cls in lasting if not cls.__module__.startswith((*_UNWATCHED, _FSDP + "_fully"))
+    ]
 
 
 def _is_patch(owner: Any, name: str, old: Any, new: Any) -> bool:

@@ -13,7 +13,9 @@ from shardcheck.protocol import Message
 _OPTIONS_OFF: dict[str, Any] = {
     **dict.fromkeys(("keyword", "markexpr"), ""),
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "cacheclear", "usepdb", "trace"), False),
-    **dict.fromkeys(("stepwise", "stepwise_skip", "stepwise_reset", "distload", "looponfail"), False),
+    **dict.fromkeys(
+        ("stepwise", "stepwise_skip", "stepwise_reset", "distload", "looponfail"), False
+    ),
     **dict.fromkeys(("deselect", "xmlpath", "pastebin", "htmlpath", "report_log"), None),
     **dict.fromkeys(("json_report", "allure_report_dir"), None),
     "log_file": os.devnull,
@@ -69,8 +71,9 @@ class Quiet:
         if reporter := plugins.get_plugin("terminalreporter"):
             # Assertion introspection needs its writer, but nothing should be written.
             reporter._tw._file = open(os.devnull, "w")  # noqa: SIM115
-        for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+    def pytest_internalerror(self, excrepr: object) -> None:
+        sys.stderr.write(f"{excrepr}\n")
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:

@@ -35,7 +35,9 @@ def summarise(item: pytest.Item, call: pytest.CallInfo[Any], made: pytest.TestRe
     return report
 
 
-def failure(made: pytest.TestReport, raised: pytest.ExceptionInfo[Any] | None, path: Path) -> Report:
+def failure(
+    made: pytest.TestReport, raised: pytest.ExceptionInfo[Any] | None, path: Path
+) -> Report:
     crash = getattr(made.longrepr, "reprcrash", None)
     message = crash.message if crash else str(made.longrepr)
     where = f"{crash.path}:{crash.lineno}" if crash else ""

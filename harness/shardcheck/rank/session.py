@@ -25,7 +25,12 @@ Phase = Literal["setup", "call", "teardown"]
 
 class RankSession:
     def __init__(
-        self, endpoints: Endpoints, world: World, store: dist.Store, recorder: Recorder, plan: Message
+        self,
+        endpoints: Endpoints,
+        world: World,
+        store: dist.Store,
+        recorder: Recorder,
+        plan: Message,
     ) -> None:
         self.began = False
         self._endpoints, self._channel = endpoints, endpoints.channel
@@ -153,7 +158,9 @@ class RankSession:
     def _release(self, address: list[str] | None) -> Report:
         """Tear down what was kept for a test that will not come."""
         state = self._session._setupstate
-        call = pytest.CallInfo.from_call(lambda: state.teardown_exact(self._find(address)), "teardown")
+        call = pytest.CallInfo.from_call(
+            lambda: state.teardown_exact(self._find(address)), "teardown"
+        )
         if call.excinfo is None:
             return Report("passed", leaks=self._hygiene.after())
         text = str(call.excinfo.getrepr(style="short", chain=True))

@@ -28,13 +28,18 @@ def settings(device_type: str) -> dict[str, Setting]:
             lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
             lambda flags: torch.set_anomaly_enabled(*flags),
         ),
-        "determinism": Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "determinism": Setting(
+            torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
+        ),
         "filling": _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
         "warn always": Setting(torch.is_warn_always_enabled, torch.set_warn_always),
-        "autocast cache": Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+        "autocast cache": Setting(
+            torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled
+        ),
         "autocast nesting": Setting(_autocast_nesting, _set_autocast_nesting),
         "print options": Setting(
-            lambda: dict(vars(torch._tensor_str.PRINT_OPTS)), vars(torch._tensor_str.PRINT_OPTS).update
+            lambda: dict(vars(torch._tensor_str.PRINT_OPTS)),
+            vars(torch._tensor_str.PRINT_OPTS).update,
         ),
         "swap on conversion": Setting(
             future.get_swap_module_params_on_conversion, future.set_swap_module_params_on_conversion
@@ -52,7 +57,8 @@ def settings(device_type: str) -> dict[str, Setting]:
         found[f"cudnn {name}"] = _attribute(backends.cudnn, name)
     for kernel in ("flash", "mem_efficient", "math"):
         found[f"{kernel} attention"] = Setting(
-            getattr(backends.cuda, f"{kernel}_sdp_enabled"), getattr(backends.cuda, f"enable_{kernel}_sdp")
+            getattr(backends.cuda, f"{kernel}_sdp_enabled"),
+            getattr(backends.cuda, f"enable_{kernel}_sdp"),
         )
     for dtype in ("fp16", "bf16"):
         name = f"allow_{dtype}_reduced_precision_reduction"

@@ -106,15 +106,21 @@ def _parse(origin: str, kind: str, entry: dict[str, Any]) -> list[Expectation]:
         raise ValueError("it needs a `reason`")
     factor = entry.get("factor", None if kind == "tolerance" else 1)
     if type(factor) not in (int, float) or not 0 < factor < math.inf:
-        raise ValueError("it needs a positive `factor` that multiplies the tolerance, as in factor = 4")
+        raise ValueError(
+            "it needs a positive `factor` that multiplies the tolerance, as in factor = 4"
+        )
     try:
         versions = SpecifierSet(str(entry.get("torch", "")))
     except InvalidSpecifier:
-        raise ValueError(f'`torch` must be a range such as ">=2.9,<2.11", not {entry["torch"]!r}') from None
+        raise ValueError(
+            f'`torch` must be a range such as ">=2.9,<2.11", not {entry["torch"]!r}'
+        ) from None
     sizes = _listed(entry, "sizes", int, "[2, 4]")
     backends = _listed(entry, "backends", str, '["cuda"]')
     return [
-        Expectation(origin, kind, _forward_slashes(p), reason.strip(), versions, sizes, backends, factor)
+        Expectation(
+            origin, kind, _forward_slashes(p), reason.strip(), versions, sizes, backends, factor
+        )
         for p in patterns
     ]
 
@@ -139,10 +145,20 @@ def draft(runs: Iterable[Run]) -> str:
         for test in run.tests:
             if test.outcome in BAD and not test.reason.startswith("[XPASS"):
                 release = ".".join(run.torch_version(test.backend).split(".")[:2])
-                sizes.setdefault((test.id, test.backend, release, test.reason), set()).add(test.size)
-    lines = ["# Drafted from a run. Confirm each cause, and rewrite its reason.", f"version = {VERSION}"]
+                sizes.setdefault((test.id, test.backend, release, test.reason), set()).add(
+                    test.size
+                )
+    lines = [
+        "# Drafted from a run. Confirm each cause, and rewrite its reason.",
+        f"version = {VERSION}",
+    ]
     for (test_id, backend, release, reason), failed in sorted(sizes.items()):
-        lines += ["", "[[xfail]]", f"tests = {_quoted(test_id)}", f"backends = [{_quoted(backend)}]"]
+        lines += [
+            "",
+            "[[xfail]]",
+            f"tests = {_quoted(test_id)}",
+            f"backends = [{_quoted(backend)}]",
+        ]
         lines += [f"sizes = {sorted(failed)}"]
         lines += [f'torch = "=={release}.*"'] if re.fullmatch(r"\d+\.\d+", release) else []
         lines += [f"reason = {_quoted(reason or 'it failed')}"]

@@ -116,9 +116,13 @@ def _parse(data: dict[str, Any]) -> Run:
         if not (texts and numbers and error and test.outcome in OUTCOMES):
             raise ValueError(f"the entry for {test.id!r} is not valid")
     for test_id, backend, size in run.planned:
-        _require(type(test_id) is type(backend) is str and type(size) is int, "planned is not valid")
+        _require(
+            type(test_id) is type(backend) is str and type(size) is int, "planned is not valid"
+        )
     for info in run.backends:
-        _require(isinstance(info["name"], str) and isinstance(info["versions"], dict), "bad backend")
+        _require(
+            isinstance(info["name"], str) and isinstance(info["versions"], dict), "bad backend"
+        )
     _require(isinstance(run.machine, dict) and isinstance(run.versions, dict), "bad machine")
     return run
 

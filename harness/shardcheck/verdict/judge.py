@@ -34,7 +34,16 @@ class Verdict:
 
 
 def judge(step: Step) -> Verdict:
-    for rule in (_uncollected, _mismatch, _death, _exception, _desertion, _deadlock, _time_out, _split_skip):
+    for rule in (
+        _uncollected,
+        _mismatch,
+        _death,
+        _exception,
+        _desertion,
+        _deadlock,
+        _time_out,
+        _split_skip,
+    ):
         if verdict := rule(step):
             return verdict
     reports = list(step.reports().values())
@@ -55,7 +64,11 @@ def _mismatch(step: Step) -> Verdict | None:
     if not calls:
         return None
     rows = [
-        [f"  {name_ranks(ranks)}", str(call := calls[ranks[0]]), _at(call.where) + _during(call.handling)]
+        [
+            f"  {name_ranks(ranks)}",
+            str(call := calls[ranks[0]]),
+            _at(call.where) + _during(call.handling),
+        ]
         for ranks in _grouped(calls, lambda rank: f"{calls[rank]} {calls[rank].where}").values()
     ]
     ops = list(dict.fromkeys(call.op for call in calls.values()))
@@ -74,14 +87,20 @@ def _death(step: Step) -> Verdict | None:
         return None
     state = step.ranks[dead[0]]
     where = stacks.innermost(state.stack)
-    alike = [r for r in dead if (step.ranks[r].exit, stacks.innermost(step.ranks[r].stack)) == (state.exit, where)]
+    alike = [
+        r
+        for r in dead
+        if (step.ranks[r].exit, stacks.innermost(step.ranks[r].stack)) == (state.exit, where)
+    ]
     how, _, details = state.exit.partition("\n")
     how = how.replace("was ", "were ", 1) if len(alike) > 1 else how
     evidence = details.splitlines()
     if where:
         evidence += ["its last Python stack:", *stacks.render(state.stack)]
     elif last := step.ledger.last.get(dead[0]):
-        evidence.append(f"it left no Python stack; its last collective was {last} {_at(last.where)}")
+        evidence.append(
+            f"it left no Python stack; its last collective was {last} {_at(last.where)}"
+        )
     else:
         evidence.append("it left no Python stack")
     if printed := "".join(state.output.values()).strip().splitlines():
@@ -194,10 +213,14 @@ def _aftermath(
     failed = {r: report for r, report in step.reports().items() if r in others and r not in dead}
     induced = [rank for rank, report in failed.items() if _INDUCED.search(report.message)]
     if induced:
-        lines.append(f"then {name_ranks(induced)} lost the connection, {_at(failed[induced[0]].where)}")
+        lines.append(
+            f"then {name_ranks(induced)} lost the connection, {_at(failed[induced[0]].where)}"
+        )
     for ranks in _grouped(failed.keys() - induced, lambda rank: _identity(failed[rank])).values():
         report = failed[ranks[0]]
-        lines.append(f"{name_ranks(ranks)} also failed, {_at(report.where)}: {first_line(report.message)}")
+        lines.append(
+            f"{name_ranks(ranks)} also failed, {_at(report.where)}: {first_line(report.message)}"
+        )
         if report.where not in shown and len(shown) < _MOST_TRACEBACKS:
             shown.add(report.where)
             lines.append(report.traceback)

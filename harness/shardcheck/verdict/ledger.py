@@ -123,7 +123,9 @@ class Ledger:
             missing = {p for p in _partners(entry) if len(queues.get(p, ())) <= places[entry]}
             if missing:
                 threads = self._waits[rank].get(number)
-                yield Pending(rank, frozenset(missing), entry.call, threads is not None, threads == 0)
+                yield Pending(
+                    rank, frozenset(missing), entry.call, threads is not None, threads == 0
+                )
 
 
 def _receiver(key: tuple[object, ...]) -> int:

@@ -1,0 +1,1 @@
+"""The conformance suites. `shardcheck run` runs them."""

@@ -1,0 +1,1 @@
+"""Does each capability that a backend claims work?"""

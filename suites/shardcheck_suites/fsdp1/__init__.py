@@ -1,0 +1,1 @@
+"""The faults that FSDP1 shares with FSDP2."""

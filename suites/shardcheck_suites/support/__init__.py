@@ -1,0 +1,1 @@
+"""What the tests share: models, the parity routine, and torch's differences."""

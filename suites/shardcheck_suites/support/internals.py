@@ -1,0 +1,104 @@
+"""The one module of the suites that touches torch's private names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group
+from torch.distributed.tensor import placement_types
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+StridedShard: Any = placement_types._StridedShard
+ShardPlacementResult: Any = getattr(_fsdp_common, "ShardPlacementResult", None)
+TrainingState = _fsdp_common.TrainingState
+wrapper_subclass = torch.Tensor._make_wrapper_subclass
+compiled_autograd = torch._dynamo.compiled_autograd._enable
+old_premul_sum = getattr(torch.distributed, "_make_nccl_premul_sum", None)
+scoped_library = torch.library._scoped_library
+lookup_compiler = torch._dynamo.lookup_backend
+default_store = torch.distributed.distributed_c10d._get_default_store
+plain_dispatch = torch._C.DisableTorchFunctionSubclass
+dynamo_counters = torch._dynamo.utils.counters
+
+
+@contextmanager
+def forcing_sum_reduction(wanted: bool) -> Iterator[None]:
+    """Make `set_force_sum_reduction_for_comms(True)` the default of every new unit."""
+    original = _fsdp_param_group.FSDPParamGroup.__init__
+
+    def initialise(group: Any, *args: Any, **kwargs: Any) -> None:
+        original(group, *args, **kwargs)
+        group.force_sum_reduction_for_comms = True
+
+    with pytest.MonkeyPatch.context() as patch:
+        if wanted:
+            patch.setattr(_fsdp_param_group.FSDPParamGroup, "__init__", initialise)
+        yield
+
+
+def state_of(module: Any) -> Any:
+    return fully_shard.state(module)  # type: ignore[attr-defined]
+
+
+def group_of(module: Any) -> Any:
+    return state_of(module)._fsdp_param_group
+
+
+def gather_asynchronously(root: Any) -> None:
+    root._set_unshard_async_op(True)
+
+
+def own_buffer_limit(module: Any) -> int:
+    return int(group_of(module).reduce_scatter_max_input_buffers)
+
+
+def members_yet_to_run(module: Any) -> set[Any]:
+    return set(state_of(module)._modules_to_run_forward)
+
+
+def training_state(group: Any) -> Any:
+    return group._training_state
+
+
+def on_mesh(placement: Any, mesh: DeviceMesh) -> Any:
+    """A `shard_placement_fn` result that sends a parameter to a mesh of its own."""
+    if mesh.ndim == 1:
+        info = _fsdp_common.FSDPMeshInfo(mesh, shard_mesh_dim=0)
+    else:
+        info = _fsdp_common.HSDPMeshInfo(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+    return ShardPlacementResult(placement, info)
+
+
+def spec_dtype(tensor: Any) -> torch.dtype:
+    return tensor._spec.tensor_meta.dtype
+
+
+def local_object(tensor: Any) -> Any:
+    """The very object that holds a DTensor's shard, not a view of it."""
+    return tensor._local_tensor
+
+
+def ignore_in_ddp(model: Any, names: list[str]) -> None:
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, names
+    )
+
+
+def files_traced_by_dynamo() -> set[str]:
+    codes = (code() for code in torch._dynamo.convert_frame.input_codes.seen)
+    return {code.co_filename for code in codes if code}
+
+
+def flat_parameter(fsdp1: Any) -> Any:
+    return fsdp1._flat_param
+
+
+def library_of(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device)

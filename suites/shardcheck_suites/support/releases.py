@@ -1,0 +1,48 @@
+"""What differs between torch releases: names, features, and bugs."""
+
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+from torch.distributed import fsdp
+
+from shardcheck_suites.support import internals
+
+RELEASE = Version(torch.__version__).base_version
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+premul_sum: Any = dist.ReduceOp.PREMUL_SUM
+if not callable(premul_sum):
+    premul_sum = internals.old_premul_sum
+
+
+def feature(name: str) -> pytest.MarkDecorator:
+    """Skip where this torch has no such method of `FSDPModule`, function or class."""
+    found = any(getattr(home, name, None) for home in (fsdp.FSDPModule, fsdp, internals))
+    return pytest.mark.skipif(not found, reason=f"torch {RELEASE} has no {name}")
+
+
+def since(release: str, what: str) -> pytest.MarkDecorator:
+    """Skip a behaviour that has no name to look for."""
+    return pytest.mark.skipif(
+        Version(RELEASE) < Version(release), reason=f"torch {RELEASE} has no {what}"
+    )
+
+
+# The releases that have each bug, and its cause. docs/torch-bugs.md has a reproduction of each.
+BUGS: dict[str, tuple[str, str]] = {
+    "dataclass-cast": (">=2.8", "the cast rebuilds a dataclass, which runs its __init__ again"),
+    "dataclass-hook": (">=2.12", "hooking an argument rebuilds its dataclass, and runs __init__"),
+}
+
+
+def has_bug(name: str) -> bool:
+    return RELEASE in SpecifierSet(BUGS[name][0])
+
+
+def known_bug(name: str, raises: Any = AssertionError) -> pytest.MarkDecorator:
+    reason = f"torch bug {name}: {BUGS[name][1]}"
+    return pytest.mark.xfail(has_bug(name), reason=reason, raises=raises, strict=True)
