@@ -187,6 +187,7 @@ def default_device() -> torch.device | None:
 def patch_as_first_use_would() -> None:
     """torch patches itself on first use of the compiler, which would look like a test's leak."""
     torch._dynamo.mutation_guard.install_generation_tagging_init()
+    torch._dynamo.eval_frame.TorchPatcher.patch()
 
 
 _PRECISIONS = [

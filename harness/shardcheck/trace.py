@@ -26,6 +26,7 @@ from torch.distributed import distributed_c10d as c10d
 from shardcheck import compat, signatures
 from shardcheck.patching import patched
 from shardcheck.protocol import Call
+from shardcheck.wording import name_ranks
 
 _NOT_THE_CALLER = (
     f"{Path(torch.__file__).parent}{os.sep}",
@@ -100,7 +101,8 @@ class Journal:
     @contextmanager
     def blocking(self, op: str, group: str, members: list[int]) -> Iterator[None]:
         """Record a meeting of ranks that does not go through a `c10d` op."""
-        with self.waiting(self.call(Call(op, group, members, contract=op))):
+        call = Call(op, group, members, options=name_ranks(members), contract=f"{op} {members}")
+        with self.waiting(self.call(call)):
             yield
 
 
@@ -109,9 +111,11 @@ journal = Journal()
 
 def other_threads() -> int:
     """How many other Python threads might issue a collective."""
-    if threading.active_count() == 1:
-        return 0
-    return sum(map(_may_communicate, threading.enumerate()))
+    return len(busy_threads())
+
+
+def busy_threads() -> list[threading.Thread]:
+    return list(filter(_may_communicate, threading.enumerate()))
 
 
 def _may_communicate(thread: threading.Thread) -> bool:
@@ -119,6 +123,9 @@ def _may_communicate(thread: threading.Thread) -> bool:
         return False
     if thread is threading.main_thread() and compat.in_backward():
         return False  # We are autograd's thread, and it waits for us.
+    frame = sys._current_frames().get(thread.ident or 0)
+    if frame and frame.f_code.co_name == "_worker" and "futures" in frame.f_code.co_filename:
+        return False  # An executor's thread with nothing to do.
     owner = getattr(thread, "_target", None) or type(thread)
     return not (getattr(owner, "__module__", None) or "").startswith(_QUIET_THREADS)
 

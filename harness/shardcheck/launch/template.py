@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import traceback
+from importlib import import_module
 from types import FrameType
 
 
@@ -27,23 +28,15 @@ def main(descriptor: int, scratch: str, parent: int) -> None:
 
     channel = Channel(socket.socket(fileno=descriptor))
     try:
-        _preload()
+        import_module("shardcheck.rank.preload").preload()
     except Exception:
         channel.send("broken", error=traceback.format_exc())
         leave(1)
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    gc.freeze()  # So that a rank's collections neither visit nor copy these pages.
     try:
         Supervisor(channel, scratch, parent).serve()
     except Exception:
         traceback.print_exc()
         sys.exit(1)
     leave(0)
-
-
-def _preload() -> None:
-    from importlib import import_module
-
-    import_module("shardcheck.backend.probe")
-    import_module("shardcheck.rank.main").preload()

@@ -17,7 +17,7 @@ from shardcheck.oracle import randomness
 from shardcheck.oracle.copies import Copies
 from shardcheck.oracle.passes import Loss
 from shardcheck.oracle.reference import Reference
-from shardcheck.oracle.roundtrip import round_trip
+from shardcheck.oracle.roundtrip import check_round_trip
 from shardcheck.oracle.sharding import choose_blocks
 from shardcheck.oracle.start import Shard, Sharded, agree
 from shardcheck.oracle.step import Optimizer, Training
@@ -48,6 +48,7 @@ def check_parity(
     before_step: Callable[[Any], object] | None = None,
     divide_by: float | Callable[[str], float] | None = None,
     steps: int = 3,
+    round_trip: bool = True,
     seed: int = 0,
 ) -> Parity:
     """Raise `ParityError` on every rank unless sharded training equals unsharded training.
@@ -63,6 +64,7 @@ def check_parity(
         before_step: `before_step(model)` runs between backward and the step, as clipping does.
         divide_by: what the sum of the ranks' gradients is divided by, or a function from a
             parameter's name to that. By default the number of ranks.
+        round_trip: whether to save and load the state dict on the way.
     """
     __tracebackhide__ = True
     if not isinstance(world, World):
@@ -89,8 +91,9 @@ def check_parity(
             training.step(
                 step, first if step == 1 else draw(step), _seed(seed, step, world.rank, 1)
             )
-            if step == min(2, steps):  # Not sooner: it reshards, which would hide stale weights.
-                agree(world, round_trip(sharded.model, reference.exact), f"after step {step}")
+            # Not sooner: a state dict reshards, which would hide stale weights.
+            if round_trip and step == min(2, steps):
+                agree(world, check_round_trip(sharded.model, reference.exact), f"after step {step}")
     return Parity(sharded.model, training.losses, training.traces)
 
 

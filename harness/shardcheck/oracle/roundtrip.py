@@ -8,7 +8,7 @@ from shardcheck.oracle import shards
 from shardcheck.oracle.compare import Expected
 
 
-def round_trip(model: nn.Module, reference: nn.Module) -> str | None:
+def check_round_trip(model: nn.Module, reference: nn.Module) -> str | None:
     """`reference` holds the model's current values, whole."""
     expected = {n: v for n, v in reference.state_dict().items() if isinstance(v, torch.Tensor)}
     saved = model.state_dict()

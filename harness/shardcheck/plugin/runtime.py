@@ -46,6 +46,7 @@ class Runtime:
         self._survey: Survey | None = None
         self._leader: Leader | None = None
         self._status = 1
+        self._collects_garbage = False
 
     def begin(self) -> "Survey":
         """Start the template and the probes, without waiting for either."""
@@ -57,7 +58,11 @@ class Runtime:
 
             self._host = LocalHost()
             self._survey = Survey(self._host, self.options.backends)
-            atexit.register(gc.freeze)  # Python's last collection takes half a second with torch.
+            # With torch imported, each full collection takes a tenth of a second, and pytest
+            # makes several as it ends. What collection imports is here to stay.
+            self._collects_garbage = gc.isenabled()
+            gc.disable()
+            atexit.register(gc.freeze)
             self._guard_import_of_torch(self._survey)
         return self._survey
 
@@ -106,6 +111,11 @@ class Runtime:
         assert self._host
         return self._leader.placement if self._leader else Placement.on(self._host, size)
 
+    def pytest_collection_finish(self) -> None:
+        if self._collects_garbage:
+            gc.freeze()
+            gc.enable()
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         if not (self.facts and self.launch and self._host) or self.config.option.collectonly:
@@ -138,6 +148,8 @@ class Runtime:
         self._status = int(session.exitstatus)
 
     def pytest_unconfigure(self) -> None:
+        if self._collects_garbage:
+            gc.enable()
         if self._leader:  # Last, because torchrun ends this process once a follower fails.
             sys.stdout.flush()
             self._leader.dismiss(self._status)

@@ -18,7 +18,8 @@ class Snapshots:
             self._old[path, line] = expected
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        for place, values in sorted(self._seen.items()):
+        # From the bottom up, so that no rewrite moves a line that is still to come.
+        for place, values in sorted(self._seen.items(), reverse=True):
             position = expecttest.PositionInfo(*place)
             try:
                 if len(values) > 1:
@@ -26,6 +27,7 @@ class Snapshots:
                 [actual] = values
                 if actual != self._old[place]:
                     expecttest.assert_expected_inline(actual, self._old[place], pos=position)
+                    expecttest.EDIT_HISTORY.state[position.filename] = []
             except AssertionError as error:
                 self._lines.append(f"FAILED: the snapshot at {position} was not rewritten: {error}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

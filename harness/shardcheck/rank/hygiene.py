@@ -8,7 +8,6 @@ import gc
 import os
 import random
 import sys
-import threading
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 from shardcheck import compat
-from shardcheck.rank.patches import ABSENT, Patches
+from shardcheck.rank.patches import ABSENT, watcher
 from shardcheck.rank.settings import settings
-from shardcheck.trace import other_threads
+from shardcheck.trace import busy_threads
 from shardcheck.world import World
 
 SEED = 0
@@ -34,7 +33,10 @@ class Hygiene:
         self._default_group = dist.group.WORLD
         self._settings = settings(world.device.type)
         self._hooks = compat.global_hooks()
-        self._patches = Patches()
+        watcher.changes()  # What the vendor's import patched is not a leak.
+        watcher.watch_new()
+        self._environment: dict[bytes, bytes] = {}
+        self._variables: State = {}
         self._patched: State = {}
         self._stream = world.backend.current_stream()
         self._base: State = {}
@@ -44,19 +46,20 @@ class Hygiene:
         self._file = ""
 
     def _read(self) -> State:
-        for key, (old, new) in self._patches.changes().items():
+        for key, (old, new) in watcher.changes().items():
             self._base.setdefault(("patch", key), old)
             self._patched["patch", key] = new
         state: State = {("setting", name): item.read() for name, item in self._settings.items()}
         state.update(self._patched)
-        state.update({("variable", name): value for name, value in os.environb.items()})
-        state.pop(("variable", b"PYTEST_CURRENT_TEST"), None)
+        environment = {**os.environb._data, b"PYTEST_CURRENT_TEST": b""}  # type: ignore[attr-defined]
+        if environment != self._environment:
+            self._environment = environment
+            self._variables = {("variable", name): value for name, value in environment.items()}
+        state.update(self._variables)
         state.update({("group", group): True for group in compat.groups()})
         state.update({("mode", name): True for name in compat.active_modes()})
         state.update({("hook", (n, k)): True for n, hooks in self._hooks.items() for k in hooks})
-        if other_threads():
-            state.update({("thread", t): True for t in threading.enumerate() if not t.daemon})
-            state.pop(("thread", threading.main_thread()))
+        state.update({("thread", thread): True for thread in busy_threads() if not thread.daemon})
         return state
 
     @contextmanager
@@ -76,7 +79,7 @@ class Hygiene:
         self._restore()
         with self._changes(changes := {}):
             yield
-        self._patches.watch_new()
+        watcher.watch_new()
         own = self._files.setdefault(path, {})
         for key, value in changes.items():
             (own if key[0] == "setting" and key[1] != "import path" else self._base)[key] = value
@@ -112,7 +115,7 @@ class Hygiene:
         compat.clear_caches()
         if not self._fixtures:
             compat.forget_meshes()
-        self._patches.watch_new()
+        watcher.watch_new()
         self._freeze_heap()
         return leaks
 
@@ -127,6 +130,8 @@ class Hygiene:
         expected = self._base | self._files.get(self._file, {})
         for changes in self._fixtures.values():
             expected |= changes
+        if not self._patched and actual == expected:
+            return []
         leaks = (
             self._put_back(*key, expected.get(key, ABSENT))
             for key in _differences(expected, actual)

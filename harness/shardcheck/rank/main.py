@@ -1,35 +1,24 @@
 """A rank's life: join the world, then run a pytest session that takes orders."""
 
 import faulthandler
-import gc
 import os
 import signal
 import sys
 import traceback
 from contextlib import suppress
 from dataclasses import asdict
-from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 import pytest
 
-from shardcheck import compat, spec
+from shardcheck import spec
 from shardcheck.protocol import Endpoints, Message, Report, Seat
+from shardcheck.rank import preload
 from shardcheck.rank.join import join
 from shardcheck.rank.quiet import Quiet
 from shardcheck.rank.session import RankSession
 from shardcheck.trace import Recorder
-
-
-def preload() -> None:
-    """In the template: do once what every rank would otherwise do."""
-    from _pytest.config import default_plugins
-
-    for plugin in default_plugins:
-        import_module(f"_pytest.{plugin}")
-    for module in ("shardcheck.oracle.parity", "shardcheck.plugin", "pdb"):
-        import_module(module)
-    compat.patch_as_first_use_would()
 
 
 def main(endpoints: Endpoints, seat: Message, session: Message) -> None:
@@ -50,9 +39,10 @@ def main(endpoints: Endpoints, seat: Message, session: Message) -> None:
     with suppress(FileNotFoundError):  # Another machine may keep the project elsewhere.
         os.chdir(session["folder"])
     rank = RankSession(endpoints, world, store, Recorder(endpoints.journal), session)
-    gc.enable()
     sys.argv[:] = session["argv"]
-    status = pytest.main(session["arguments"], plugins=[Quiet(world.rank, session), rank])
+    preload.share_rewritten_modules(Path(endpoints.folder).parent)
+    with preload.quick_plugin_search():
+        status = pytest.main(session["arguments"], plugins=[Quiet(world.rank, session), rank])
     if not rank.began:
         sys.stderr.write(f"the rank's pytest session could not start: {status!r}\n")
         _exit(int(status))

@@ -1,7 +1,9 @@
 """Notices patched attributes of torch's modules and of `nn.Module` classes."""
 
+import ctypes
+import gc
 import sys
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 import torch
@@ -14,19 +16,23 @@ _FSDP = "torch.distributed.fsdp."
 
 
 class Patches:
-    """Keeps a copy of each watched namespace. Comparing two dicts is quick enough for every test."""
+    """Keeps a copy of each watched namespace, and looks only at those that have been written to."""
 
     def __init__(self) -> None:
         self._copies: dict[Any, dict[str, Any]] = {}
+        self._counters: list[Any] = []
+        self._counts: list[int] = []
         self._modules_seen = 0
-        self.watch_new()
+        self._known: set[str] = set()
 
     def watch_new(self) -> None:
         """Start watching what was imported since the last call."""
         if len(sys.modules) == self._modules_seen:
             return
         self._modules_seen = len(sys.modules)
-        modules = [m for name, m in list(sys.modules.items()) if _is_watched(name, m)]
+        names = sys.modules.keys() - self._known
+        self._known |= names
+        modules = [sys.modules[name] for name in names if _is_watched(name, sys.modules[name])]
         classes = [torch.Tensor, torch.optim.Optimizer, *_module_classes()]
         for module in modules:
             if module.__name__.startswith(f"{_FSDP}_fully_shard"):
@@ -34,23 +40,57 @@ class Patches:
         for owner in (*modules, *classes):
             if owner not in self._copies:
                 self._copies[owner] = dict(vars(owner))
+                if _COUNTS_WRITES:
+                    self._counters.append(_write_counter(vars(owner)))
+                    self._counts.append(self._counters[-1].value)
 
     def changes(self) -> dict[tuple[Any, str], tuple[Any, Any]]:
         """The old and new value of what was patched since the last call."""
         found = {}
-        for owner, copy in self._copies.items():
-            now = owner.__dict__
-            try:
-                if now == copy:
-                    continue
-            except Exception:  # A tensor, for one, has no plain equality.
-                pass
+        for owner in self._written_to():
+            now, copy = dict(vars(owner)), self._copies[owner]
             for name in now.keys() | copy.keys():
                 old, new = copy.get(name, ABSENT), now.get(name, ABSENT)
                 if old is not new and _is_patch(owner, name, old, new):
                     found[owner, name] = old, new
-            self._copies[owner] = dict(now)
+            self._copies[owner] = now
         return found
+
+    def _written_to(self) -> list[Any]:
+        if not _COUNTS_WRITES:
+            return [owner for owner, copy in self._copies.items() if _differs(vars(owner), copy)]
+        before, self._counts = self._counts, [counter.value for counter in self._counters]
+        if before == self._counts:
+            return []
+        return [o for o, a, b in zip(self._copies, before, self._counts, strict=True) if a != b]
+
+
+def _write_counter(namespace: Any) -> ctypes.c_uint64:
+    """The version tag of a dict (PEP 509). Reading all tags is 20 times quicker than comparing."""
+    if isinstance(namespace, MappingProxyType):
+        [namespace] = gc.get_referents(namespace)
+    return ctypes.c_uint64.from_address(id(namespace) + object.__basicsize__ + 8)
+
+
+def _dicts_count_writes() -> bool:
+    """CPython dropped the tag in 3.14."""
+    if sys.implementation.name != "cpython" or sys.version_info >= (3, 14):
+        return False
+    sample = {"name": 0}
+    before = _write_counter(sample).value
+    sample["name"] = 1
+    return _write_counter(sample).value != before
+
+
+def _differs(namespace: Any, copy: dict[str, Any]) -> bool:
+    try:
+        return bool(namespace != copy)
+    except Exception:  # A tensor, for one, has no plain equality.
+        return True
+
+
+_COUNTS_WRITES = _dicts_count_writes()
+watcher = Patches()
 
 
 def _is_watched(name: str, module: Any) -> bool:

@@ -55,7 +55,9 @@ class Ledger:
 
     def _add(self, rank: int, number: int, call: Call) -> None:
         key: tuple[object, ...] = (call.group, *call.members)
-        if call.op == "send":
+        if call.op == "new_group":  # Two groups of one name would share their keys in the store.
+            key = (call.group,)
+        elif call.op == "send":
             key = (call.group, "pair", rank, call.peer, call.tag)
         elif call.op == "recv":
             key = (call.group, "pair", call.peer, rank, call.tag)

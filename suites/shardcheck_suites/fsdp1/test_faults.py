@@ -4,7 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+)
 
 from shardcheck import assert_gradients_match, assert_matches
 from shardcheck_suites.support.models import MLP
@@ -82,7 +87,10 @@ def test_padding_shows_in_no_parameter_or_norm(world, original):
 def test_full_state_has_no_padding_and_loads_at_another_size(world, original, saving):
     def full_state(wrapped, optimizer, group):
         with FullyShardedDataParallel.state_dict_type(
-            wrapped, StateDictType.FULL_STATE_DICT, FullStateDictConfig()
+            wrapped,
+            StateDictType.FULL_STATE_DICT,
+            FullStateDictConfig(),
+            FullOptimStateDictConfig(offload_to_cpu=False),
         ):
             state = FullyShardedDataParallel.optim_state_dict(wrapped, optimizer, group=group)
             return wrapped.state_dict(), state

@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_modul
 from shardcheck import assert_gradients_match, assert_matches
 from shardcheck_suites.support import internals
 from shardcheck_suites.support.models import MLP, Stack
-from shardcheck_suites.support.releases import since
+from shardcheck_suites.support.releases import known_bug, since
 from shardcheck_suites.support.training import (
     BF16,
     as_one,
@@ -79,13 +79,16 @@ def test_the_compiler_sees_the_model_and_not_the_hooks(world):
     "test_fully_shard_compile.py::TestFullyShardCompileCompute::test_compiled_autograd_fsdp2_backward"
 )
 @since("2.12", "compiled autograd around FSDP2's hooks")
-def test_compiled_autograd_breaks_its_graph_at_the_hooks(world):
+@pytest.mark.parametrize(
+    "batch_needs_gradient", [True, pytest.param(False, marks=known_bug("compiled-autograd-root"))]
+)
+def test_compiled_autograd_breaks_its_graph_at_the_hooks(world, batch_needs_gradient):
     model, batch, reference = with_reference(world, MLP())
     fully_shard(model, mesh=world.mesh())
     graphs = []
 
     with internals.compiled_autograd(torch.compile(backend=counting(graphs, "aot_eager"))):
-        model.loss(batch).backward()
+        model.loss(batch.requires_grad_(batch_needs_gradient)).backward()
 
     assert_gradients_match(model, reference)
     assert internals.dynamo_counters["compiled_autograd"]["captures"] == 1

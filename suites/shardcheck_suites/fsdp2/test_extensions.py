@@ -106,9 +106,6 @@ def wrapping(kind, **options):
     return shard
 
 
-plain_sgd = partial(torch.optim.SGD, lr=0.1, foreach=False)
-
-
 @pytest.mark.covers(
     "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiProcess::test_all_gather_extensions_train_parity"
 )
@@ -117,7 +114,7 @@ plain_sgd = partial(torch.optim.SGD, lr=0.1, foreach=False)
 def test_a_subclass_gathers_its_inner_tensors(world, kind, reshard):
     shard = wrapping(kind, reshard_after_forward=reshard)
 
-    trace = train(world, partial(Stack, 4, 6, 2, bias=False), shard, optimizer=plain_sgd).traces[-1]
+    trace = train(world, partial(Stack, 4, 6, 2, bias=False), shard).traces[-1]
 
     assert trace.of("all_gather")[1].shapes == [[2 * 2 * 24 // world.size]]
 
@@ -142,7 +139,7 @@ def test_a_subclass_built_on_meta_gathers_in_the_compute_dtype(world, kind, resh
             part = parameter.to_local().detach()
             part.copy_((torch.randn(part.shape, generator=generator) / 3).to(world.device))
 
-    trace = train(world, build, shard, optimizer=plain_sgd).traces[-1]
+    trace = train(world, build, shard).traces[-1]
 
     assert {call.dtype for call in trace.of("all_gather")} == {"bfloat16"}
 
@@ -156,7 +153,7 @@ def test_a_subclass_pads_uneven_and_empty_shards_itself(world, offloads):
     options = {"offload_policy": CPUOffloadPolicy(pin_memory=False)} if offloads else {}
     shard = wrapping(Padding, reshard_after_forward=False, mp_policy=BF16, **options)
 
-    train(world, partial(Stack, 3, 9, 1, bias=False), shard, optimizer=plain_sgd)
+    train(world, partial(Stack, 3, 9, 1, bias=False), shard)
 
 
 def attach(model, before, after):

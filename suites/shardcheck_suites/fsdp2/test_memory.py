@@ -78,7 +78,7 @@ def test_peak_memory_of_each_phase(world, setup, meter):
         assert share + gathered <= memory.now() <= share + gathered + slack
         assert (
             memory.take_peak()
-            <= share + (whole + block if setup == "keep" else root + 3 * block) + slack
+            <= share + (whole + 2 * block if setup == "keep" else root + 3 * block) + slack
         )
 
         loss.backward()

@@ -14,9 +14,9 @@ from shardcheck_suites.support.models import HOST, MLP, Stack, Transformer
 from shardcheck_suites.support.parallel import split_layers
 from shardcheck_suites.support.training import (
     BF16,
+    ShardSGD,
     assert_parameters_match,
     by_child,
-    momentum,
     shard_blocks,
     step,
     train,
@@ -48,7 +48,7 @@ def materialise(world, model):
 def assert_a_step_updates_every_shard(world, model):
     before = [parameter.to_local().detach().clone() for parameter in model.parameters()]
     step(world, model)
-    momentum(list(model.parameters())).step()
+    ShardSGD(list(model.parameters())).step()
     for parameter, old in zip(model.parameters(), before, strict=True):
         assert parameter.to_local().isfinite().all()
         assert not old.numel() or not torch.equal(parameter.to_local(), old)

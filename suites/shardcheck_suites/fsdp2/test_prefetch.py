@@ -144,7 +144,16 @@ def test_one_backward_after_two_forwards(world, reshard):
 
     backward = outline(halves(parity.traces[-1])[1])
     if reshard is False:
-        assert_expected_inline(backward, """""")
+        assert_expected_inline(
+            backward,
+            """\
+all_gather blocks.1
+all_gather blocks.0
+reduce_scatter blocks.1
+reduce_scatter blocks.0
+reduce_scatter root
+""",
+        )
     else:
         assert_expected_inline(
             backward,

@@ -14,9 +14,11 @@ from shardcheck import record_collectives
 from shardcheck_suites.support import internals
 from shardcheck_suites.support.models import MLP, Model, Stack
 from shardcheck_suites.support.parallel import Mixtures, shard_experts_apart, split_layers
-from shardcheck_suites.support.releases import feature
+from shardcheck_suites.support.releases import feature, known_bug
 from shardcheck_suites.support.training import (
     BF16,
+    ShardSGD,
+    by_block,
     recompute,
     shard_blocks,
     step,
@@ -48,7 +50,12 @@ def test_fsdp_with_tensor_parallelism(world, width, reshard, how):
     shard = split_and_shard(world.mesh(pp=1, dp=2, tp=2), "dp", reshard, how)
 
     model = train(
-        world, partial(Stack, width, 2 * width, 2), shard, tp=2, optimizer=one_by_one, steps=2
+        world,
+        partial(Stack, width, 2 * width, 2),
+        shard,
+        tp=2,
+        optimizer=one_by_one if width == 3 else ShardSGD,
+        steps=2,
     ).model
 
     assert {p.device_mesh.mesh_dim_names for p in model.blocks.parameters()} == {("dp", "tp")}
@@ -61,7 +68,7 @@ def test_fsdp_with_tensor_parallelism(world, width, reshard, how):
 def test_two_pipeline_stages_shard_apart(world):
     shard = split_and_shard(world.mesh(dp=2, pp=2, tp=2), "dp", True, "none")
 
-    train(world, partial(Stack, 5, 10, 1), shard, tp=4, optimizer=one_by_one, steps=2)
+    train(world, partial(Stack, 5, 10, 1), shard, tp=4, steps=2)
 
 
 @pytest.mark.covers(
@@ -75,9 +82,7 @@ def test_hybrid_sharding_with_tensor_parallelism(world, width, reshard, how):
         world.mesh(replicate=2, shard=2, tp=2), ("replicate", "shard"), reshard, how
     )
 
-    model = train(
-        world, partial(Stack, width, 2 * width, 1), shard, tp=2, optimizer=one_by_one, steps=2
-    ).model
+    model = train(world, partial(Stack, width, 2 * width, 1), shard, tp=2, steps=2).model
 
     assert {p.device_mesh.mesh_dim_names for p in model.blocks.parameters()} == {
         ("replicate", "shard", "tp")
@@ -118,13 +123,21 @@ def test_a_partial_gradient_is_summed_over_tensor_parallel_ranks(world):
     assert model.norm.weight.grad.placements == (Shard(0), Replicate())
 
 
-@pytest.mark.world(size=8)
+@pytest.mark.world(size=4)
 def test_tensor_parallel_parameters_cannot_reshard_to_fewer_ranks(world):
-    model, mesh = MLP(4, 8), world.mesh(dp=4, tp=2)
+    model, mesh = MLP(4, 8), world.mesh(dp=4, tp=1)
     split_layers(model, mesh["tp"])
 
-    with pytest.raises((NotImplementedError, RuntimeError), match="[Rr]esharding to smaller mesh"):
+    with pytest.raises(NotImplementedError, match="Resharding to smaller mesh"):
         step(world, fully_shard(model, mesh=mesh["dp"], reshard_after_forward=2))
+
+
+@known_bug("reshard-on-a-slice", raises=None)
+@pytest.mark.world(size=8)
+def test_resharding_to_fewer_ranks_on_a_slice_of_the_mesh(world):
+    shard = by_block(world.mesh(dp=4, other=2)["dp"], reshard_after_forward=2)
+
+    train(world, partial(Stack, depth=1), shard, tp=2, steps=1)
 
 
 @pytest.mark.covers(
@@ -146,7 +159,6 @@ def test_experts_are_sharded_on_a_mesh_of_their_own(world, tp, replicas, reshard
         shard,
         tp=tp,
         divide_by=lambda name: 2 if "experts" in name else 4,
-        optimizer=one_by_one,
         steps=2,
     )
 

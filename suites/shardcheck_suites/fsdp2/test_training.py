@@ -30,7 +30,13 @@ SHAPES = {"uneven": (16, 15, 8), "empty_shards": (7, 15, 1), "padded": (16, 17, 
 @pytest.mark.world(size=[1, 2, 3, 4])
 @pytest.mark.parametrize("model", [Stack, Transformer], ids=["mlp", "transformer"])
 def test_training_matches_an_unsharded_model(world, model):
-    train(world, model, by_block(), optimizer=partial(torch.optim.AdamW, lr=1e-2))
+    train(
+        world,
+        model,
+        by_block(),
+        optimizer=partial(torch.optim.AdamW, lr=1e-2, foreach=True),
+        round_trip=True,
+    )
 
 
 @pytest.mark.covers(
@@ -39,7 +45,7 @@ def test_training_matches_an_unsharded_model(world, model):
 @pytest.mark.world(size=[2, 3, 4])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_one_unit_with_padded_and_empty_shards(world, shape):
-    train(world, partial(MLP, *SHAPES[shape]), as_one())
+    train(world, partial(MLP, *SHAPES[shape]), as_one(), round_trip=True)
 
 
 @pytest.mark.covers(

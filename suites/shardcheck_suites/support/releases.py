@@ -34,6 +34,11 @@ def since(release: str, what: str) -> pytest.MarkDecorator:
 
 # The releases that have each bug, and its cause. docs/torch-bugs.md has a reproduction of each.
 BUGS: dict[str, tuple[str, str]] = {
+    "compiled-autograd-root": (
+        ">=2.8",
+        "compiled autograd drops the callback that reduces the root",
+    ),
+    "reshard-on-a-slice": (">=2.8", "the slices of a mesh make different groups under one name"),
     "dataclass-cast": (">=2.8", "the cast rebuilds a dataclass, which runs its __init__ again"),
     "dataclass-hook": (">=2.12", "hooking an argument rebuilds its dataclass, and runs __init__"),
 }

@@ -42,14 +42,25 @@ def train(
         torch.default_generator.manual_seed(1000 * step + rank // tp)
         return (step, sample.example()) if numbered else sample.example()
 
-    options.setdefault("optimizer", momentum)
+    options = {"optimizer": ShardSGD, "round_trip": False, **options}
     return check_parity(world, model, batch, loss, shard, **options)
 
 
-def momentum(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-    """The default, because each of Adam's many ops costs a sharding propagation."""
-    alike = len({isinstance(parameter, DTensor) for parameter in parameters}) == 1
-    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, foreach=alike)
+class ShardSGD(torch.optim.Optimizer):
+    """Updates each shard in place. Going through DTensor would take half of the suites' time."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                local(parameter).sub_(local(parameter.grad), alpha=0.1)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def shard_blocks(model: Any, mesh: DeviceMesh, **options: Any) -> Any:
