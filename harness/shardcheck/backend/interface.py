@@ -26,12 +26,11 @@ class Operation:
 
     name: str
     stream: int
-    clock: Sequence[int]
-    """For each stream, how many of its operations must have run by the end of this one."""
+    clock: Mapping[int, int]
+    """For every stream, the number of its last operation that has run once this one has."""
 
     def precedes(self, other: "Operation") -> bool:
-        reached = other.clock[self.stream] if self.stream < len(other.clock) else 0
-        return reached >= self.clock[self.stream]
+        return other.clock[self.stream] >= self.clock[self.stream]
 
     def can_overlap(self, other: "Operation") -> bool:
         return not self.precedes(other) and not other.precedes(self)

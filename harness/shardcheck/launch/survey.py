@@ -1,7 +1,7 @@
 """Which backends this machine has: one throwaway process asks each."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardcheck.backend.registry import BackendInfo, base_name, declared
 from shardcheck.launch.crew import Crew
@@ -10,7 +10,7 @@ from shardcheck.wording import unknown
 
 UNDECLARED = "accelerator"
 """Stands for the device that `torch.accelerator` reports, until its name is known."""
-_PATIENCE = 300  # A backend may have to build itself.
+_PATIENCE = 600  # A backend may have to build itself.
 
 
 class BackendError(Exception):
@@ -20,13 +20,15 @@ class BackendError(Exception):
 class Survey:
     """Probes the backends that `requested` may mean. `auto` means every real one."""
 
-    def __init__(self, host: Host, requested: Sequence[str]) -> None:
+    def __init__(self, host: Host, requested: Sequence[str], say: Callable[[str], None]) -> None:
+        """`say` is given what a named backend prints as it loads, such as a build's progress."""
+        self._say = say
         self._requested = requested
         named = [name for name in requested if name != "auto"]
         implied = [*declared(), UNDECLARED] if "auto" in requested else []
         self._names = list(dict.fromkeys([*implied, *named]))
         arguments = [{"name": name, "named": name in named} for name in self._names]
-        self._crew = Crew([host] * len(arguments), "shardcheck.backend.probe", arguments)
+        self._crew = Crew([host] * len(arguments), "shardcheck.backend.probe", arguments, True)
         self._found: dict[str, BackendInfo] | None = None
         self.autoload_is_broken = False
         """Whether a plain `import torch` would raise or end the process."""
@@ -64,6 +66,7 @@ class Survey:
 
     def _wait(self) -> dict[str, BackendInfo]:
         answers: dict[int, BackendInfo] = {}
+        output = [""] * len(self._names)
         deadline = time.monotonic() + _PATIENCE
         while len(answers) < len(self._names):
             received = self._crew.receive(deadline - time.monotonic())
@@ -72,8 +75,12 @@ class Survey:
             member, message = received
             if message["kind"] == "probed":
                 answers[member] = BackendInfo(**message["info"])
+            elif message["kind"] == "printed":
+                output[member] = (output[member] + message["text"])[-500:]
+                if message["stream"] == "stdout" and self._names[member] in self._requested:
+                    self._say(message["text"])
             elif message["kind"] == "exit":
-                printed = "".join(message.get("output", {}).values()).strip()[-500:]
+                printed = output[member].strip()
                 problem = f"the process that loaded it {message['how']}"
                 problem += f", after printing: {printed}" if printed else ""
                 answers.setdefault(member, self._failed(member, problem))

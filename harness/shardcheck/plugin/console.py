@@ -35,11 +35,15 @@ class Terminal:
             self.printed(rank, stream, "\n")
 
     def still_running(self, seconds: float, ranks: list[int], collectives: int) -> None:
+        self.say(
+            f"\n{self.test}: {name_ranks(ranks)} still running after {seconds:.0f} s, "
+            f"{count(collectives, 'collective')} so far\n"
+        )
+
+    def say(self, text: str) -> None:
+        """On standard error, which an xdist worker shares with the terminal."""
         with self._uncaptured():
-            sys.stderr.write(
-                f"\n{self.test}: {name_ranks(ranks)} still running after {seconds:.0f} s, "
-                f"{count(collectives, 'collective')} so far\n"
-            )
+            sys.stderr.write(text)
             sys.stderr.flush()
 
     def converse(self, text: str, wants_line: bool) -> str:

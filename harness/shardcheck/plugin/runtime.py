@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from shardcheck.backend.registry import BackendInfo
+from shardcheck.plugin.console import Terminal
 from shardcheck.plugin.options import Options
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Runtime:
             from shardcheck.launch.survey import Survey
 
             self._host = LocalHost()
-            self._survey = Survey(self._host, self.options.backends)
+            self._survey = Survey(self._host, self.options.backends, Terminal(self.config).say)
             # With torch imported, each full collection takes a tenth of a second, and pytest
             # makes several as it ends. What collection imports is here to stay.
             self._collects_garbage = gc.isenabled()

@@ -121,6 +121,8 @@ def _is_patch(owner: Any, name: str, old: Any, new: Any) -> bool:
     if old is ABSENT and isinstance(new, ModuleType):
         return False
     is_module = isinstance(owner, ModuleType)
+    if is_module and name.startswith("__"):  # dynamo keeps its code among a module's globals.
+        return False
     if is_module and name.startswith("_") and (old is ABSENT or old is None):
         return False
     if any(callable(value) or hasattr(type(value), "__get__") for value in (old, new)):

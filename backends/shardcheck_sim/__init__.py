@@ -1,0 +1,47 @@
+"""A simulated accelerator: host memory and CPU kernels, with a device's rules and a race check.
+
+PYTEST_DONT_REWRITE: a rank imports this before its pytest starts.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardcheck import Accelerator, Operation
+
+
+class Race(AssertionError):
+    """Two streams used the same memory, and nothing ordered them."""
+
+
+class Sim(Accelerator):
+    device_type = "sim"
+    collectives = "gloo"
+    imports = ("shardcheck_sim.registration",)
+    simulated = True
+    offers = ("stream_order",)
+    lacks = {"codegen": "no compiler generates code for it"}
+
+    def device_name(self) -> str:
+        return "simulated"
+
+    def finish_phase(self) -> None:
+        super().finish_phase()
+        if races := self.module.take_races():
+            raise Race(races)
+
+    @contextmanager
+    def timeline(self) -> Iterator[list[Operation]]:
+        operations: list[Operation] = []
+        self.module.timeline(True)
+        try:
+            yield operations
+        finally:
+            operations += map(_operation, self.module.timeline(False).splitlines())
+
+
+def _operation(line: str) -> Operation:
+    name, stream, settled, *entries = line.split()
+    clock = defaultdict(lambda: int(settled))
+    clock.update((int(other), int(tick)) for other, tick in (e.split(":") for e in entries))
+    return Operation(name, int(stream), clock)

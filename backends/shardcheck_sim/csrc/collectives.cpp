@@ -1,0 +1,162 @@
+// Collectives run over gloo on host aliases, and are ordered on streams as NCCL's are.
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "sim.h"
+
+namespace sim {
+namespace {
+
+struct Collective;
+auto& in_flight = *new std::vector<c10::intrusive_ptr<Collective>>;
+
+struct Collective final : c10d::Work {
+  c10::intrusive_ptr<c10d::Work> gloo;
+  std::vector<at::Tensor> held, outputs;  // Kept from reuse until someone waits, as NCCL does.
+  std::set<const Block*> blocks;
+  std::shared_ptr<Operation> operation;
+  Clock done;
+  bool pairwise = false, moved = false;
+  std::exception_ptr error;
+  std::mutex moving;
+
+  void move_data() {
+    {
+      std::lock_guard<std::mutex> only(moving);
+      try {
+        if (!std::exchange(moved, true)) gloo->wait();
+      } catch (...) {
+        error = std::current_exception();
+      }
+    }
+    Lock lock(mutex);
+    blocks.clear();
+  }
+
+  void let_go() {
+    std::vector<at::Tensor> tensors;  // Released after the lock is.
+    Lock lock(mutex);
+    tensors.swap(held);
+    auto is_this = [&](const auto& other) { return other.get() == this; };
+    in_flight.erase(std::remove_if(in_flight.begin(), in_flight.end(), is_this), in_flight.end());
+  }
+
+  bool wait(std::chrono::milliseconds = kNoTimeout) override {
+    move_data();
+    stream_waits(current_stream, done);
+    if (operation->name == "c10d::barrier") host_waits(done);
+    let_go();
+    if (error) std::rethrow_exception(error);
+    return true;
+  }
+  bool isCompleted() override {  // As polling an event does, it orders the host after the work.
+    if (pairwise && !moved) return false;
+    move_data();
+    return host_waits(done), true;
+  }
+  int sourceRank() const override { return gloo->sourceRank(); }
+  std::vector<at::Tensor> result() override { return outputs; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    wait();
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    future->markCompleted(c10::IValue(outputs));
+    return future;
+  }
+};
+
+// gloo has no PREMUL_SUM: multiply the contribution, and sum.
+void premultiply(c10::IValue& reduce_op, c10::IValue& contribution, bool in_place) {
+  auto op = reduce_op.toCustomClass<c10d::ReduceOp>();
+  if (op->op_ != c10d::ReduceOp::PREMUL_SUM) return;
+  auto* factor = static_cast<c10d::NCCLPreMulSumSupplement*>(op->supplement_.get());
+  double value = factor->tensor_factor.defined() ? factor->tensor_factor.item<double>()
+                                                 : factor->double_factor;
+  contribution = map_tensors(contribution, [&](const at::Tensor& tensor) {
+    return in_place ? tensor.mul_(value) : tensor.mul(value);
+  });
+  reduce_op = c10::make_intrusive<c10d::ReduceOp>(c10d::ReduceOp::SUM);
+}
+
+void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& schema = op.schema();
+  const std::string& name = schema.name();
+  size_t first = stack->size() - schema.arguments().size();
+  auto argument = [&](const char* called) -> c10::IValue* {
+    auto index = schema.argumentIndexWithName(called);
+    return index ? &(*stack)[first + *index] : nullptr;
+  };
+  auto group = argument("process_group")->toCustomClass<c10d::ProcessGroup>();
+  auto devices = group->getDeviceTypes();
+  if (std::find(devices.begin(), devices.end(), c10::Device(c10::kCPU)) == devices.end())
+    group->setBackend(c10::kCPU, c10d::ProcessGroup::GLOO, group->getBackend(kDevice));
+
+  auto work = c10::make_intrusive<Collective>();
+  work->pairwise = argument("tag") != nullptr;
+  StreamId stream = current_stream;
+  if (work->pairwise || !argument("async_op") || argument("async_op")->toBool()) {
+    static std::map<std::string, StreamId> streams_of_groups;
+    Lock lock(mutex);
+    stream = work->pairwise ? new_stream()
+                            : streams_of_groups.try_emplace(group->getGroupName(), new_stream()).first->second;
+    stream_waits(stream, clock_of(current_stream));
+  }
+  work->operation = launch(name, stream);
+
+  // The first argument is the output, and a second one that holds tensors is the input.
+  bool only_reads = name == "c10d::send" || name == "c10d::barrier" ||
+                    (name == "c10d::broadcast_" && argument("root_rank")->toInt() == group->getRank());
+  c10::IValue output = (*stack)[first];
+  size_t tensor_arguments = *schema.argumentIndexWithName("process_group");
+  for (size_t i = 0; i < tensor_arguments; ++i)
+    (*stack)[first + i] = map_tensors((*stack)[first + i], [&](const at::Tensor& tensor) {
+      TORCH_CHECK(is_ours(tensor), "Expected all tensors to be on the same device, but ", name,
+                  " got one on ", tensor.device(), " beside those on sim");
+      at::Tensor alias = on_host(tensor, name);
+      touch(work->operation, tensor, i == 0 && !only_reads);
+      work->held.push_back(tensor);
+      work->blocks.insert(block_of(tensor));
+      if (i == 0) work->outputs.push_back(tensor);
+      return alias;
+    });
+  if (c10::IValue* reduce_op = argument("reduce_op"))
+    premultiply(*reduce_op, (*stack)[first + tensor_arguments - 1], tensor_arguments == 1);
+
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  if (schema.returns().empty()) return;
+  work->gloo = stack->back().toCustomClass<c10d::Work>();
+  work->done = clock_of(stream);
+  if (schema.returns().size() == 2) (*stack)[first] = output;
+  stack->back() = c10::intrusive_ptr<c10d::Work>(work);
+  Lock lock(mutex);
+  in_flight.push_back(work);
+}
+
+}  // namespace
+
+void finish_collectives(const Block* block) {
+  std::vector<c10::intrusive_ptr<Collective>> due;
+  {
+    Lock lock(mutex);
+    for (const auto& work : in_flight)  // A receive may wait for a send that comes much later.
+      if (block ? work->blocks.count(block) : !work->pairwise) due.push_back(work);
+  }
+  for (const auto& work : due) {
+    work->move_data();
+    if (block == nullptr) work->let_go();
+  }
+}
+
+TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}  // That these replace torch's own kernels.
+  } silence;
+  c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    auto op = dispatcher.findSchema(name);
+    if (op && name.getNamespace() == "c10d" && op->schema().argumentIndexWithName("process_group"))
+      library.impl(c10::toString(name).c_str(),
+                   torch::CppFunction::makeFromBoxedFunction<&communicate>());
+  }
+}
+
+}  // namespace sim

@@ -1,0 +1,130 @@
+"""`torch.sim`: what `torch.cuda` is to CUDA. Importing this loads the device."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from shardcheck_sim import build
+
+_library = ctypes.CDLL(str(build.library()))
+_library.sim_take_races.restype = _library.sim_timeline.restype = ctypes.c_char_p
+_library.sim_memory.restype = ctypes.c_int64
+_library.sim_generator_state.restype = ctypes.POINTER(ctypes.c_uint64 * 2)
+_generator = _library.sim_generator_state().contents  # The seed and the offset.
+
+
+def is_available() -> bool:
+    return True
+
+
+is_initialized = is_bf16_supported = is_available
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device_count() -> int:
+    return int(_library.sim_device_count())
+
+
+def current_device() -> int:
+    return torch.accelerator.current_device_index()
+
+
+def set_device(device: Any) -> None:
+    torch.accelerator.set_device_index(device)
+
+
+@contextmanager
+def device(index: Any) -> Iterator[None]:
+    before = current_device()
+    if isinstance(index, int) or (index is not None and torch.device(index).index is not None):
+        set_device(index)
+    try:
+        yield
+    finally:
+        set_device(before)
+
+
+def synchronize(device: Any = None) -> None:
+    torch.accelerator.synchronize()
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Any = None, priority: int = 0) -> "Stream":
+        return super().__new__(cls, device or "sim", priority=priority)  # type: ignore[call-arg]
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing: bool = False, **_: Any) -> "Event":
+        return super().__new__(cls, "sim", enable_timing=enable_timing)  # type: ignore[call-arg]
+
+
+def current_stream(device: Any = None) -> torch.Stream:
+    return torch.accelerator.current_stream()
+
+
+def set_stream(stream: torch.Stream) -> None:
+    torch.accelerator.set_stream(stream)
+
+
+@contextmanager
+def stream(chosen: torch.Stream | None) -> Iterator[None]:
+    before = current_stream()
+    set_stream(chosen or before)
+    try:
+        yield
+    finally:
+        set_stream(before)
+
+
+def manual_seed(seed: int) -> None:
+    _generator[:] = [int(seed), 0]
+
+
+manual_seed_all = manual_seed
+
+
+def initial_seed() -> int:
+    return int(_generator[0])
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    return torch.frombuffer(bytearray(_generator), dtype=torch.uint8)
+
+
+def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+    _generator[:] = state.cpu().clone().view(torch.int64).tolist()
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def memory_allocated(device: Any = None) -> int:
+    return int(_library.sim_memory(False))
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return int(_library.sim_memory(True))
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    _library.sim_reset_peak_memory()
+
+
+def empty_cache() -> None:
+    """Nothing is cached."""
+
+
+def take_races() -> str:
+    """The races found since the last call, which then no longer fail the test."""
+    return str(_library.sim_take_races().decode())
+
+
+def timeline(on: bool) -> str:
+    return str(_library.sim_timeline(on).decode())

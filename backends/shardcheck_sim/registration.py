@@ -1,0 +1,64 @@
+"""Importing this makes `sim` torch's accelerator, for the life of the process."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+from shardcheck import Unavailable
+
+_LOWER_PRECISION = (
+    *(
+        "linear",
+        "matmul",
+        "mm",
+        "bmm",
+        "addmm",
+        "baddbmm",
+        "einsum",
+        "scaled_dot_product_attention",
+    ),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input"),
+)
+_FLOAT32 = (
+    *("layer_norm", "group_norm", "softmax.int", "log_softmax.int", "exp", "log", "rsqrt"),
+    *("pow.Tensor_Scalar", "sum", "sum.dim_IntList", "mse_loss", "l1_loss", "nll_loss"),
+)
+_AUTOCAST = torch.DispatchKey.AutocastPrivateUse1
+
+
+def _autocasting(name: str, lowers: bool) -> Any:
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device.type != "sim" or not tensor.is_floating_point() or tensor.itemsize == 8:
+            return tensor
+        return tensor.to(torch.get_autocast_dtype("sim") if lowers else torch.float32)
+
+    @torch.compiler.disable
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
+            args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
+            return op(*args, **kwargs)
+
+    return kernel
+
+
+if (_owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+    raise Unavailable(f"torch's one slot for an outside device is taken by {_owner}")
+_module = import_module("shardcheck_sim.module")
+torch.utils.rename_privateuse1_backend("sim")
+torch._register_device_module("sim", _module)
+torch.utils.generate_methods_for_privateuse1_backend()
+torch.get_device_module.cache_clear()
+dist.Backend.default_device_backend_map["sim"] = "gloo"
+dist.Backend.backend_capability["gloo"].append("sim")
+
+_libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+for _name in (*_LOWER_PRECISION, *_FLOAT32):
+    _libraries[0].impl(_name, _autocasting(_name, _name in _LOWER_PRECISION), _AUTOCAST.name)
+if not torch._C._dispatch_has_backend_fallback(_AUTOCAST):
+    _libraries[1].fallback(torch.library.fallthrough_kernel, _AUTOCAST.name)
