@@ -101,10 +101,19 @@ def name_new_groups_apart(store: dist.Store, serial: int) -> None:
     c10d._world.group_count = serial * 1000
 
 
-def clear_caches() -> None:
+def clear_caches(device: torch.device) -> None:
     if torch._dynamo.convert_frame.input_codes.seen:
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
+    _clear_dtensor_caches()
+    if device.type != "cpu":  # Those caches are per thread, and a device's backward has its own.
+        with torch.enable_grad():
+            leaf = torch.empty(0, device=device, requires_grad=True)
+            leaf.register_hook(lambda _: _clear_dtensor_caches())
+            leaf.backward(leaf.detach())
+
+
+def _clear_dtensor_caches() -> None:
     propagator = DTensor._op_dispatcher.sharding_propagator
     for owner, name in (
         (propagator, "propagate_op_sharding"),

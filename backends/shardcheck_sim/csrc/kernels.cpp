@@ -123,7 +123,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
           return view_like(result, argument.ours.storage(), kOurKeys);
       size_t size = result.storage().nbytes();
       c10::Storage storage(c10::Storage::use_byte_size_t(), size, device_allocator(), true);
-      if (size) std::memcpy(storage.mutable_data(), result.storage().data(), size);
+      if (result._is_zerotensor()) std::memset(storage.mutable_data(), 0, size);  // It has no data.
+      else if (size) std::memcpy(storage.mutable_data(), result.storage().data(), size);
       at::Tensor ours = view_like(result, std::move(storage), kOurKeys);
       touch(operation, ours, true);
       return ours;

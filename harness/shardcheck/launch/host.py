@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,11 +43,11 @@ class Host:
 
 
 class LocalHost(Host):
-    def __init__(self) -> None:
+    def __init__(self, preload: Sequence[str] = ()) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="shardcheck-"))
         ours, theirs = socket.socketpair()
         super().__init__(Channel(ours))
-        arguments = (theirs.fileno(), str(self._scratch), os.getpid())
+        arguments = (theirs.fileno(), str(self._scratch), os.getpid(), preload)
         with theirs, (self._scratch / "template.log").open("wb") as log:
             self._process = subprocess.Popen(
                 python_command("shardcheck.launch.template", "main", *arguments),

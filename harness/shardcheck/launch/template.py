@@ -11,7 +11,7 @@ from importlib import import_module
 from types import FrameType
 
 
-def main(descriptor: int, scratch: str, parent: int) -> None:
+def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None:
     def leave(status: int) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(status)
@@ -28,7 +28,7 @@ def main(descriptor: int, scratch: str, parent: int) -> None:
 
     channel = Channel(socket.socket(fileno=descriptor))
     try:
-        import_module("shardcheck.rank.preload").preload()
+        import_module("shardcheck.rank.preload").preload(preload)
     except Exception:
         channel.send("broken", error=traceback.format_exc())
         leave(1)

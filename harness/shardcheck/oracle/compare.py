@@ -12,6 +12,8 @@ from shardcheck.oracle import scoring, shards
 class ParityError(AssertionError):
     """The sharded model does not compute what the unsharded one does."""
 
+    __module__ = "shardcheck"
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -65,7 +65,8 @@ class Dataflow(TorchFunctionMode):
                 unit,
                 f"a backward with create_graph=True, as for a gradient penalty, passes through "
                 f"{_name(unit)}, and FSDP2 frees its parameters before the second backward. "
-                "Cure: set_reshard_after_backward(False), and reshard() each unit after backward.",
+                "Cure: set_reshard_after_backward(False), and reshard() each unit after backward; "
+                "on an accelerator, also torch.autograd.set_multithreading_enabled(False).",
             )
 
     def __torch_function__(

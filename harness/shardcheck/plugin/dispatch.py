@@ -108,6 +108,8 @@ class Dispatch:
                     Verdict("unstarted", f"not run, for the same cause as {self._hopeless[key]}")
                 )
         if not self._is_alone(item) and (pool := self._pools.warm(plan.world)):
+            if pool.promised not in (None, item):  # A plugin runs tests in an order of its own.
+                self._release(pool)
             return pool
         if not self._runtime.launch and (problem := why_too_large(plan.world.size)):
             self._fail(Verdict("unstarted", problem))

@@ -61,6 +61,7 @@ _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
     "logs": ("FOLDER", "", _path, "keep what each rank printed, a file for each rank"),
     "expectations": ("FILES", "", _paths, "TOML files of expected failures, skips and tolerances"),
     "require": ("BACKEND=COUNT", "", gate.parse, "fail if a backend executes fewer tests"),
+    "preload": ("MODULES", "", _words, "import these once, before the ranks are forked"),
     "split": ("JOB/JOBS", "1/1", _share, "run one even share of the tests, as in 2/4"),
 }
 
@@ -90,6 +91,7 @@ class Options:
     logs: list[Path]
     expectations: list[Path]
     require: dict[str, int]
+    preload: list[str]
     split: tuple[int, int]
     fresh: bool
     typed: dict[str, str]

@@ -57,7 +57,7 @@ class Runtime:
             from shardcheck.launch.host import LocalHost
             from shardcheck.launch.survey import Survey
 
-            self._host = LocalHost()
+            self._host = LocalHost(self.options.preload)
             self._survey = Survey(self._host, self.options.backends, Terminal(self.config).say)
             # With torch imported, each full collection takes a tenth of a second, and pytest
             # makes several as it ends. What collection imports is here to stay.

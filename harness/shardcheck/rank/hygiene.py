@@ -112,12 +112,14 @@ class Hygiene:
         leaks = self._restore()
         if self._world.backend.current_stream() != self._stream:
             leaks.append("left another stream current")
-        compat.clear_caches()
+        if leaks:
+            return leaks
+        compat.clear_caches(self._world.device)
         if not self._fixtures:
             compat.forget_meshes()
         watcher.watch_new()
         self._freeze_heap()
-        return leaks
+        return []
 
     def _freeze_heap(self) -> None:
         gc.collect()  # Sharded models are cycles, and hold their groups and device memory.

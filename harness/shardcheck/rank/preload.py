@@ -37,7 +37,12 @@ _HARMLESS_PLUGINS = (
 _plugins: dict[tuple[str, ...], list[Any]] = {}
 
 
-def preload() -> None:
+def preload(wanted: list[str]) -> None:
+    for module in wanted:
+        with suppress(
+            Exception
+        ):  # It is only a saving. A test that needs it will say what is wrong.
+            import_module(module)
     for module in _MODULES:
         import_module(module)
     registry.declared()

@@ -89,6 +89,7 @@ def test_compiled_autograd_breaks_its_graph_at_the_hooks(world, batch_needs_grad
 
     with internals.compiled_autograd(torch.compile(backend=counting(graphs, "aot_eager"))):
         model.loss(batch.requires_grad_(batch_needs_gradient)).backward()
+    world.backend.synchronize()  # The callback that would wait for the reduction is dropped too.
 
     assert_gradients_match(model, reference)
     assert internals.dynamo_counters["compiled_autograd"]["captures"] == 1

@@ -21,6 +21,7 @@ from shardcheck_suites.support.models import MLP, Model, Stack, Transformer
 from shardcheck_suites.support.releases import feature, known_bug
 from shardcheck_suites.support.training import (
     BF16,
+    ShardSGD,
     as_one,
     assert_parameters_match,
     batches,
@@ -313,7 +314,9 @@ def test_a_gradient_penalty(world, shard, cure):
             unit.reshard()
         return penalty
 
-    train(world, partial(Stack, depth=1), shard, loss, steps=2)
+    # A device's autograd thread numbers its nodes apart, which reorders the second backward.
+    with torch.autograd.set_multithreading_enabled(False):
+        train(world, partial(Stack, depth=1), shard, loss, steps=2)
 
 
 class SecondLoss(Model):
@@ -324,7 +327,7 @@ class SecondLoss(Model):
 
         def forward(self, x, head):
             self.kept = head(self.layer(x))
-            return x * 1
+            return x
 
     def __init__(self):
         super().__init__()

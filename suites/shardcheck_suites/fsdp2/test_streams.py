@@ -18,6 +18,7 @@ from shardcheck_suites.support.models import Stack
 from shardcheck_suites.support.parallel import Mixtures, shard_experts_apart
 from shardcheck_suites.support.releases import feature, since
 from shardcheck_suites.support.training import (
+    ShardSGD,
     batches,
     by_block,
     hybrid,
@@ -362,7 +363,8 @@ def test_only_the_first_gather_and_the_last_reduction_are_exposed(world, layout)
 
     gathers = named(forward, "allgather")
     assert overlapping(gathers, named(forward, "mm")) == [False, True, True, True]
-    assert overlapping(named(back, "allgather"), named(back, "mm")) == [False, True, True, True]
+    # The root computes nothing before the last block, so both of their gathers come first.
+    assert overlapping(named(back, "allgather"), named(back, "mm")) == [False, False, True, True]
     assert overlapping(named(back, "reduce_scatter"), named(back, "mm")) == [
         True,
         True,

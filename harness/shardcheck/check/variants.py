@@ -1,0 +1,122 @@
+"""The standard matrix, as a test file that `shardcheck check` runs."""
+
+import inspect
+import json
+import os
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+
+from shardcheck import World, check_parity, compat
+from shardcheck.check import huggingface, subject
+from shardcheck.oracle.copies import Copies
+from shardcheck.oracle.parity import shard_blocks
+from shardcheck.oracle.passes import run_on_host
+from shardcheck.oracle.reference import give_fsdp_methods
+from shardcheck.oracle.sharding import choose_blocks
+
+ORDER = "SHARDCHECK_CHECK"
+
+
+@pytest.fixture(scope="module")
+def checked() -> subject.Subject:
+    order = json.loads(os.environ[ORDER])
+    is_config = isinstance(order, dict)
+    return subject.from_factory(
+        huggingface.factory(order) if is_config else subject.find_factory(order)
+    )
+
+
+@pytest.fixture(scope="module")
+def blocks(world: World, checked: subject.Subject) -> list[str]:
+    if checked.shard:
+        return []
+    return choose_blocks(world, Copies(checked.model, 0), checked.batch(world.rank), checked.loss)
+
+
+@pytest.fixture
+def check(world: World, checked: subject.Subject, blocks: list[str]) -> Any:
+    def run(
+        mesh: Any = None, prepare: Any = None, loss: Any = None, batch: Any = None, **options: Any
+    ) -> None:
+        __tracebackhide__ = True
+        if checked.shard and options:
+            try:
+                inspect.signature(checked.shard).bind(None, None, **options)
+            except TypeError:
+                pytest.skip(f"your shard() does not take {', '.join(options)}")
+        shard = (
+            partial(checked.shard, **options) if checked.shard else shard_blocks(blocks, **options)
+        )
+
+        def shard_on(model: Any, whole: Any) -> Any:
+            if prepare:
+                prepare(model)
+            return shard(model, mesh or whole)
+
+        batch, loss = batch or checked.batch, loss or checked.loss
+        check_parity(
+            world, checked.model, batch, loss, shard_on, optimizer=checked.optimizer, steps=2
+        )
+
+    return run
+
+
+def test_plain(check: Any) -> None:
+    check()
+
+
+def test_hsdp(world: World, check: Any) -> None:
+    if world.size % 2:
+        pytest.skip("needs an even number of ranks")
+    check(mesh=world.mesh(replicate=2, shard=-1))
+
+
+@pytest.mark.world(needs="bf16")
+def test_mixed_precision(check: Any) -> None:
+    check(mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32))
+
+
+def test_checkpointing(check: Any, blocks: list[str], checked: subject.Subject) -> None:
+    def recompute(model: torch.nn.Module) -> None:
+        for name in chosen:
+            model.set_submodule(name, checkpoint_wrapper(model.get_submodule(name)))
+
+    # Recomputing would update running statistics twice, sharded or not.
+    sample = checked.model()
+    norms = torch.nn.modules.batchnorm._NormBase
+    chosen = [
+        n
+        for n in blocks
+        if not any(isinstance(m, norms) for m in sample.get_submodule(n).modules())
+    ]
+    if not chosen:
+        pytest.skip(
+            "no block was found to recompute" if not checked.shard else "your shard() decides"
+        )
+    check(prepare=recompute)
+
+
+def test_offload(world: World, check: Any) -> None:
+    check(offload_policy=CPUOffloadPolicy(pin_memory=world.backend.has("pinned_memory")))
+
+
+def test_accumulation(check: Any, checked: subject.Subject) -> None:
+    def loss(model: Any, batches: list[Any]) -> torch.Tensor:
+        for is_last, batch in enumerate(batches):
+            for unit in compat.units(model):
+                for module in unit.modules.values():
+                    module.set_requires_gradient_sync(bool(is_last))  # type: ignore[operator]
+            part = checked.loss(model, batch)
+            if not runs_own_backward:
+                part.backward()
+        return part
+
+    sample = Copies(checked.model, 0).make_on_host()
+    give_fsdp_methods(sample)
+    runs_own_backward = run_on_host(sample, checked.loss, checked.batch(0), ()).ran_own_backward
+    check(loss=loss, batch=lambda rank: [checked.batch(rank), checked.batch(rank)])

@@ -1,0 +1,55 @@
+"""Say what each backend found on this machine, what is missing, and how to fix it."""
+
+import argparse
+import sys
+import textwrap
+
+from shardcheck.backend.capabilities import UNCOMMON
+from shardcheck.backend.registry import BackendInfo
+from shardcheck.cli import run
+from shardcheck.cli.suites import CommandError
+from shardcheck.plugin.summary import describe
+
+_TRIAL = "collectives/test_primitives.py::test_all_reduce_gives_every_rank_the_result"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all of them")
+    parser.add_argument("--try", dest="tries", action="store_true", help="run a real all-reduce")
+
+
+def main(options: argparse.Namespace) -> int:
+    if sys.platform == "win32":
+        raise CommandError("shardcheck needs POSIX processes. On Windows, use WSL.")
+    from shardcheck.launch.host import LocalHost
+    from shardcheck.launch.survey import BackendError, Survey
+
+    host = LocalHost()
+    try:
+        survey = Survey(
+            host, options.names or ["auto"], lambda text: print(text, end="", flush=True)
+        )
+        for info in survey.found().values():
+            print(_entry(info))
+        chosen = survey.chosen()
+    except BackendError as error:
+        raise CommandError(str(error)) from None
+    finally:
+        host.close()
+    if not options.tries:
+        return 0
+    print("\ntrying an all-reduce over two ranks")
+    names = [info.name for info in chosen]
+    rest = [_TRIAL, "-q", "-k", "ws2 and sum-float32", "-p", "no:cacheprovider"]
+    return run.main(argparse.Namespace(backend=names, world_size=[], rest=rest))
+
+
+def _entry(info: BackendInfo) -> str:
+    lines = [f"lacks {name}: {why}" for name, why in info.lacks.items() if name not in UNCOMMON]
+    if info.device_name and (offered := sorted(UNCOMMON - info.lacks.keys())):
+        lines.append(f"also has {', '.join(offered)}")
+    if info.devices == 1 and not info.shares_devices and info.collectives == "nccl":
+        lines.append(f"one device: name {info.name}:gloo, and several ranks will share it")
+    return "\n".join(
+        [f"{info.name}: {describe(info)}", *(textwrap.indent(x, "    ") for x in lines)]
+    )

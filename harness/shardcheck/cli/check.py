@@ -1,0 +1,132 @@
+"""Check a model under FSDP2 with no test written.
+
+Runs it plain, under HSDP, in mixed precision, checkpointed, offloaded and with accumulation, and
+holds each to the unsharded model. Exits with 1 if one diverges.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TextIO
+
+import pytest
+
+from shardcheck.cli.suites import CommandError, add_world_arguments, world_options
+from shardcheck.wording import first_line, table
+
+_VARIANTS = Path(__file__).parents[1] / "check" / "variants.py"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    about = "package.module:factory, file.py:factory, or a Hugging Face name, config or model type"
+    parser.add_argument("target", help=about)
+    add_world_arguments(parser, "default: 4")
+    parser.add_argument(
+        "--architecture", metavar="CLASS", help="as in Qwen3ForSequenceClassification"
+    )
+    parser.add_argument(
+        "-k", dest="keyword", default="", help="run some variants, as in -k 'plain or hsdp'"
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    options.world_size = options.world_size or ["4"]
+    sys.path.insert(0, os.getcwd())
+    arguments = [
+        str(_VARIANTS),
+        *world_options(options),
+        "-k",
+        options.keyword,
+        "--tb=short",
+        "--capture=sys",
+    ]
+    arguments += [f"--config-file={os.devnull}", f"--rootdir={_VARIANTS.parent}", "--noconftest"]
+    arguments += ["--import-mode=importlib", "-p", "no:cacheprovider", "-p", "no:randomly"]
+    if ":" not in options.target:
+        arguments += ["--world-preload=transformers.modeling_layers,transformers.generation.utils"]
+    progress = Progress(options, sys.stdout)
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        status = pytest.main(arguments, [progress])
+    if progress.refusal:
+        raise CommandError(progress.refusal)
+    if status == pytest.ExitCode.USAGE_ERROR:
+        return 2  # pytest has said why.
+    if not progress.rows:
+        raise CommandError(f"nothing was checked:\n{log.getvalue()[-2000:]}")
+    for diagnosis, variants in progress.diagnoses.items():
+        print(f"\n{', '.join(variants)}:\n{diagnosis}")
+    print("", *table([["variant", "world", "result", "worst error", ""], *progress.rows]), sep="\n")
+    outcomes = [row[2] for row in progress.rows]
+    print(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes)))
+    return int(status != 0 or "passed" not in outcomes)
+
+
+class Progress:
+    def __init__(self, options: argparse.Namespace, out: TextIO) -> None:
+        self._options, self._out = options, out
+        self._total, self._outcome, self._note = 0, "passed", ""
+        self.refusal = ""
+        self.rows: list[list[str]] = []
+        self.diagnoses: dict[str, list[str]] = {}
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        """The template has just started, and imports torch while we do."""
+        if not isinstance(collector, pytest.Module):
+            return
+        from shardcheck.check import huggingface, subject, variants
+        from shardcheck.check.guessing import CannotCheck
+
+        target = self._options.target
+        ranks = max(
+            int(size) for size in ",".join(self._options.world_size).replace(",", " ").split()
+        )
+        try:
+            if subject.is_factory(target):
+                order, factory = target, subject.find_factory(target)
+            else:
+                order = huggingface.small_config(target, self._options.architecture)
+                target, factory = f"{order['architectures'][0]}, shrunk", huggingface.factory(order)
+            parameters = subject.examine(factory, ranks)
+        except CannotCheck as error:
+            self.refusal = str(error)
+            pytest.exit("refused")
+        os.environ[variants.ORDER] = json.dumps(order)
+        print(f"checking {target}: {parameters:,} parameters", file=self._out, flush=True)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._total = len(session.items)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        variant, _, world = report.nodeid.rpartition("::test_")[2][:-1].partition("[")
+        variant = variant.replace("_", " ")
+        if report.failed:
+            self._outcome = "FAILED"
+            self.diagnoses.setdefault(_diagnosis(report.longreprtext), []).append(variant)
+        elif report.skipped and isinstance(report.longrepr, tuple):
+            self._outcome, self._note = (
+                "skipped",
+                first_line(report.longrepr[2].removeprefix("Skipped: ")),
+            )
+        if report.when == "teardown":
+            error = getattr(report, "world", {}).get("worst_error")
+            self.rows.append(
+                [variant, world, self._outcome, f"{error:.1e}" if error else "", self._note]
+            )
+            line = f"[{len(self.rows)}/{self._total}] {variant} on {world}: {self._outcome}"
+            print(line, file=self._out, flush=True)
+            self._outcome, self._note = "passed", ""
+
+
+def _diagnosis(report: str) -> str:
+    """A `ParityError` says it all. Anything else needs its traceback."""
+    report = report.rpartition("\nrerun: ")[0] or report
+    _, found, message = report.partition("\nE   shardcheck.ParityError: ")
+    if not found:
+        return report
+    first, *rest = message.splitlines()
+    return "\n".join([first, *(line[4:] for line in rest if line.startswith("E   "))])

@@ -1,0 +1,66 @@
+"""Merge result files into a matrix of feature area by backend and torch release.
+
+Exits with 1 if anything does worse than in the baseline, or a backend executed too few tests.
+"""
+
+import argparse
+import gc
+from pathlib import Path
+
+from shardcheck.cli.suites import CommandError
+from shardcheck.results import files, gate, text
+from shardcheck.results.matrix import Matrix
+from shardcheck.results.page import page
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write one self-contained page")
+    parser.add_argument("--markdown", type=Path, metavar="FILE", help="write Markdown; - prints it")
+    parser.add_argument(
+        "--baseline",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE.json",
+        help="an earlier run; may be repeated",
+    )
+    parser.add_argument(
+        "--require", default="", metavar="BACKEND=COUNT", help="as in cpu=700,sim=800"
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    try:
+        floors = gate.parse(options.require)
+    except ValueError as error:
+        raise CommandError(f"--require: {error}") from None
+    inputs = {path.resolve() for path in (*options.files, *options.baseline)}
+    for output in filter(None, (options.html, options.markdown)):
+        if output.resolve() in inputs or output.suffix == ".json":
+            raise CommandError(f"{output} looks like a results file; name another file to write")
+    gc.disable()  # Half a million results, none of them garbage.
+    try:
+        matrix = Matrix(map(files.read, options.files))
+        problems = dict(matrix.setbacks(Matrix(map(files.read, options.baseline))))
+    finally:
+        gc.enable()
+    if shortfalls := gate.shortfalls(floors, (result for _, result in matrix.results())):
+        problems["too few tests"] = shortfalls
+
+    notices = problems | text.warnings(matrix)
+    sections = notices | text.failures(matrix)
+    if options.markdown == Path("-"):
+        print(text.markdown(matrix, sections), end="")
+    else:
+        print(text.terminal(matrix, sections))
+        if options.markdown:
+            _write(options.markdown, text.markdown(matrix, sections))
+    if options.html:
+        _write(options.html, page(matrix, notices))
+    return int(bool(problems))
+
+
+def _write(path: Path, content: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content, encoding="utf-8", errors="replace")

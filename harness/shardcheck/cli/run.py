@@ -1,0 +1,45 @@
+"""Run the installed suites.
+
+Other arguments go to pytest. Paths of tests are relative to the suites, as in fsdp2/test_init.py.
+"""
+
+import argparse
+import os
+
+import pytest
+
+from shardcheck.cli.suites import add_world_arguments, suite_settings, suites_folder, world_options
+from shardcheck.plugin.failure import COMMAND
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_world_arguments(parser, "for the tests that do not pin their size")
+
+
+def main(options: argparse.Namespace) -> int:
+    os.environ[COMMAND] = "shardcheck run"
+    return pytest.main([*suite_settings(), *world_options(options), *options.rest], [InSuites()])
+
+
+class InSuites:
+    """Finds the tests in the suites, while other paths stay relative to the user's folder."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config, args: list[str]) -> None:
+        folder, given = suites_folder(), early_config.known_args_namespace.file_or_dir
+        inside = {
+            text: f"{folder}/{text}"
+            for text in given
+            if (folder / text.partition("::")[0]).exists()
+        }
+        inside = {text: path for text, path in inside.items() if not os.path.isabs(text)}
+        # From the end, because the same word may also be an option's value.
+        for text, path in inside.items():
+            args[len(args) - 1 - args[::-1].index(text)] = path
+        args += [] if given else [str(folder)]
+        early_config.known_args_namespace.file_or_dir = [inside.get(t, t) for t in given] or [
+            str(folder)
+        ]
+        # Ranks and xdist's workers parse these again.
+        object.__setattr__(early_config.invocation_params, "args", tuple(args))
+        early_config.cwd_relative_nodeid = lambda nodeid: nodeid  # type: ignore[method-assign]

@@ -1,0 +1,94 @@
+"""Many runs merged: each test's result on each backend and torch release."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from shardcheck.results.files import BAD, Result, Run
+
+Test = tuple[str, int]
+"""An id and a world size."""
+# Where two machines ran one test, a failure outranks a pass, and a pass outranks a skip.
+_RANK = {o: n for n, o in enumerate(("not run", "skipped", "passed", "xpassed", "xfailed", *BAD))}
+
+
+class Column(NamedTuple):
+    backend: str
+    torch: str
+
+    def __str__(self) -> str:
+        return f"{self.backend}, torch {self.torch}"
+
+
+@cache
+def area_of(test_id: str) -> str:
+    """`fsdp2/training` for the tests of `fsdp2/test_training.py`."""
+    folder, slash, file = test_id.partition("::")[0].rpartition("/")
+    return folder + slash + file.removeprefix("test_").removesuffix(".py")
+
+
+class Matrix:
+    def __init__(self, runs: Iterable[Run]) -> None:
+        columns: dict[Column, dict[Test, Result]] = defaultdict(dict)
+        self.hardware: dict[Column, set[str]] = defaultdict(set)
+        self.unfinished = 0
+        for run in runs:
+            self.unfinished += not run.complete
+            column_of = cache(lambda backend, run=run: Column(backend, run.torch_version(backend)))
+            for info in run.backends:
+                columns.setdefault(column_of(info["name"]), {})
+                self.hardware[column_of(info["name"])].add(str(info.get("device_name", "")))
+            for result in run.results():
+                column, test = columns[column_of(result.backend)], (result.id, result.size)
+                known = column.get(test)
+                if known is None or _RANK[result.outcome] > _RANK[known.outcome]:
+                    column[test] = result
+        self.columns = dict(sorted(columns.items()))
+        self.tests = sorted({test for column in columns.values() for test in column})
+
+    def outcome(self, column: Column, test: Test) -> str:
+        result = self.columns.get(column, {}).get(test)
+        return result.outcome if result else "not run"
+
+    def counts(self) -> dict[str, list[Counter[str]]]:
+        """For each area and then for `all`, the outcomes in each column."""
+        areas: dict[str, list[Test]] = defaultdict(list)
+        for test in self.tests:
+            areas[area_of(test[0])].append(test)
+        rows = {
+            area: [Counter(self.outcome(column, test) for test in tests) for column in self.columns]
+            for area, tests in sorted(areas.items())
+        }
+        totals = [
+            sum((row[i] for row in rows.values()), Counter()) for i in range(len(self.columns))
+        ]
+        return rows | {"all": totals}
+
+    def results(self) -> Iterator[tuple[Column, Result]]:
+        for column, results in self.columns.items():
+            yield from ((column, result) for result in results.values())
+
+    def setbacks(self, baseline: "Matrix") -> dict[str, list[str]]:
+        """What ran in the baseline and does worse now. A new torch is held to the old one."""
+        found: dict[str, list[str]] = defaultdict(list)
+        for old, before in baseline.results():
+            if not before.executed or before.outcome in BAD:
+                continue
+            newer = [
+                c for c in self.columns if c.backend == old.backend and c not in baseline.columns
+            ]
+            for column in [old] if old in self.columns else newer or [old]:
+                now = self.outcome(column, (before.id, before.size))
+                kind = {"skipped": "newly skipped", "not run": "no longer run"}.get(now)
+                if now in BAD or (now == "xfailed" and before.outcome != "xfailed"):
+                    kind = "regressions"
+                if kind:
+                    found[kind].append(
+                        f"{label(before)} on {column}: was {before.outcome}, now {now}"
+                    )
+        return found
+
+
+def label(result: Result) -> str:
+    return f"{result.id} (world size {result.size})"

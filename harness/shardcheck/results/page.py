@@ -1,0 +1,48 @@
+"""The matrix as one HTML page that needs nothing else."""
+
+import json
+from importlib.resources import files
+
+from shardcheck.results.files import OUTCOMES
+from shardcheck.results.matrix import Matrix, area_of
+from shardcheck.results.text import Sections
+
+
+def page(matrix: Matrix, sections: Sections) -> str:
+    texts: dict[str, int] = {"": 0}  # Thousands of tests share a reason, so each is stored once.
+    columns = []
+    for column, results in matrix.columns.items():
+        notes, errors = {}, {}
+        for index, test in enumerate(matrix.tests):
+            if result := results.get(test):
+                if result.reason or result.detail:
+                    notes[index] = [
+                        texts.setdefault(t, len(texts)) for t in (result.reason, result.detail)
+                    ]
+                if result.worst_error:
+                    errors[index] = f"{result.worst_error:.1e}"
+        outcomes = "".join(
+            str(OUTCOMES.index(matrix.outcome(column, test))) for test in matrix.tests
+        )
+        hardware = ", ".join(sorted(filter(None, matrix.hardware[column])))
+        columns.append(
+            {
+                **column._asdict(),
+                "hardware": hardware,
+                "outcomes": outcomes,
+                "notes": notes,
+                "errors": errors,
+            }
+        )
+    data = {
+        "outcomes": OUTCOMES,
+        "tests": [[test_id, size, area_of(test_id)] for test_id, size in matrix.tests],
+        "columns": columns,
+        "texts": list(texts),
+        "sections": sections,
+    }
+    template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    # With no "<" in it, no test's text can end the script element.
+    return template.replace(
+        "{{data}}", json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    )

@@ -1,0 +1,1 @@
+"""Drawn models, wrappings and call sequences, each held to the oracle."""
