@@ -44,7 +44,7 @@ def tests_by_line(work: Path, backend: str, fresh: list[str]) -> dict[str, set[s
     if fresh or not folder.exists():
         folder.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-m", "pytest", "-q", *arguments(backend), *(fresh or [SUITE])]
-        variables = {"PYTHONPATH": str(Path(__file__).parent), fault_plugin.LINES: str(folder)}
+        variables = {"PYTHONPATH": os.pathsep.join(sys.path), fault_plugin.LINES: str(folder)}
         if subprocess.run(command, env=os.environ | variables).returncode:
             sys.exit(f"the suites fail with no fault; fix them and remove {folder}")
     reached = defaultdict(set)

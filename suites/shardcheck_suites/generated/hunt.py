@@ -32,10 +32,10 @@ class CannotRun(Exception):
     pass
 
 
-def hunt(backend: str, sizes: list[int], seconds: float, first_seed: int) -> int:
+def hunt(backend: str, sizes: list[int], seconds: float, first_seed: int, batch: int = 20) -> int:
     """Returns the number of new kinds of failure."""
     began, seeds = time.monotonic(), itertools.count(first_seed)
-    tally, kinds, batch = Counter[str](), set[str](), 20
+    tally, kinds = Counter[str](), set[str]()
     while (left := seconds - (time.monotonic() - began)) > 0 or not tally:
         drawn = [draw(seed, sizes[seed % len(sizes)]) for seed in itertools.islice(seeds, batch)]
         tally.update(f"set aside for {bug}" for bug in map(known_bug_in, drawn) if bug)

@@ -12,6 +12,7 @@ SIGNS: dict[str, Callable[[Case], object]] = {
         and (case.shards or case.size) == 1
         and (case.forces_sum or case.policy == "fp16")
     ),
+    "empty-parameter": lambda case: any(x.hidden == 0 and x.calls for x in case.layers),
     "inference-first": lambda case: case.first == "inference",
     "thawed-dtype": lambda case: (
         case.policy != "none"

@@ -67,6 +67,7 @@ BUGS: dict[str, tuple[str, str]] = {
         ">=2.8",
         "the one-shard path reads an inference tensor's version counter",
     ),
+    "empty-parameter": (">=2.8", "the reduce-scatter cannot pack a gradient with no elements"),
     "dataclass-cast": (">=2.8", "the cast rebuilds a dataclass, which runs its __init__ again"),
     "dataclass-hook": (">=2.12", "hooking an argument rebuilds its dataclass, and runs __init__"),
 }

@@ -1,0 +1,119 @@
+"""The same work under each harness, and shardcheck's own costs. Run it on an idle machine.
+
+python benchmarks/speed.py            # about 7 minutes, most of it MultiProcessTestCase
+python benchmarks/speed.py --quick    # without PyTorch's two harnesses
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+HERE = Path(__file__).parent
+PYTEST = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "-c",
+    os.devnull,
+    "--noconftest",
+    "-pno:cacheprovider",
+    "-pno:randomly",
+]
+OURS = [*PYTEST, "--world-backends=cpu"]
+ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def seconds(command: list[str], expect: str, **variables: str) -> float:
+    """Whole-process wall time."""
+    began = time.perf_counter()
+    run = subprocess.run(
+        command, cwd=HERE / "peers", env=ENVIRONMENT | variables, capture_output=True, text=True
+    )
+    if expect not in run.stdout:
+        sys.exit(f"{command} did not print {expect!r}:\n{run.stdout}{run.stderr}")
+    return time.perf_counter() - began
+
+
+def against_peers(repeats: int, quick: bool) -> None:
+    pairs = [
+        (
+            seconds([sys.executable, "floor.py"], "24 passed"),
+            seconds([*OURS, "ours.py"], "24 passed"),
+        )
+        for _ in range(repeats)
+    ]
+    floor, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
+    print(f"shardcheck: {ours:.2f} s (median of {repeats}, alternating with no harness)")
+    print(
+        f"no harness: {floor:.2f} s; shardcheck takes {ours / floor:.2f} times as long (target: 1.4)"
+    )
+    peers = [
+        ("MultiProcContinuousTest", "continuous.py", 8),
+        ("MultiProcessTestCase", "per_test.py", 45),
+    ]
+    for name, file, target in [] if quick else peers:
+        peer = seconds([*PYTEST, "-pno:shardcheck", file], "24 passed")
+        print(
+            f"{name}: {peer:.1f} s; shardcheck is {peer / ours:.1f} times faster (target: {target})",
+            flush=True,
+        )
+
+
+def costs(selection: str, expect: str) -> list[ElementTree.Element]:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "junit.xml")
+        seconds([*OURS, str(HERE / "costs.py"), "-k", selection, f"--junitxml={report}"], expect)
+        return list(ElementTree.parse(report).iter("testcase"))
+
+
+def note(case: ElementTree.Element, name: str) -> list[float]:
+    return [json.loads(p.attrib["value"]) for p in case.iter("property") if p.get("name") == name]
+
+
+def own_costs() -> None:
+    def per_test(name: str) -> float:
+        cases = costs(name, "1001 passed")
+        return (
+            (max(note(cases[-1], "clock")) - max(note(cases[0], "clock"))) * 1000 / (len(cases) - 1)
+        )
+
+    plain, warm = per_test("test_plain"), per_test("test_empty")
+    print(
+        f"an empty test on 4 warm ranks: {warm:.1f} ms, {warm - plain:.1f} ms more than plain (target: 10)"
+    )
+
+    times = [float(case.attrib["time"]) for case in costs("test_fails", "6 failed")[1:]]
+    print(f"a failure on 4 ranks, with its new pool: {statistics.median(times):.2f} s (target: 1)")
+
+    cases = costs("test_verdict", "failed")
+    slowest = max(cases, key=lambda case: float(case.attrib["time"]))
+    print(
+        f"the slowest of {len(cases)} verdicts, with its new pool: {slowest.get('time')} s (target: 2)"
+    )
+
+    for case in costs("test_size", "5 passed")[1:]:
+        memory, took = note(case, "megabytes"), float(case.attrib["time"])
+        size = int(case.attrib["name"].rpartition("ws")[2][:-1])
+        each = f"{took / size * 1000:.0f} ms and {sum(memory) / size:.0f} MB a rank"
+        print(
+            f"{size} ranks: start in {took:.2f} s, hold {sum(memory):.0f} MB of their own; {each}"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    against_peers(options.repeats, options.quick)
+    own_costs()

@@ -1,0 +1,168 @@
+"""Most of these tests run real pytest on real ranks, in a project of their own."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+PRELUDE = (
+    "import os, sys, time, signal, pytest, torch, shardcheck; import torch.distributed as dist\n"
+)
+
+
+@dataclass
+class Case:
+    outcome: str
+    message: str
+    text: str
+    seconds: float
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    cases: dict[str, Case]
+
+    def __getitem__(self, name):
+        found = [case for key, case in self.cases.items() if name in (key, key.partition("[")[0])]
+        assert len(found) == 1, f"{name} among {list(self.cases)}\n{self.output}"
+        return found[0]
+
+    def outcomes(self):
+        return {name: case.outcome for name, case in self.cases.items()}
+
+    def assert_all_passed(self, number):
+        assert (self.status, [*self.outcomes().values()]) == (0, ["passed"] * number), self.output
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.scratch = folder / "project", folder / "scratch"
+        self.folder.mkdir()
+        self.scratch.mkdir()
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "COV_"))}
+        self.mark = uuid.uuid4().hex
+        self.environment = inherited | {
+            "TMPDIR": str(self.scratch),
+            "MARK": self.mark,
+            "COLUMNS": "200",
+        }
+
+    def write(self, name, source):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source).lstrip("\n"))
+        return path
+
+    def tests(self, source, name="test_it.py"):
+        return self.write(name, PRELUDE + textwrap.dedent(source))
+
+    def line(self, text, name="test_it.py"):
+        """`test_it.py:12`, for the one line that holds `text`."""
+        lines = (self.folder / name).read_text().splitlines()
+        [number] = [number for number, line in enumerate(lines, 1) if text in line]
+        return f"{name}:{number}"
+
+    def install(self, name, entry_points="", version="1.0"):
+        """Make a distribution's metadata visible, as pip would."""
+        self.write(
+            f"site/{name}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}\n"
+        )
+        self.write(f"site/{name}-{version}.dist-info/entry_points.txt", entry_points)
+        paths = [str(self.folder / "site"), self.environment.get("PYTHONPATH")]
+        self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+    def start(self, *command, **variables):
+        return subprocess.Popen(
+            [sys.executable, "-m", *map(str, command)] if command[0] != "ip" else command,
+            cwd=self.folder,
+            env=self.environment | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def finish(self, process):
+        try:
+            output = process.communicate(timeout=400)[0]
+        finally:
+            process.kill()
+        report = self.folder / "junit.xml"
+        cases = (
+            dict(map(_case, ElementTree.parse(report).iter("testcase"))) if report.exists() else {}
+        )
+        report.unlink(missing_ok=True)
+        return Run(process.returncode, output, cases)
+
+    def command(self, *arguments, **variables):
+        return self.finish(self.start("shardcheck", *arguments, **variables))
+
+    def pytest(self, *arguments, shuffles=False, **variables):
+        """Runs on `cpu` unless told otherwise, so that a GPU in this machine changes nothing."""
+        options = [] if shuffles else ["-p", "no:randomly"]
+        options += ["-o", "world_backends=cpu", "--junitxml=junit.xml", "--basetemp=base"]
+        return self.finish(self.start("pytest", *options, *arguments, **variables))
+
+    def processes(self):
+        """Every live process that descends from a command of this project."""
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            try:
+                if f"MARK={self.mark}".encode() in path.read_bytes():
+                    found.append(int(path.parent.name))
+            except OSError:
+                continue
+        return found
+
+    def assert_nothing_is_left(self):
+        def leftovers():
+            files = [path.name for path in self.scratch.iterdir()]
+            return self.processes(), [
+                name for name in files if not name.startswith(("torchinductor", "pytest-of"))
+            ]
+
+        wait_until(lambda: leftovers() == ([], []), lambda: f"left behind: {leftovers()}", 10)
+
+
+def wait_until(condition, complaint=lambda: "it never happened", seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, complaint()
+        time.sleep(0.05)
+
+
+def _case(element):
+    tags = {"failure": "failed", "error": "error", "skipped": "skipped"}
+    verdict = next((child for child in element if child.tag in tags), None)
+    name, seconds = element.get("name"), float(element.get("time"))
+    if verdict is None:
+        return name, Case("passed", "", "", seconds)
+    outcome = "xfailed" if verdict.get("type") == "pytest.xfail" else tags[verdict.tag]
+    message = re.sub(r'^failed on \w+ with "', "", verdict.get("message"))
+    return name, Case(outcome, message, verdict.text or "", seconds)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_project(tmp_path_factory):
+    """For a module whose tests all read one run."""
+    return Project(tmp_path_factory.mktemp("shared"))
+
+
+@pytest.fixture
+def wait():
+    return wait_until

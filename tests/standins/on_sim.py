@@ -1,0 +1,248 @@
+"""Run by test_sim.py, on `sim`."""
+
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardcheck
+
+pytestmark = pytest.mark.world(size=1)
+
+
+def ones(*shape):
+    return torch.ones(*shape or (4,), device="sim")
+
+
+@pytest.fixture
+def side():
+    return torch.sim.Stream()
+
+
+def on(stream, action):
+    with torch.sim.stream(stream):
+        return action()
+
+
+def test_a_race_fails_the_test(side):
+    x = ones()
+    side.wait_stream(torch.sim.current_stream())
+    on(side, lambda: x.add_(1))
+    x.mul(x)
+
+
+def test_host_and_device_tensors_do_not_mix():
+    for mix in (
+        lambda: ones() + torch.ones(4),
+        lambda: torch.cat([torch.ones(4), ones()]),
+        lambda: torch.tensor(1.0).add_(ones().sum()),
+    ):
+        with pytest.raises(RuntimeError, match="two devices"):
+            mix()
+    with pytest.raises(TypeError, match="sim"):
+        ones().numpy()
+    assert (ones() * torch.tensor(2.0))[torch.tensor([0])].tolist() == [2]
+
+
+@pytest.mark.world(size=2)
+def test_each_rank_has_its_own_device(world):
+    assert ones().device == world.device == torch.device("sim", world.rank)
+    assert torch.accelerator.current_accelerator().type == "sim"
+
+
+def test_layers_compute_what_they_do_on_the_host():
+    model = nn.Sequential(
+        nn.Conv2d(2, 3, 2),
+        nn.BatchNorm2d(3),
+        nn.GELU(),
+        nn.Flatten(),
+        nn.LayerNorm(12),
+        nn.Linear(12, 2),
+    )
+    x = torch.randn(4, 2, 3, 3)
+    expected = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+
+    model.to("sim")(x.to("sim")).square().sum().backward()
+
+    assert all(
+        torch.equal(p.grad.cpu(), g) for p, g in zip(model.parameters(), expected, strict=True)
+    )
+
+
+def test_out_arguments_and_storages_resize():
+    out = torch.empty(0, device="sim")
+    assert torch.add(ones(3), 1, out=out).tolist() == [2, 2, 2]
+    assert out.resize_(5)[:3].tolist() == [2, 2, 2] and out[3:].isnan().all()
+
+
+def test_autocast():
+    layer = nn.Linear(4, 4).to("sim")
+    with torch.autocast("sim", torch.bfloat16):
+        hidden = layer(ones())
+        assert (hidden.dtype, hidden.softmax(0).dtype) == (torch.bfloat16, torch.float32)
+    hidden.sum().backward()
+    assert layer.weight.grad.dtype == torch.float32
+
+
+def test_generators_are_seeded_and_apart_from_the_hosts():
+    host, own = torch.get_rng_state(), torch.Generator("sim")
+    draws = [
+        torch.randn(4, device="sim", generator=own.manual_seed(seed)).tolist() for seed in (1, 2, 1)
+    ]
+    state = torch.sim.get_rng_state()
+    masks = [nn.functional.dropout(ones(64)).tolist() for _ in range(2)]
+    torch.sim.set_rng_state(state)
+
+    assert draws[0] == draws[2] != draws[1]
+    assert nn.functional.dropout(ones(64)).tolist() == masks[0] != masks[1]
+    assert torch.equal(host, torch.get_rng_state())
+
+
+def test_saving_and_loading():
+    torch.save({"x": ones() * 3}, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()))["x"]
+    assert (loaded.device.type, loaded.tolist()) == ("sim", [3] * 4)
+
+
+@pytest.mark.parametrize(
+    ("run", "name"),
+    [
+        (lambda: ones().to_sparse(), "to_sparse"),
+        (lambda: nn.LSTM(4, 4).to("sim")(ones(1, 4)), "lstm_cell"),
+    ],
+    ids=["sparse", "lstm"],
+)
+def test_an_op_that_it_cannot_run_is_named(run, name):
+    with pytest.raises(NotImplementedError, match=f"sim cannot run aten::.*{name}"):
+        run()
+
+
+def test_memory_is_counted_starts_as_nan_and_cannot_be_used_once_freed():
+    before = torch.accelerator.memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    x = torch.empty(100, device="sim")
+    assert torch.accelerator.memory_allocated() == before + 400 and x.cpu().isnan().all()
+
+    x.untyped_storage().resize_(0)
+
+    assert (torch.sim.memory_allocated(), torch.sim.max_memory_allocated()) == (
+        before,
+        before + 400,
+    )
+    with pytest.raises(RuntimeError, match="aten::sin uses freed memory"):
+        x.sin()
+
+
+ORDERINGS = {
+    "wait_stream": lambda side: torch.sim.current_stream().wait_stream(side),
+    "event": lambda side: side.record_event().wait(),
+    "stream_synchronize": lambda side: side.synchronize(),
+    "synchronize": lambda side: torch.sim.synchronize(),
+    "item": lambda side: on(side, lambda: ones(1).item()),
+    "third_stream": lambda side: (
+        third := torch.sim.Stream(),
+        third.wait_stream(side),
+        third.synchronize(),
+    ),
+    "nothing": lambda side: None,
+    "other_way": lambda side: side.wait_stream(torch.sim.current_stream()),
+}
+
+
+@pytest.mark.parametrize("ordering", ORDERINGS)
+def test_what_orders_two_streams(side, ordering):
+    x = on(side, ones)
+    ORDERINGS[ordering](side)
+    x.sum()
+
+    assert bool(torch.sim.take_races()) == (ordering in ("nothing", "other_way"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "races"),
+    [
+        (lambda x: x.sum(), lambda x: x.sum(), False),
+        (lambda x: x.sum(), lambda x: x.zero_(), True),
+        (lambda x: x[0].zero_(), lambda x: x[1].zero_(), False),
+        (lambda x: x[:, :2].zero_(), lambda x: x[:, 2:].zero_(), False),
+        (lambda x: x[:, :3].zero_(), lambda x: x[:, 2:].zero_(), True),
+        (
+            lambda x: nn.functional.batch_norm(ones(3, 4), x[0], x[1], training=True),
+            lambda x: x[0].sum(),
+            True,
+        ),
+    ],
+    ids=["two_reads", "read_write", "rows", "columns", "shared_column", "running_statistics"],
+)
+def test_which_accesses_conflict(side, first, second, races):
+    x = ones(4, 4)
+    torch.sim.synchronize()
+    on(side, lambda: first(x))
+    second(x)
+
+    assert bool(torch.sim.take_races()) == races
+
+
+@pytest.mark.parametrize("cure", ["none", "record_stream", "wait"])
+def test_reuse_of_a_block_that_another_stream_may_still_use(side, cure):
+    x = ones()
+    side.wait_stream(torch.sim.current_stream())
+    on(side, x.sum)
+    if cure == "record_stream":
+        x.record_stream(side)
+    del x
+    if cure == "wait":
+        torch.sim.current_stream().wait_stream(side)
+    ones()
+
+    assert ("freed block was reused" in torch.sim.take_races()) == (cure == "none")
+
+
+def test_a_download_shows_only_once_the_host_has_waited():
+    host = ones().to("cpu", non_blocking=True)
+    assert host.is_pinned() and host.isnan().all()
+    torch.sim.synchronize()
+    assert host.tolist() == [1] * 4
+
+
+def test_a_host_write_under_an_upload():
+    host = torch.ones(4).pin_memory()
+    host.to("sim", non_blocking=True)
+    host.zero_()
+    torch.sim.synchronize()
+
+    assert "the host wrote to pinned memory" in torch.sim.take_races()
+
+
+@pytest.mark.world(size=2)
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_collective_is_an_access(waits):
+    work = dist.all_reduce(x := ones(), async_op=True)
+    if waits:
+        work.wait()
+    assert x.tolist() == [2] * 4
+
+    assert ("c10d::allreduce_" in torch.sim.take_races()) != waits
+
+
+@pytest.mark.world(size=2)
+def test_an_asynchronous_collective_does_not_block_the_host(world):
+    if world.rank:
+        dist.recv(ones(), 0)
+    work = dist.all_reduce(ones(), async_op=True)
+    if not world.rank:
+        dist.send(ones(), 1)
+    assert work.wait()
+
+
+@pytest.mark.world(size=2)
+def test_dropout_is_replayed_and_the_devices_own_draws_are_named(world):
+    def check(loss):
+        model = lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.3)  # noqa: E731
+        shardcheck.check_parity(world, model, lambda rank: torch.randn(3, 2, 4), loss)
+
+    check(lambda model, x: (model(x) * x).mean())
+    with pytest.raises(shardcheck.ParityError, match="randomness that cannot be replayed"):
+        check(lambda model, x: (model(x) * torch.empty_like(x).bernoulli_()).mean())

@@ -1,0 +1,110 @@
+"""`shardcheck check`."""
+
+import pytest
+
+MODELS = """
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+def bare():
+    return nn.Sequential(nn.Linear(5, 7), nn.Dropout(), nn.Tanh(), nn.Linear(7, 3))
+
+def tied_badly():
+    def model():
+        layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        layers[1].weight = layers[0].weight
+        return layers
+    def shard(model, mesh):
+        for unit in (*model, model):
+            fully_shard(unit, mesh=mesh)
+    return {"model": model, "batch": lambda rank: torch.randn(2, 4), "shard": shard}
+
+def raises():
+    raise KeyError("no such size")
+
+def huge():
+    return nn.Linear(10**6, 10**6)
+
+def wrong_batch():
+    return nn.Linear(5, 7), torch.ones(2, 3)
+
+def nothing():
+    pass
+"""
+
+
+def test_a_bare_model_goes_through_the_whole_matrix(project):
+    project.write("mine/models.py", MODELS)
+
+    run = project.command("check", "mine.models:bare", "--backend", "cpu")
+
+    assert run.status == 0 and "[6/6] accumulation on cpu-ws4: passed" in run.output, run.output
+    assert run.output.endswith("6 passed\n")
+
+
+def test_a_trap_is_diagnosed_once(project):
+    project.write("models.py", MODELS)
+
+    run = project.command("check", "models.py:tied_badly", "--backend", "cpu", "--world-size", "2")
+
+    assert run.status == 1 and run.output.count("are one tied weight") == 1, run.output
+    assert "plain, hsdp, accumulation:\nbefore step 1" in run.output
+    assert "your shard() does not take mp_policy" in run.output
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("modles:bare", "there is no module 'modles'"),
+        ("models:baer", "Did you mean 'bare'?"),
+        ("models:raises", "KeyError: 'no such size'"),
+        ("models:huge", "too large for this host"),
+        ("models:wrong_batch", "the unsharded model fails on its batch"),
+        ("models:nothing", "the factory returned NoneType"),
+    ],
+)
+def test_a_bad_target_gets_a_clear_message(project, target, message):
+    project.write("models.py", MODELS)
+
+    run = project.command("check", target)
+
+    assert run.status == 2 and message in run.output and "Traceback" not in run.output, run.output
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "gpt2",
+        "llama",
+        "t5",
+        "bert",
+        "mixtral",
+        "config.json --architecture Qwen3ForSequenceClassification",
+    ],
+)
+def test_hugging_face_models_are_shrunk_and_pass(project, target):
+    pytest.importorskip("transformers")
+    project.write("config.json", '{"model_type": "qwen3"}')
+    # The whole matrix takes longer, and only its mixed precision depends much on the model.
+    options = ["--backend", "cpu", "--world-size", "2", "-k", "mixed or checkpointing"]
+
+    run = project.command("check", *target.split(), *options, HF_HUB_OFFLINE="1")
+
+    assert run.status == 0 and run.output.endswith("2 passed\n"), run.output
+
+
+def test_remote_code_is_never_run(project):
+    pytest.importorskip("transformers")
+    project.write(
+        "theirs/config.json", '{"model_type": "theirs", "auto_map": {"AutoConfig": "code.Config"}}'
+    )
+    project.write("theirs/code.py", "open('ran', 'w')")
+
+    run = project.command("check", "theirs", HF_HUB_OFFLINE="1")
+
+    assert (
+        run.status == 2
+        and "remote code are not run" in run.output
+        and not (project.folder / "ran").exists()
+    )

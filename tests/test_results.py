@@ -1,0 +1,268 @@
+"""Result files, expectations and the matrix."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from shardcheck.cli import main
+from shardcheck.results import expectations, files
+from shardcheck.results.files import Result, Run, Writer
+
+FORMATS = Path(__file__).parent / "formats"
+HOSTILE = "<img src=x onerror=document.title='owned'></script> | *bold* [link](x)"
+
+
+def saved(path, backend="cpu", torch="2.13.0", complete=True, **outcomes):
+    tests = [
+        Result(f"fsdp2/test_{name[0]}.py::{name}", backend, 2, outcome)
+        for name, outcome in outcomes.items()
+    ]
+    for test in tests:
+        if test.outcome == "failed":
+            test.reason, test.detail = HOSTILE, f"the whole traceback {HOSTILE}"
+    run = Run(complete=complete, backends=[{"name": backend, "versions": {"torch": torch}}])
+    run.planned = [[test.id, backend, 2] for test in tests]
+    run.tests = [test for test in tests if test.outcome != "not run"]
+    Writer(path).write(run)
+    return str(path)
+
+
+def test_version_1_of_each_format_opens_whole():
+    run = files.read(FORMATS / "results-v1.json")
+    entries = expectations.load(FORMATS / "expectations-v1.toml")
+
+    assert [(r.outcome, r.reason, r.worst_error) for r in run.results()] == [
+        ("failed", "why", 0.5),
+        ("not run", "", None),
+    ]
+    assert run.torch_version("cuda") == "2.13.0"
+    assert [(e.kind, e.pattern, e.factor, e.sizes) for e in entries] == [
+        ("xfail", "fsdp2/test_a.py::test_a[x*]", 1, (2, 4)),
+        ("skip", "fsdp1", 1, ()),
+        ("skip", "contract", 1, ()),
+        ("tolerance", "*bfloat16*", 2.5, ()),
+    ]
+    applies = entries[0].applies
+    assert (
+        applies("cuda", "2.9.0a0+git12")
+        and not applies("cuda", "2.11.0")
+        and not applies("xpu", "2.9.1")
+    )
+
+
+def test_the_file_is_whole_after_every_test(tmp_path):
+    writer = Writer(path := tmp_path / "r.json")
+    writer.write(Run(planned=[[name, "cpu", 2] for name in "abc"]))
+
+    for number, name in enumerate("ab", 1):
+        writer.append(Result(name, "cpu", 2, "passed"))
+        assert [r.outcome for r in files.read(path).results()] == ["passed"] * number + [
+            "not run"
+        ] * (3 - number)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:-20], "is damaged or is not JSON"),
+        (lambda text: "", "is damaged or is not JSON"),
+        (lambda text: '{"tests": []}', "not a shardcheck results file"),
+        (lambda text: "[]", "not a shardcheck results file"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade shardcheck"),
+        (lambda text: text.replace('"passed"', '"fine"'), "is not valid"),
+        (lambda text: text.replace('"size": 2', '"size": "2"'), "is not valid"),
+        (lambda text: text.replace('"outcome"', '"result"'), "'outcome' is missing"),
+    ],
+)
+def test_a_bad_results_file_gets_a_clear_message(tmp_path, capsys, change, message):
+    path = Path(saved(tmp_path / "r.json", a="passed"))
+    path.write_text(change(path.read_text()))
+
+    assert main(["report", str(path)]) == 2
+    error = capsys.readouterr().err
+    assert message in error and str(path) in error
+
+
+def test_the_matrix_tells_passed_from_never_run_and_a_failure_outranks_a_pass(tmp_path, capsys):
+    paths = [
+        saved(tmp_path / "1.json", a="passed", b="passed"),
+        saved(tmp_path / "2.json", a2="skipped", b="failed"),
+        saved(tmp_path / "3.json", "cuda", complete=False, a="passed", a2="not run"),
+    ]
+
+    assert main(["report", *paths, "--markdown", str(tmp_path / "m.md")]) == 0
+
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[1:3] == [
+        "fsdp2/a 1 passed, 1 skipped 1 passed, 1 not run",
+        "fsdp2/b 1 failed not run",
+    ]
+    assert "1 run did not finish" in lines
+    markdown = (tmp_path / "m.md").read_text()
+    assert "| fsdp2/b | **1 failed** | not run |" in markdown
+    assert "<img" not in markdown and r"\| \*bold\* \[link\]" in markdown
+
+
+@pytest.mark.parametrize("torch", ["2.13.0", "2.14.1"])
+@pytest.mark.parametrize(
+    ("now", "heading"),
+    [
+        ("passed", None),
+        ("failed", "regressions"),
+        ("xfailed", "regressions"),
+        ("skipped", "newly skipped"),
+        ("not run", "no longer run"),
+    ],
+)
+def test_doing_worse_than_the_baseline_exits_with_1(tmp_path, capsys, now, heading, torch):
+    old = saved(tmp_path / "old.json", a="passed", b="failed")
+    new = saved(tmp_path / "new.json", torch=torch, a=now, b="failed")
+
+    assert main(["report", new, "--baseline", old]) == (heading is not None)
+    assert heading is None or f"{heading} (1):\n  fsdp2/test_a.py::a" in capsys.readouterr().out
+
+
+def test_the_gate_counts_a_test_once_and_inputs_are_never_overwritten(tmp_path):
+    paths = [saved(tmp_path / f"{n}.json", a="passed", b="skipped") for n in range(2)]
+
+    assert [
+        main(["report", *paths, "--require", floor]) for floor in ("cpu=1", "cpu=2", "cuda=1")
+    ] == [0, 1, 1]
+    assert main(["report", "--html", *paths]) == 2 and files.read(Path(paths[0])).tests
+
+
+def test_the_page_filters_and_shows_details_in_a_browser(tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    browser = os.environ.get("BROWSER_PATH") or next(
+        filter(None, map(shutil.which, ("chromium", "google-chrome"))), None
+    )
+    if browser is None:
+        pytest.skip("needs Chromium on the PATH, or BROWSER_PATH")
+    paths = [
+        saved(tmp_path / "1.json", a="passed", b="failed"),
+        saved(tmp_path / "2.json", "cuda", a="skipped"),
+    ]
+    main(["report", *paths, "--html", str(tmp_path / "m.html")])
+
+    with playwright.sync_playwright() as driver:
+        page, events = driver.chromium.launch(executable_path=browser).new_page(), []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("pageerror", events.append)
+        page.goto((tmp_path / "m.html").as_uri())
+        rows = page.locator("#tests tbody tr")
+        assert page.locator("#matrix tbody tr").nth(1).locator("td").all_inner_texts() == [
+            "1 failed",
+            "not run",
+        ]
+        assert rows.count() == 1
+        page.click("summary")
+        assert page.inner_text("pre") == f"the whole traceback {HOSTILE}"
+        page.select_option("#outcome", "")
+        page.fill("#search", "TEST_A")
+        assert rows.count() == 2
+        page.locator("#matrix button").nth(1).click()
+        assert rows.count() == 1 and "skipped" in rows.inner_text()
+        assert (page.title(), events) == ("shardcheck matrix", [(tmp_path / "m.html").as_uri()])
+
+
+ENTRY = 'version = 1\n[[xfail]]\ntests = "a.py"\nreason = "café"\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_expectations_saved_on_windows_read_the_same(tmp_path, encoding):
+    (path := tmp_path / "e.toml").write_bytes(
+        ENTRY.replace('"a.py"', r"'x\a.py'").replace("\n", "\r\n").encode(encoding)
+    )
+
+    assert [(entry.pattern, entry.reason) for entry in expectations.load(path)] == [
+        ("x/a.py", "café")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ENTRY.replace("xfail", "xfial"), "unknown name 'xfial'. Did you mean 'xfail'"),
+        (
+            ENTRY.replace("reason", "resaon"),
+            r"\[\[xfail\]\] entry 1: unknown key 'resaon'. Did you mean 'reason'",
+        ),
+        (ENTRY.replace("café", " "), "entry 1: it needs a `reason`"),
+        (ENTRY.replace("xfail", "tolerance"), "needs a positive `factor`"),
+        (ENTRY + 'torch = "2.9"', "must be a range"),
+        (ENTRY + 'sizes = ["2"]', "`sizes` must look like"),
+        (ENTRY.replace("[[xfail]]", "[xfail]"), "in double brackets"),
+        (ENTRY.replace("version = 1", ""), "must start with the line: version = 1"),
+        (ENTRY.replace("= 1", "= 2"), "Upgrade shardcheck"),
+        (ENTRY + "= =", "not valid TOML.*line 5"),
+    ],
+)
+def test_a_mistake_in_expectations_names_file_entry_and_fix(tmp_path, text, message):
+    (path := tmp_path / "mine.toml").write_text(text, encoding="utf-8")
+
+    with pytest.raises(expectations.ExpectationsError, match=f"mine.toml.*{message}"):
+        expectations.load(path)
+
+
+def test_a_drafted_file_turns_a_run_green_and_goes_stale_when_tests_are_fixed(project):
+    project.tests(
+        """
+        BROKEN = not os.path.exists("fixed")
+        @pytest.mark.parametrize("text", ['"quoted" \\\\ ü', "other"])
+        def test_fails(world, text): assert not BROKEN or text == "other"
+        def test_crashes(world): BROKEN and os.abort()
+        @pytest.mark.world(timeout=1)
+        def test_hangs(world): time.sleep(600 * BROKEN)
+        def test_imprecise(world):
+            print("logged by", world.rank)
+            shardcheck.assert_matches(torch.tensor([1 + 1e-4 * BROKEN]), torch.ones(1))
+        """
+    )
+    assert project.pytest("--world-results=r.json", "-k", "not imprecise").status == 1
+    assert project.command("draft", "r.json", "-o", "e.toml").status == 0
+    assert project.command("draft", "r.json", "-o", "e.toml").status == 2
+    with (project.folder / "e.toml").open("a") as file:
+        file.write('[[tolerance]]\ntests = "*imprecise"\nfactor = 10\nreason = "a slow kernel"\n')
+        file.write('[[skip]]\ntests = "test_it.py::test_gone"\nreason = "old"\n')
+
+    green = project.pytest(
+        "--world-expectations=e.toml", "--world-results=r.json", "--world-logs=logs"
+    )
+    project.write("fixed", "")
+    fixed = project.pytest("--world-expectations=e.toml")
+
+    assert green.status == 0 and "2 passed, 3 xfailed" in green.output, green.output
+    assert (
+        green.output.count("STALE") == 1
+        and "(test_it.py::test_gone) matches no test" in green.output
+    )
+    assert files.read(project.folder / "r.json").tests[-1].worst_error == pytest.approx(
+        1e-4, rel=0.01
+    )
+    assert "logged by 1" in (project.folder / "logs" / "cpu-ws2-rank1.log").read_text()
+    assert (
+        fixed.status == 1
+        and fixed.output.count("now passes") == 3
+        and "now pass at the usual tolerance" in fixed.output
+    )
+
+
+def test_a_killed_run_leaves_its_results(project, wait):
+    project.tests("def test_a(world): pass\ndef test_b(world): open('up', 'w'); time.sleep(600)")
+    process = project.start(
+        "pytest", "-pno:randomly", "--world-backends=cpu", "--world-results=r.json"
+    )
+    wait((project.folder / "up").exists)
+
+    process.kill()
+    project.finish(process)
+
+    run = files.read(project.folder / "r.json")
+    assert not run.complete and [(r.id, r.outcome) for r in run.results()] == [
+        ("test_it.py::test_a", "passed"),
+        ("test_it.py::test_b", "not run"),
+    ]
+    assert json.dumps(run.backends[0]["versions"]).startswith('{"torch": "2.')
