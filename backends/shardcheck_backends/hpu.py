@@ -1,5 +1,6 @@
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -20,6 +21,7 @@ class Gaudi(Accelerator):
         "reduce_avg": "HCCL has no AVG",
         "reduce_premul_sum": "HCCL has no PREMUL_SUM",
     }
+    expectations = Path(__file__).with_name("hpu.toml")
     hint = "it needs a Gaudi card and the Gaudi PyTorch bridge that matches this torch"
 
     def device_count(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import pytest
@@ -74,6 +75,11 @@ def on_mesh(placement: Any, mesh: DeviceMesh) -> Any:
     else:
         info = _fsdp_common.HSDPMeshInfo(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
     return ShardPlacementResult(placement, info)
+
+
+def on_named_dimensions(placement: Any, mesh: DeviceMesh, dims: Any) -> Any:
+    describe = import_module("torch.distributed.fsdp._fully_shard._fsdp_init")._get_mesh_info
+    return ShardPlacementResult(placement, describe(mesh, dims))
 
 
 def spec_dtype(tensor: Any) -> torch.dtype:

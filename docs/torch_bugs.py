@@ -1,0 +1,286 @@
+"""Reproductions of the bugs in torch-bugs.md, with torch alone: CPU ranks over gloo.
+
+    python docs/torch_bugs.py [NAME ...]
+
+Each function raises, or hangs, on a release that has the bug, and returns on one that does not.
+"""
+
+import copy
+import dataclasses
+import multiprocessing
+import os
+import sys
+import tempfile
+import warnings
+from queue import Empty
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.testing import assert_close
+
+BUGS = {}
+BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+
+
+def bug(ranks=2):
+    def register(function):
+        BUGS[function.__name__.replace("_", "-")] = function, ranks
+
+    return register
+
+
+def shard(module, **options):
+    return fully_shard(module, mesh=init_device_mesh("cpu", (dist.get_world_size(),)), **options)
+
+
+def model(forward, **layers):
+    module = type("Model", (nn.Module,), {"forward": forward})()
+    for name, layer in layers.items():
+        setattr(module, name, layer)
+    return module
+
+
+def batch(*shape):
+    return torch.ones(*shape or (2,), 4, requires_grad=True)
+
+
+@bug()
+def rank_branches():
+    net = model(
+        lambda self, x: (self.b if dist.get_rank() else self.a)(x),
+        a=nn.Linear(4, 4),
+        b=nn.Linear(4, 4),
+    )
+    shard(net)(batch()).sum().backward()
+    assert net.a.weight.grad is not None and net.b.weight.grad is not None, "a gradient is missing"
+
+
+@bug()
+def view_changed():
+    net = shard(nn.Linear(4, 4))
+    weight = net.weight
+    net(torch.ones(2, 2, 4)).add_(1).sum().backward()
+    assert weight.grad is not None, "the optimizer's weight has no gradient"
+
+
+@bug()
+def kept_tensor():
+    net = shard(
+        model(lambda self, x: vars(self).update(kept=self.a(x)) or self.kept * 2, a=nn.Linear(4, 4))
+    )
+    weight = net.a.weight
+    net(torch.ones(2, 4))
+    net.kept.sum().backward()
+    assert weight.grad is not None, "the optimizer's weight has no gradient"
+
+
+@bug()
+def stale_root():
+    net = shard(nn.Linear(4, 4, bias=False))
+    weight = net.weight
+    with torch.no_grad():
+        net(batch())
+        weight.zero_()
+        assert not net(batch()).any(), "the forward used the old weight"
+
+
+@bug(ranks=1)
+def divided_twice():
+    net = shard(nn.Linear(4, 4))
+    net.set_gradient_divide_factor(10)
+    net.set_force_sum_reduction_for_comms(True)
+    net(batch(1)).sum().backward()
+    assert_close(net.bias.grad.to_local(), torch.full((4,), 0.1))
+
+
+@bug()
+def local_infinity_norm():
+    net = shard(nn.Linear(4, 2, bias=False))
+    (net(batch(1)) * torch.tensor([1.0, 5.0])).sum().backward()
+    assert nn.utils.clip_grad_norm_(net.parameters(), 1, float("inf")).item() == 5, (
+        "the norm is local"
+    )
+
+
+@bug()
+def empty_infinity_norm():
+    net = shard(nn.Linear(4, 1))
+    net(batch()).sum().backward()
+    nn.utils.clip_grad_norm_(net.parameters(), 1, float("inf"))
+
+
+@bug()
+def optimizer_read_steps():
+    net = shard(nn.Linear(4, 4))
+    get_optimizer_state_dict(net, optimizer := torch.optim.AdamW(net.parameters()))
+    assert not any(state["step"] for state in optimizer.state.values()), "a step was counted"
+
+
+@bug()
+def repeated_shards():
+    net = shard(nn.Linear(4, 4, device="meta")).to_empty(device="cpu")
+    net.reset_parameters()
+    assert len(net.weight.full_tensor().unique(dim=0)) == 4, "rows repeat"
+
+
+@bug()
+def padding_row():
+    net = shard(nn.Embedding(7, 4, padding_idx=3, device="meta")).to_empty(device="cpu")
+    net.reset_parameters()
+    assert not net.weight.full_tensor()[3].any(), "the padding row is not zero"
+
+
+@bug()
+def gradient_penalty():
+    net, x = shard(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))), batch()
+    torch.autograd.grad(net(x).sum(), x, create_graph=True)[0].square().sum().backward()
+
+
+@bug()
+def member_called_by_member():
+    extra = model(
+        lambda self, x, head: vars(self).update(kept=head(self.a(x))) or x, a=nn.Linear(4, 4)
+    )
+    net = model(
+        lambda s, x: s.head(s.extra(s.norm(x), s.head)),
+        norm=nn.LayerNorm(4),
+        extra=extra,
+        head=nn.Linear(4, 4),
+    )
+    shard([net.norm, net.extra, net.head])
+    (shard(net)(batch()).sum() + extra.kept.sum()).backward()
+
+
+@bug()
+def thawed_dtype():
+    net = shard(nn.Linear(4, 4).requires_grad_(False), mp_policy=BF16, reshard_after_forward=True)
+    net(torch.ones(2, 4))
+    net.reshard()
+    net.requires_grad_()(batch()).sum().backward()
+    assert net.weight.grad.to_local().dtype == torch.float32, "the gradient is not float32"
+
+
+@bug()
+def mixed_gradient_dtypes():
+    net = model(lambda s, x, both: s.a(s.b(x) if both else x), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    shard(net, mp_policy=BF16)
+    for is_last in (False, True):
+        net.set_requires_gradient_sync(is_last)
+        net(batch(), is_last).sum().backward()
+
+
+@bug()
+def inference_first():
+    net = shard(nn.Linear(4, 4), reshard_after_forward=True)
+    with torch.inference_mode():
+        net(torch.ones(2, 4))
+    net(batch()).sum().backward()
+
+
+@bug(ranks=1)
+def inference_one_shard():
+    net = shard(nn.Linear(4, 4))
+    with torch.inference_mode():
+        net(torch.ones(2, 4))
+
+
+def constructions(value, **options):
+    built = []
+    box = dataclasses.make_dataclass(
+        "Box", ["x"], namespace={"__post_init__": lambda self: built.append(self)}
+    )
+    shard(model(lambda self, box: self.a(box.x), a=nn.Linear(4, 4)), **options)(box(value))
+    assert len(built) == 1, f"the dataclass was constructed {len(built)} times"
+
+
+@bug()
+def dataclass_cast():
+    constructions(torch.ones(2, 4), mp_policy=BF16)
+
+
+@bug()
+def dataclass_hook():
+    constructions(batch())
+
+
+@bug()
+def compiled_autograd_root():
+    net = shard(nn.Linear(4, 4))
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        net(torch.ones(2, 4)).sum().backward()
+    assert isinstance(net.weight.grad, DTensor), "the gradient was never reduced"
+
+
+@bug(ranks=8)
+def reshard_on_a_slice():
+    mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("dp", "other"))["dp"]
+    net = nn.Linear(4, 4)
+    whole = copy.deepcopy(net)
+    torch.manual_seed(dist.get_rank())
+    fully_shard(net, mesh=mesh, reshard_after_forward=2)(x := batch()).sum().backward()
+    assert_close(x.grad[0], whole.weight.sum(0))
+
+
+@bug()
+def empty_parameter():
+    shard(nn.Sequential(nn.Linear(4, 0), nn.Linear(0, 4)))(batch()).sum().backward()
+
+
+@bug()
+def fsdp1_aliased_state():
+    net = FullyShardedDataParallel(
+        nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=True
+    )
+    net(batch()).sum().backward()
+    (optimizer := torch.optim.Adam(net.parameters())).step()
+    state = FullyShardedDataParallel.optim_state_dict(net, optimizer)["state"]["weight"]
+    assert not torch.equal(state["exp_avg"], state["exp_avg_sq"]), "exp_avg holds exp_avg_sq"
+
+
+def run_rank(function, rank, size, store, outcomes):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    warnings.simplefilter("ignore")
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
+    try:
+        outcomes.put(function())
+    except Exception as error:
+        outcomes.put(f"{type(error).__name__}: {str(error).strip().splitlines()[0][:90]}")
+    multiprocessing.Event().wait()  # Leaving would hand the other ranks an error.
+
+
+def reproduce(function, size):
+    context = multiprocessing.get_context("fork")
+    outcomes = context.Queue()
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            context.Process(target=run_rank, args=(function, r, size, f"{folder}/store", outcomes))
+            for r in range(size)
+        ]
+        for process in ranks:
+            process.start()
+        try:
+            return next(
+                filter(None, (outcomes.get(timeout=30) for _ in ranks)), "not on this release"
+            )
+        except Empty:
+            return "it hangs or crashes"
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+
+
+if __name__ == "__main__":
+    print(f"torch {torch.__version__}")
+    for name in sys.argv[1:] or BUGS:
+        print(f"{name}: {reproduce(*BUGS[name])}", flush=True)
