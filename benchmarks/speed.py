@@ -52,9 +52,7 @@ def against_peers(repeats: int, quick: bool) -> None:
     ]
     floor, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
     print(f"shardcheck: {ours:.2f} s (median of {repeats}, alternating with no harness)")
-    print(
-        f"no harness: {floor:.2f} s; shardcheck takes {ours / floor:.2f} times as long (target: 1.4)"
-    )
+    print(f"no harness: {floor:.2f} s; ours is {ours / floor:.2f} times that (target: 1.4)")
     peers = [
         ("MultiProcContinuousTest", "continuous.py", 8),
         ("MultiProcessTestCase", "per_test.py", 45),
@@ -62,7 +60,7 @@ def against_peers(repeats: int, quick: bool) -> None:
     for name, file, target in [] if quick else peers:
         peer = seconds([*PYTEST, "-pno:shardcheck", file], "24 passed")
         print(
-            f"{name}: {peer:.1f} s; shardcheck is {peer / ours:.1f} times faster (target: {target})",
+            f"{name}: {peer:.1f} s; ours is {peer / ours:.1f} times faster (target: {target})",
             flush=True,
         )
 
@@ -86,18 +84,14 @@ def own_costs() -> None:
         )
 
     plain, warm = per_test("test_plain"), per_test("test_empty")
-    print(
-        f"an empty test on 4 warm ranks: {warm:.1f} ms, {warm - plain:.1f} ms more than plain (target: 10)"
-    )
+    print(f"an empty test on 4 ranks: {warm - plain:.1f} ms more than a plain one (target: 10)")
 
     times = [float(case.attrib["time"]) for case in costs("test_fails", "6 failed")[1:]]
     print(f"a failure on 4 ranks, with its new pool: {statistics.median(times):.2f} s (target: 1)")
 
     cases = costs("test_verdict", "failed")
     slowest = max(cases, key=lambda case: float(case.attrib["time"]))
-    print(
-        f"the slowest of {len(cases)} verdicts, with its new pool: {slowest.get('time')} s (target: 2)"
-    )
+    print(f"the slowest verdict, with its new pool: {slowest.get('time')} s (target: 2)")
 
     for case in costs("test_size", "5 passed")[1:]:
         memory, took = note(case, "megabytes"), float(case.attrib["time"])

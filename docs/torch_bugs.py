@@ -21,7 +21,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
 BUGS = {}
@@ -230,6 +230,25 @@ def reshard_on_a_slice():
 @bug()
 def empty_parameter():
     shard(nn.Sequential(nn.Linear(4, 0), nn.Linear(0, 4)))(batch()).sum().backward()
+
+
+@bug()
+def idle_unit_held_sync():
+    net = model(
+        lambda self, x: self.a(x), a=nn.Linear(4, 4), idle=shard(nn.Linear(4, 4), mp_policy=BF16)
+    )
+    shard(net, mp_policy=BF16).set_requires_gradient_sync(False)
+    net(batch()).sum().backward()
+
+
+@bug(ranks=4)
+def columns_fewer_ranks():
+    net = nn.Linear(4, 8, bias=False)
+    whole = copy.deepcopy(net)
+    shard(net, reshard_after_forward=2, shard_placement_fn=lambda _: Shard(1))(
+        x := batch()
+    ).sum().backward()
+    assert_close(x.grad[0], whole.weight.sum(0))
 
 
 @bug()

@@ -129,13 +129,15 @@ def test_wide_fixtures_run_once_on_each_rank_and_never_in_pytest(run, shared_pro
         "session up",
         "test_it up",
         "test_it down",
+        "session down",  # An xfail is a failure too, and its pool is replaced.
+        "session up",
         "test_last up",
         "test_last down",
         "session down",
     ]
     for rank in "01":
         assert [event[2:] for event in events if event[0] == rank] == order
-    assert len(events) == 12
+    assert len(events) == 16
 
 
 def test_the_header_and_summary_speak_of_backends(run, shared_project):
@@ -198,6 +200,9 @@ def test_sizes_and_shares_select_without_starting_ranks(project):
         def test_pinned(world): pass
         @pytest.mark.world(multiple_of=2)
         def test_even(world): pass
+        @pytest.mark.world(size=2)
+        @pytest.mark.parametrize("case", ["a", pytest.param("b", marks=pytest.mark.world(size=6))])
+        def test_cases(world, case): pass
         """
     )
 
@@ -212,8 +217,10 @@ def test_sizes_and_shares_select_without_starting_ranks(project):
         "pinned[cpu-ws1]",
         "pinned[cpu-ws5]",
         "even[cpu-ws4]",
+        "cases[cpu-ws2-a]",
+        "cases[cpu-ws6-b]",
     }
-    assert (len(halves[0]), len(halves[1])) == (3, 2)
+    assert (len(halves[0]), len(halves[1])) == (4, 3)
 
 
 def test_coverage_reruns_shuffling_and_xdist_together(project):
@@ -259,7 +266,7 @@ def test_the_debugger_opens_on_the_rank_that_failed(project):
             dist.barrier()
         """
     )
-    arguments = ["-m", "pytest", "--pdb", "-pno:randomly", "--world-backends=cpu"]
+    arguments = ["-m", "pytest", "--pdb", "--color=no", "-pno:randomly", "--world-backends=cpu"]
     terminal = pexpect.spawn(
         sys.executable, arguments, cwd=project.folder, env=project.environment, timeout=120
     )

@@ -42,6 +42,6 @@ class Sim(Accelerator):
 
 def _operation(line: str) -> Operation:
     name, stream, settled, *entries = line.split()
-    clock = defaultdict(lambda: int(settled))
+    clock: dict[int, int] = defaultdict(lambda: int(settled))
     clock.update((int(other), int(tick)) for other, tick in (e.split(":") for e in entries))
     return Operation(name, int(stream), clock)

@@ -26,7 +26,7 @@ _FLOAT32 = (
     *("layer_norm", "group_norm", "softmax.int", "log_softmax.int", "exp", "log", "rsqrt"),
     *("pow.Tensor_Scalar", "sum", "sum.dim_IntList", "mse_loss", "l1_loss", "nll_loss"),
 )
-_AUTOCAST = torch.DispatchKey.AutocastPrivateUse1
+_AUTOCAST = torch._C._dispatch_key_parse("AutocastPrivateUse1")
 
 
 def _autocasting(name: str, lowers: bool) -> Any:

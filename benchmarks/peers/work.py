@@ -19,7 +19,7 @@ def parity(rank: int, seed: int) -> None:
         fully_shard(unit, mesh=mesh)
     model(batch[rank]).pow(2).mean().backward()
     reference(batch).pow(2).mean().backward()
-    for got, want in zip(model.parameters(), reference.parameters()):
+    for got, want in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(got.grad.full_tensor(), want.grad)
 
 

@@ -28,7 +28,7 @@ def clean_name(name: str) -> str:
 class Unit:
     """One `fully_shard` call."""
 
-    modules: dict[str, nn.Module]
+    modules: dict[str, Any]
     parameters: list[str]
     policy: MixedPrecisionPolicy
     groups: list[Any]

@@ -30,7 +30,7 @@ OPS = {
     "barrier": ("barrier", "", "sizes"),
     "monitored_barrier_": ("monitored_barrier", "", "sizes"),
 }
-_REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def describe(name: str, arguments: dict[str, Any], group: str, members: list[int]) -> Call:

@@ -19,7 +19,7 @@ def main(endpoints: Endpoints, name: str, named: bool) -> None:
         if named or not backend.simulated:
             _describe(backend, info)
     except Unavailable as reason:
-        info.problem = "; ".join(filter(None, [str(reason), backend and backend.hint]))
+        info.problem = "; ".join(filter(None, [str(reason), backend.hint if backend else ""]))
     except BaseException as error:
         cause = error.__cause__ or error
         info.problem = f"loading it raised {traceback.format_exception_only(cause)[-1].strip()}"

@@ -110,7 +110,7 @@ def test_accumulation(check: Any, checked: subject.Subject) -> None:
         for is_last, batch in enumerate(batches):
             for unit in compat.units(model):
                 for module in unit.modules.values():
-                    module.set_requires_gradient_sync(bool(is_last))  # type: ignore[operator]
+                    module.set_requires_gradient_sync(bool(is_last))
             part = checked.loss(model, batch)
             if not runs_own_backward:
                 part.backward()

@@ -72,9 +72,8 @@ def main(options: argparse.Namespace) -> int:
         )
     print("\n".join(table(rows)))
     others = inventory.keys() - areas["all"]
-    print(
-        f"of {len(others)} rows for other releases of torch, {len(others & markers.tests.keys())} are covered"
-    )
+    ported = len(others & markers.tests.keys())
+    print(f"of {len(others)} rows for other releases of torch, {ported} are covered")
 
     problems = [
         f"not in the inventory: {name}" for name in {*markers.tests, *excluded} - inventory.keys()

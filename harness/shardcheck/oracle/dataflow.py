@@ -87,8 +87,9 @@ class Dataflow(TorchFunctionMode):
                     "not gathered. Cure: use it in that forward, let an enclosing unit own it, "
                     "or name the method in register_fsdp_forward_method().",
                 )
-            elif outputs[0].grad_fn is not None:
-                outputs[0].grad_fn.register_prehook(partial(self._need, unit, name))
+            # A view's own node is replaced when it is changed in place; its base's is not.
+            elif node := (outputs[0] if outputs[0]._base is None else outputs[0]._base).grad_fn:
+                node.register_prehook(partial(self._need, unit, name))
         return result
 
     def _need(self, unit: tuple[str, ...], name: str, gradients: Any) -> None:
@@ -96,7 +97,10 @@ class Dataflow(TorchFunctionMode):
             return
         outputs = self._outputs.get(unit, [])
         if any(tensor._base is not None and tensor._version != seen for tensor, seen in outputs):
-            how = "it is a view, and the caller changes it in place. Cure: change it out of place, or clone it first"
+            how = (
+                "it is a view, and the caller changes it in place. "
+                "Cure: change it out of place, or clone it first"
+            )
         elif not outputs:
             how = (
                 f"it finds no tensor that needs a gradient in the {self._returned.get(unit)} that "

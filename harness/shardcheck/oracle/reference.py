@@ -116,8 +116,11 @@ class Reference:
     def load(self, values: dict[str, torch.Tensor]) -> None:
         """Start the next step from the sharded model's own parameters and buffers."""
         with torch.no_grad():
-            for model in filter(lambda m: m is not None, (self.exact, self._native, self._replica)):
-                assert model is not None
+            for model in (
+                self.exact,
+                self._native,
+                *([] if self._replica is None else [self._replica]),
+            ):
                 for name, tensor in (parameters_of(model) | buffers_of(model)).items():
                     if name in values and values[name].shape == tensor.shape:
                         tensor.copy_(values[name])
@@ -187,7 +190,7 @@ class Reference:
         self, ranks: list[dict[str, dict[str, Any]]], divide_by: Callable[[str], float]
     ) -> dict[str, Expected]:
         """Add up the ranks' host gradients. A rank that did not use a parameter adds zero."""
-        totals = {}
+        totals: dict[str, list[Any]] = {}
         for name in parameters_of(self.exact):
             if parts := [rank[name] for rank in ranks if name in rank]:
                 totals[name] = [

@@ -1,4 +1,4 @@
-"""A checkpoint round trip: the state dict holds the model's values, and loading it restores them."""
+"""A checkpoint round trip: the state dict holds the model's values, and loading restores them."""
 
 import torch
 from torch import nn

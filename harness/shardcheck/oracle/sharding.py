@@ -1,4 +1,4 @@
-"""The default sharding: each of the model's repeated blocks that is safe as a unit, and the root."""
+"""The default sharding: each repeated block that is safe as a unit, and the root."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -57,7 +57,7 @@ class Sharded:
         self.parameters = parameters_of(self.model)
         if not world.backend.has("reduce_avg"):
             for unit in self.units:
-                next(iter(unit.modules.values())).set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
+                next(iter(unit.modules.values())).set_force_sum_reduction_for_comms(True)
 
         problem = (
             traps.nothing_sharded(self.units)

@@ -86,7 +86,7 @@ def not_contiguous(model: nn.Module) -> str | None:
     names = [name for name, parameter in model.named_parameters() if not parameter.is_contiguous()]
     if not names:
         return None
-    return f"{names[0]} is not contiguous, which FSDP2 refuses. Cure: drop channels_last, or make it so."
+    return f"{names[0]} is not contiguous, which FSDP2 refuses. Cure: call contiguous() on it."
 
 
 def differing_initialisation(ranks: list[dict[str, str]]) -> str | None:
@@ -183,8 +183,9 @@ def inputs_changed_by_cast(outcome: Outcome, dtype: torch.dtype) -> str | None:
         if max(drifts, default=0) > torch.finfo(dtype).eps * (4 if rounded.whole_numbers else 16):
             return (
                 f"an input of {rounded.unit} is changed by the cast to {dtype_name(dtype)}: "
-                f"{rounded.before:g} becomes {rounded.after:g}, and results move by {max(drifts):.0%}. "
-                "Cure: pass it as an integer, or use MixedPrecisionPolicy(cast_forward_inputs=False)."
+                f"{rounded.before:g} becomes {rounded.after:g}, and results move by "
+                f"{max(drifts):.0%}. Cure: pass it as an integer, or use "
+                "MixedPrecisionPolicy(cast_forward_inputs=False)."
             )
     return None
 

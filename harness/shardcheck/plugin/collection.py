@@ -3,6 +3,7 @@
 import re
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -31,12 +32,14 @@ class Parametrize:
         if not items.asks_for_world(metafunc.definition):
             return
         try:
-            spec = items.spec_of(metafunc.definition)
+            specs = items.specs_of_cases(metafunc.definition)
         except ValueError as error:
             message = f"{metafunc.definition.nodeid}: bad @pytest.mark.world: {error}"
             raise pytest.fail.Exception(message, pytrace=False) from None
         if self._runtime:
-            sizes = self._sizes(self._runtime, spec)
+            sizes = dict.fromkeys(
+                size for spec in specs for size in self._sizes(self._runtime, spec)
+            )
             worlds = [
                 WorldId(info.name, size) for info in self._runtime.backends() for size in sizes
             ]
@@ -45,6 +48,19 @@ class Parametrize:
             worlds = [WorldId(world.backend.name, world.size)]
         metafunc.fixturenames.append(PARAMETER)
         metafunc.parametrize(PARAMETER, worlds, ids=str, indirect=True, scope="function")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
+        """Drop the sizes that were made for another `pytest.param` of the same function."""
+        made = yield
+        if self._runtime is None or not isinstance(made, list):
+            return made
+        return [
+            node
+            for node in made
+            if not (world := items.world_parameter(node))
+            or world.size in self._sizes(self._runtime, items.spec_of(node))
+        ]
 
     @staticmethod
     def _sizes(runtime: Runtime, spec: WorldSpec) -> list[int]:
@@ -71,13 +87,8 @@ class Selection:
         return bool(_USES_US.search(source)) and not _HAS_ITS_OWN.search(source)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        callspec = getattr(item, "callspec", None)
-        world = callspec.params.get(PARAMETER) if callspec else None
-        if isinstance(world, WorldId):
-            try:  # Again, because a `pytest.param` may add a marker.
-                item.stash[PLAN] = Plan(world, items.spec_of(item))
-            except ValueError as error:
-                raise pytest.UsageError(f"{item.nodeid}: bad @pytest.mark.world: {error}") from None
+        if world := items.world_parameter(item):
+            item.stash[PLAN] = Plan(world, items.spec_of(item))
             self._collected.append(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

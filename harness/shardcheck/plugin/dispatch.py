@@ -216,6 +216,8 @@ class Dispatch:
             verdict = Verdict(
                 "failed", call.excinfo.exconly(), evidence=stacks or [report.longreprtext]
             )
+        elif verdict is None and report.failed:  # A strict xfail that passed.
+            verdict = Verdict("failed", report.longreprtext)
         if verdict and verdict.outcome == "unstarted":  # No xfail expects a test that never ran.
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from shardcheck.plugin import fixtures
 from shardcheck.spec import WorldId, WorldSpec
 
 PARAMETER = "_shardcheck_world"
+_PARAMETER_SET = type(pytest.param())
 SUITES = "shardcheck_suites"
 
 
@@ -56,8 +57,35 @@ def is_unittest_asking_for_world(item: pytest.Item) -> bool:
     return parameter is not None and parameter.default is parameter.empty and not patched
 
 
-def spec_of(node: pytest.Item) -> WorldSpec:
-    markers = list(node.iter_markers("world"))
+def world_parameter(node: object) -> WorldId | None:
+    callspec = getattr(node, "callspec", None)
+    world = callspec.params.get(PARAMETER) if callspec else None
+    return world if isinstance(world, WorldId) else None
+
+
+def specs_of_cases(definition: pytest.Function) -> list[WorldSpec]:
+    """The function's own, and that of each `pytest.param` with a marker of its own."""
+    sources = [
+        m.args[1] if len(m.args) > 1 else m.kwargs.get("argvalues")
+        for m in definition.iter_markers("parametrize")
+    ]
+    sources += [
+        d.params for each in definition._fixtureinfo.name2fixturedefs.values() for d in each
+    ]
+    cases = [case for source in sources if isinstance(source, list | tuple) for case in source]
+    marks = [case.marks for case in cases if isinstance(case, _PARAMETER_SET)]
+    return [spec_of(definition), *(spec_of(definition, own) for own in marks if own)]
+
+
+def spec_of(node: pytest.Item, nearer: Iterable[Any] = ()) -> WorldSpec:
+    callspec = getattr(
+        node, "callspec", None
+    )  # pytest lists a parameter's marks after the function's.
+    markers = [
+        m
+        for m in (*nearer, *(callspec.marks if callspec else ()), *node.iter_markers())
+        if m.name == "world"
+    ]
     for marker in markers:
         if marker.args:
             raise ValueError(

@@ -45,7 +45,8 @@ class Outcomes:
     def pytest_xdist_node_collection_finished(self) -> None:
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         for line in self._announce():
-            reporter and reporter.write_line(line)
+            if reporter:
+                reporter.write_line(line)
 
     def _announce(self) -> list[str]:
         facts = self._runtime.facts
@@ -73,8 +74,8 @@ class Outcomes:
         notes: dict[str, Any] | None = getattr(report, "world", None)
         if notes is None:
             if report.nodeid in self._open and report.failed:  # Its xdist worker died.
-                result = self._open[report.nodeid]
-                result.outcome, result.reason = "failed", first_line(report.longreprtext)
+                lost = self._open[report.nodeid]
+                lost.outcome, lost.reason = "failed", first_line(report.longreprtext)
                 self._close(report.nodeid)
             return
         if report.when == "setup":

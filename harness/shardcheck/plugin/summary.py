@@ -42,7 +42,6 @@ def summary(
         lines.append(f"{backend} skipped {number}: {first_line(reason)}")
     lines += [f"{info.name} is {describe(info)}" for info in facts.found if info.broken]
     for test, what in leaks.items():
-        lines.append(
-            f"LEAK: {test} {', '.join(what[:5])}{', ...' * (len(what) > 5)}; its ranks were replaced"
-        )
+        listed = ", ".join(what[:5]) + ", ..." * (len(what) > 5)
+        lines.append(f"LEAK: {test} {listed}; its ranks were replaced")
     return lines + [f"STALE: {entry}" for entry in stale]

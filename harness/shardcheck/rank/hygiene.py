@@ -77,7 +77,8 @@ class Hygiene:
         """A file's settings hold for its own tests. What else its imports change holds for all."""
         self._file = ""
         self._restore()
-        with self._changes(changes := {}):
+        changes: State = {}
+        with self._changes(changes):
             yield
         watcher.watch_new()
         own = self._files.setdefault(path, {})

@@ -94,14 +94,14 @@ def share_rewritten_modules(folder: Path) -> None:
     """Where no bytecode may be written, rewrite each test file once and not on every rank."""
     original = rewrite._rewrite_test
 
-    def rewrite_once(path: Path, config: Any) -> Any:
-        key = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()
+    def rewrite_once(fn: Path, config: Any) -> Any:
+        key = hashlib.sha256(bytes(fn) + fn.read_bytes()).hexdigest()
         with (folder / f"{key}.code").open("a+b") as cache:
             fcntl.flock(cache, fcntl.LOCK_EX)
             cache.seek(0)
             with suppress(EOFError, ValueError):
                 return marshal.loads(cache.read())
-            result = original(path, config)
+            result = original(fn, config)
             with suppress(ValueError):  # pytest 8 returns a stat result, which marshal refuses.
                 cache.truncate(0)
                 cache.write(marshal.dumps(result))

@@ -41,6 +41,8 @@ def failure(
     crash = getattr(made.longrepr, "reprcrash", None)
     message = crash.message if crash else str(made.longrepr)
     where = f"{crash.path}:{crash.lineno}" if crash else ""
+    if where.startswith(str(Path(__file__).parent)):
+        where, message = "", message.removeprefix("Failed: ")
     if raised:
         frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(raised.tb)]
         if own := [frame for frame in frames if frame[0] == str(path)]:

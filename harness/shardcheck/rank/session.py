@@ -151,7 +151,10 @@ class RankSession:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None]:
         yield
-        self._world.backend.finish_phase()
+        try:
+            self._world.backend.finish_phase()
+        except Exception as error:  # It belongs to no line of ours.
+            raise pytest.fail.Exception(f"{type(error).__name__}: {error}", pytrace=False) from None
 
     pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
 

@@ -104,7 +104,7 @@ def _parse(origin: str, kind: str, entry: dict[str, Any]) -> list[Expectation]:
     reason = entry.get("reason")
     if not isinstance(reason, str) or not reason.strip():
         raise ValueError("it needs a `reason`")
-    factor = entry.get("factor", None if kind == "tolerance" else 1)
+    factor = entry.get("factor", 0 if kind == "tolerance" else 1)
     if type(factor) not in (int, float) or not 0 < factor < math.inf:
         raise ValueError(
             "it needs a positive `factor` that multiplies the tolerance, as in factor = 4"

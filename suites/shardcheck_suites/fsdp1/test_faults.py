@@ -13,6 +13,7 @@ from torch.distributed.fsdp import (
 
 from shardcheck import assert_gradients_match, assert_matches
 from shardcheck_suites.support.models import MLP
+from shardcheck_suites.support.releases import known_bug
 from shardcheck_suites.support.training import (
     assert_parameters_match,
     host_backward,
@@ -79,6 +80,22 @@ def test_padding_shows_in_no_parameter_or_norm(world, original):
         assert_parameters_match(model, reference, exact=True)
         if original:
             assert_gradients_match(model, reference)
+
+
+def test_optimizer_state_offloaded_to_the_host_keeps_each_tensor(world, request):
+    if not world.backend.has("device_memory"):
+        request.applymarker(known_bug("fsdp1-aliased-state"))
+    model, batch, reference = with_reference(world, MLP())
+    wrapped = wrap(world, model, original=True)
+    loss_of(wrapped, batch).backward()
+    (optimizer := torch.optim.Adam(wrapped.parameters())).step()
+
+    with FullyShardedDataParallel.state_dict_type(
+        wrapped, StateDictType.FULL_STATE_DICT, None, FullOptimStateDictConfig(offload_to_cpu=True)
+    ):
+        state = FullyShardedDataParallel.optim_state_dict(wrapped, optimizer)["state"]
+
+    assert_matches(state["up.weight"]["exp_avg"], reference.up.weight.grad / 10)
 
 
 @pytest.mark.world(size=4)

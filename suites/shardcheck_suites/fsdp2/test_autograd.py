@@ -195,7 +195,13 @@ def test_stepping_in_hooks_equals_stepping_afterwards(world, offload):
     def stepper(parameters):
         optimizer = torch.optim.AdamW(parameters, lr=1e-2, foreach=False)
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.5)
-        return lambda *_: (optimizer.step(), optimizer.zero_grad(), schedule.step()) and None
+
+        def step(*_):
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+
+        return step
 
     options = {} if offload is None else {"offload_policy": CPUOffloadPolicy(pin_memory=offload)}
     original = Stack(depth=1)

@@ -484,7 +484,7 @@ def test_two_dtypes_in_one_unit(world, frozen):
     if frozen:
         train(world, Mixed, as_one(), steps=2)
     else:
-        with pytest.raises(ParityError, match="different dtypes: .*scale is bfloat16"):
+        with pytest.raises(ParityError, match=r"different dtypes: .*scale is bfloat16"):
             train(world, Mixed, as_one())
 
 

@@ -13,6 +13,12 @@ SIGNS: dict[str, Callable[[Case], object]] = {
         and (case.forces_sum or case.policy == "fp16")
     ),
     "empty-parameter": lambda case: any(x.hidden == 0 and x.calls for x in case.layers),
+    "columns-fewer-ranks": lambda case: case.columns and type(case.reshard) is int,
+    "idle-unit-held-sync": lambda case: (
+        case.policy == "bf16_wide"
+        and case.accumulates == "held_sync"
+        and any(x.wrap != "root" and not x.calls for x in case.layers)
+    ),
     "inference-first": lambda case: case.first == "inference",
     "thawed-dtype": lambda case: (
         case.policy != "none"

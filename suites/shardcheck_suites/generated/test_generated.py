@@ -18,21 +18,14 @@ def cases():
     return {seed: case for seed, case in drawn.items() if not known_bug_in(case)}
 
 
-def cases_of(size):
-    """A marker on a parameter cannot choose the size, so each size has a function."""
-    chosen = [
-        pytest.param(case, id=str(number), marks=pytest.mark.world(needs=case.needs()))
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(
+            case, id=str(number), marks=pytest.mark.world(size=case.size, needs=case.needs())
+        )
         for number, case in cases().items()
-        if case.size == size
-    ]
-
-    @pytest.mark.world(size=size)
-    @pytest.mark.parametrize("case", chosen)
-    def test(world, case):
-        run_case(world, case)
-
-    return test
-
-
-for size in sorted({case.size for case in cases().values()}):
-    globals()[f"test_drawn_cases_at_size_{size}"] = cases_of(size)
+    ],
+)
+def test_a_drawn_case_matches_the_oracle(world, case):
+    run_case(world, case)

@@ -68,6 +68,12 @@ BUGS: dict[str, tuple[str, str]] = {
         "the one-shard path reads an inference tensor's version counter",
     ),
     "empty-parameter": (">=2.8", "the reduce-scatter cannot pack a gradient with no elements"),
+    "idle-unit-held-sync": (
+        ">=2.8",
+        "holding back a reduction reads a parameter that was never gathered",
+    ),
+    "columns-fewer-ranks": (">=2.8", "resharding to fewer ranks assumes that rows are split"),
+    "fsdp1-aliased-state": (">=2.8", "on the host, gathered optimizer states share one buffer"),
     "dataclass-cast": (">=2.8", "the cast rebuilds a dataclass, which runs its __init__ again"),
     "dataclass-hook": (">=2.12", "hooking an argument rebuilds its dataclass, and runs __init__"),
 }
