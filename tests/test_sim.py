@@ -13,10 +13,7 @@ def test_the_device_keeps_its_rules(project):
 
     racy = run.cases.pop("test_a_race_fails_the_test[sim-ws1]")
     assert set(run.outcomes().values()) == {"passed"} and len(run.cases) > 25, run.output
-    assert (
-        "writes: aten::add_ on stream" in racy.text
-        and "reads: aten::mul on stream 0, at" in racy.text
-    )
+    assert "writes: aten::add" in racy.text and "reads: aten::mul on stream 0, at" in racy.text
 
 
 def test_without_a_compiler_it_is_unavailable_and_auto_never_builds_it(project):

@@ -51,7 +51,7 @@ def device(index: Any) -> Iterator[None]:
 
 
 def synchronize(device: Any = None) -> None:
-    torch.accelerator.synchronize()
+    _library.sim_synchronize()
 
 
 class Stream(torch.Stream):

@@ -1,10 +1,12 @@
 """Every private name of torch that the harness uses, and every difference between releases."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -78,6 +80,19 @@ def unit_of_frame(frame: FrameType) -> str | None:
             return type(group.modules[0]).__name__.removeprefix("FSDP")
         return clean_name(group._module_fqn) or "root"
     return None
+
+
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+def reduce_op_name(boxed: Any) -> str:
+    if hasattr(boxed, "op"):
+        return _REDUCE_OPS[boxed.op()]
+    # Older releases hide it from Python, so read the caller's own. A functional collective has none.
+    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 8):
+        if frame.f_code.co_filename == c10d.__file__ and "opts" in frame.f_locals:
+            return str(frame.f_locals["opts"].reduceOp.op.name)
+    return ""
 
 
 def in_backward() -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardcheck import compat
 from shardcheck.protocol import Call
 
 # The op, its public name, the argument with this rank's contribution, and what must be equal.
@@ -30,7 +31,6 @@ OPS = {
     "barrier": ("barrier", "", "sizes"),
     "monitored_barrier_": ("monitored_barrier", "", "sizes"),
 }
-_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def describe(name: str, arguments: dict[str, Any], group: str, members: list[int]) -> Call:
@@ -40,7 +40,7 @@ def describe(name: str, arguments: dict[str, Any], group: str, members: list[int
     call = Call(op, group, members, dtype, [list(tensor.shape) for tensor in tensors])
     options = []
     if "reduce_op" in arguments:
-        options.append(_REDUCE_OPS[arguments["reduce_op"].op()])
+        options.append(compat.reduce_op_name(arguments["reduce_op"]))
     if "root_rank" in arguments:
         options.append(f"root={_global_rank(members, arguments['root_rank'])}")
 
@@ -60,7 +60,7 @@ def describe(name: str, arguments: dict[str, Any], group: str, members: list[int
             options.append(f"{'to' if op == 'send' else 'from'}={call.peer}")
         options += [f"tag={call.tag}"] if call.tag else []
     options += [f"sends={call.sends}, receives={call.receives}"] if call.sends else []
-    call.options = ", ".join(options)
+    call.options = ", ".join(filter(None, options))
     return call
 
 

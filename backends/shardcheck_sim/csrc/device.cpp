@@ -108,6 +108,7 @@ const bool hooked = (at::RegisterPrivateUse1HooksInterface(new Hooks), true);
 
 }  // namespace
 
+SIM_API void sim_synchronize() { host_waits_for_all(); }
 SIM_API int sim_device_count() { return kDeviceCount; }
 
 }  // namespace sim

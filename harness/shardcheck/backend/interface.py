@@ -137,6 +137,10 @@ class Backend(ABC):
                 )
         missing = dict.fromkeys(sorted(UNCOMMON - {*self.offers}), "the backend does not offer it")
         missing.update(self.lacks)
+        if self.collectives == "gloo" and _torch_release() < (2, 9):
+            missing["reduce_avg"] = (
+                "before torch 2.9, gloo's reduce-scatter sums when asked for AVG"
+            )
         if self._borrows_gloo:
             for name in _NOT_IN_GLOO:
                 missing[name] = "gloo does not have it for device tensors"
@@ -195,6 +199,10 @@ class Backend(ABC):
 
     def _needs(self, capability: str) -> str:
         return f"{self.name} lacks {capability}; mark the test world(needs={capability!r})"
+
+
+def _torch_release() -> tuple[int, ...]:
+    return tuple(map(int, importlib.import_module("torch").__version__.split(".")[:2]))
 
 
 _NOT_IN_GLOO = (

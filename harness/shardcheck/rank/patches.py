@@ -120,6 +120,8 @@ def _is_patch(owner: Any, name: str, old: Any, new: Any) -> bool:
     """Not a submodule's import, a private cache or a counter."""
     if old is ABSENT and isinstance(new, ModuleType):
         return False
+    if owner is torch and name == "Storage":  # It follows the default dtype.
+        return False
     is_module = isinstance(owner, ModuleType)
     if is_module and name.startswith("__"):  # dynamo keeps its code among a module's globals.
         return False

@@ -22,8 +22,10 @@ from shardcheck_suites.support.training import (
     batches,
     by_block,
     hybrid,
+    local,
     mesh_of,
     shard_blocks,
+    step,
     units,
 )
 
@@ -237,6 +239,36 @@ def test_a_prefetch_that_nobody_uses_is_waited_for(world, asynchronous):
     run_ahead(world, Stack, shard)
 
 
+@pytest.mark.world(needs="stream_order")
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["on_streams", "asynchronous"])
+def test_nothing_is_in_flight_after_backward(world, asynchronous):
+    model = shard_blocks(Stack(), world.mesh(), reshard_after_forward=True)
+    model.blocks[0].set_modules_to_backward_prefetch([model.blocks[2]])
+    if asynchronous:
+        internals.gather_asynchronously(model)
+    batch = model.example().to(world.device)
+
+    *operations, afterwards = operations_of(world, lambda: backward(model, batch).clone())
+
+    assert all(operation.precedes(afterwards) for operation in operations)
+
+
+@feature("reset_iter_state")
+@pytest.mark.world(needs="stream_order")
+def test_a_reset_on_another_stream_waits_for_the_last_copy_out(world):
+    model = shard_blocks(Stack(), world.mesh())
+    model.blocks[1].register_forward_pre_hook(lambda *_: 1 / 0)
+
+    with world.backend.timeline() as operations:
+        with pytest.raises(ZeroDivisionError):
+            step(world, model)
+        with world.backend.use_stream(world.backend.stream()):
+            model.reset_iter_state()
+            torch.ones(1, device=world.device)
+
+    assert operations[-2].precedes(operations[-1])
+
+
 @pytest.mark.covers(
     "test_fully_shard_training.py::TestFullyShard1DTrainingCore::test_non_root_forward_backward"
 )
@@ -300,6 +332,7 @@ def test_a_head_that_runs_alone_on_chunks(world, layout):
         chunks = [chunk.detach().requires_grad_() for chunk in hidden.chunk(2)]
         for chunk in chunks:
             (loss := model.head(chunk).square().mean()).backward()
+            local(model.head.weight.grad).clone()  # No end-of-backward callback has waited for it.
         hidden.backward(torch.cat([chunk.grad for chunk in chunks]))
         return loss.detach()
 

@@ -46,8 +46,8 @@ BUGS: dict[str, tuple[str, str]] = {
         ">=2.8",
         "the root stays gathered after forward, and misses updates of its shards",
     ),
-    "divided-twice": (">=2.8", "with one shard and forced sum, the divide factor is applied twice"),
-    "local-infinity-norm": (">=2.8", "item() of the infinity norm is the rank's own maximum"),
+    "divided-twice": (">=2.9", "with one shard and forced sum, the divide factor is applied twice"),
+    "local-infinity-norm": ("!=2.10.*", "item() of the infinity norm is the rank's own maximum"),
     "empty-infinity-norm": (">=2.8", "the infinity norm of an empty shard raises"),
     "optimizer-read-steps": (
         ">=2.8",
@@ -57,14 +57,14 @@ BUGS: dict[str, tuple[str, str]] = {
     "padding-row": (">=2.8", "indexing a sharded weight makes a copy, and the copy is zeroed"),
     "gradient-penalty": (">=2.8", "the first backward frees parameters that the second needs"),
     "member-called-by-member": (">=2.8", "a list unit reshards when each member has run once"),
-    "thawed-dtype": (">=2.8", "a unit's dtypes are read once, from what is trainable then"),
+    "thawed-dtype": ("<2.14", "a unit's dtypes are read once, from what is trainable then"),
     "mixed-gradient-dtypes": (
         ">=2.8",
         "only gradients of earlier microbatches are in the reduce dtype",
     ),
     "inference-first": (">=2.8", "parameters gathered under inference_mode stay inference tensors"),
     "inference-one-shard": (
-        ">=2.8",
+        ">=2.9",
         "the one-shard path reads an inference tensor's version counter",
     ),
     "empty-parameter": (">=2.8", "the reduce-scatter cannot pack a gradient with no elements"),
