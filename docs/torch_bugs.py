@@ -252,6 +252,12 @@ def columns_fewer_ranks():
 
 
 @bug()
+def gloo_average():
+    dist.reduce_scatter_tensor(part := torch.zeros(1), torch.ones(2), dist.ReduceOp.AVG)
+    assert part.item() == 1, "AVG gave the sum"
+
+
+@bug()
 def fsdp1_aliased_state():
     net = FullyShardedDataParallel(
         nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=True

@@ -109,12 +109,13 @@ class Trial:
     def _killer(self, fault: Fault, items: list[pytest.Item]) -> str | None:
         self._order.write_text(json.dumps(asdict(fault)))
         self._failed = False
-        # Most faults are gross, so a few tests go first. Then one pool's tests run together.
-        for batch in (items[:1], items[1:8], items[8:40], items[40:]):
-            for item in sorted(batch, key=lambda item: re.findall(r"-ws\d+", item.name)):
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-                if self._failed:
-                    return item.nodeid.rpartition("/")[2]
+        # Two ranks first: they are the cheapest to replace, and most faults are gross.
+        for item in sorted(
+            items, key=lambda item: abs(int(re.findall(r"-ws(\d+)", item.name)[0]) - 2.1)
+        ):
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+            if self._failed:
+                return item.nodeid.rpartition("/")[2]
         return None
 
 

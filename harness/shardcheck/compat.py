@@ -88,7 +88,7 @@ _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members_
 def reduce_op_name(boxed: Any) -> str:
     if hasattr(boxed, "op"):
         return _REDUCE_OPS[boxed.op()]
-    # Older releases hide it from Python, so read the caller's own. A functional collective has none.
+    # Older releases hide it from Python, so read the caller's, if it has one.
     for frame, _ in islice(traceback.walk_stack(sys._getframe()), 8):
         if frame.f_code.co_filename == c10d.__file__ and "opts" in frame.f_locals:
             return str(frame.f_locals["opts"].reduceOp.op.name)
