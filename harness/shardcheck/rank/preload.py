@@ -32,6 +32,10 @@ _HARMLESS_PLUGINS = (
     "pytest_timeout",
     "pytest_randomly",
     "pytest_rerunfailures",
+    "pytest_mock",
+    "pytest_asyncio",
+    "anyio",
+    "huggingface_hub",
 )
 """Other plugins may touch a device or read a rank's variables, so each rank imports them."""
 _plugins: dict[tuple[str, ...], list[Any]] = {}
