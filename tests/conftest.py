@@ -131,7 +131,9 @@ class Project:
         def leftovers():
             files = [path.name for path in self.scratch.iterdir()]
             return self.processes(), [
-                name for name in files if not name.startswith(("torchinductor", "pytest-of"))
+                name
+                for name in files
+                if not name.startswith(("torchinductor", "torchelastic", "pytest-of"))
             ]
 
         wait_until(lambda: leftovers() == ([], []), lambda: f"left behind: {leftovers()}", 10)

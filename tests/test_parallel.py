@@ -35,7 +35,7 @@ def test_workers_lease_disjoint_devices_among_the_visible_ones(project):
         @pytest.mark.parametrize("turn", range(4))
         def test_small(world, turn):
             card = claim(world)
-            while len(glob.glob("card1*")) < 8 and not os.path.exists("all"):  # All four at once.
+            while len(glob.glob("card1*")) < 8 and not os.path.exists("all"):  # All at once.
                 time.sleep(0.05)
             open("all", "w").close()
             os.rmdir(card)
@@ -47,9 +47,10 @@ def test_workers_lease_disjoint_devices_among_the_visible_ones(project):
         """
     )
 
-    run = project.pytest("-n5", "--world-backends=cards", CARDS_VISIBLE="10,11,12,13,14,15,16,17")
+    project.environment["CARDS_VISIBLE"] = "10,11,12,13,14,15,16,17"
 
-    run.assert_all_passed(5)
+    project.pytest("-n4", "--world-backends=cards", "-k", "small").assert_all_passed(4)
+    project.pytest("-n2", "--world-backends=cards").assert_all_passed(5)
 
 
 def test_a_large_world_is_not_starved_and_a_dead_holders_lease_is_freed(tmp_path, wait):

@@ -89,6 +89,7 @@ def streams(world):
         done.record()
     assert backend.current_stream() != side
     backend.current_stream().wait_event(done)
+    tensor.record_stream(backend.current_stream())
     assert tensor[-1].item() == 1 << 16 and done.query()
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from shardcheck_suites.generated.cases import Case, draw
 from shardcheck_suites.generated.known import known_bug_in
 
+_DRAWN = "generated/test_generated.py"
 _TEST = """\
 import pytest
 
@@ -87,7 +88,7 @@ def _run(backend: str, cases: list[Case], *options: str) -> dict[Case, tuple[str
     with tempfile.TemporaryDirectory() as folder:
         listing, results = Path(folder, "cases.json"), Path(folder, "results.json")
         listing.write_text(json.dumps([asdict(case) for case in cases]))
-        command = [sys.executable, "-m", "shardcheck", "run", "generated", "--backend", backend]
+        command = [sys.executable, "-m", "shardcheck", "run", _DRAWN, "--backend", backend]
         run = subprocess.run(
             [*command, "-p", "no:cacheprovider", f"--world-results={results}", *options],
             env={**os.environ, "SHARDCHECK_CASES": str(listing)},
