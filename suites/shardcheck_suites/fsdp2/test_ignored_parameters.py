@@ -74,3 +74,14 @@ def test_the_buffer_of_an_ignored_module_still_moves(world):
     fully_shard(model, mesh=world.mesh(), ignored_params=set(model[1].parameters()))
 
     assert (model[1][0].shift.device, model[1][0].up.weight.device) == (world.device, HOST)
+
+
+def test_a_module_is_left_alone_only_if_all_of_its_state_is_ignored(world):
+    whole, buffered, part = MLP(), MLP(buffer=True), nn.Sequential(nn.Sequential(MLP()))
+    ignored = {*whole.parameters(), *buffered.parameters(), *part[0][0].up.parameters()}
+    model = nn.Sequential(whole, buffered, part)
+
+    fully_shard(model, mesh=world.mesh(), ignored_params=ignored)
+
+    managed = {m for m in model.modules() if internals.dynamo_takes_for_sharded(m)}
+    assert managed == {model, buffered, part, part[0], part[0][0], part[0][0].down}

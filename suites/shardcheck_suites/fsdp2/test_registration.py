@@ -189,3 +189,28 @@ def test_user_hooks_see_whole_parameters_before_forward_and_shards_after(world):
     step(world, model)
 
     assert seen == [False, False, True]
+
+
+def test_user_hooks_on_the_members_of_a_list_see_whole_parameters(world):
+    model, seen = MLP(), []
+    for member in (model.up, model.down):
+        member.register_forward_pre_hook(lambda module, _: seen.append(is_sharded(module)))
+        member.register_forward_hook(lambda module, *_: seen.append(is_sharded(module)))
+    fully_shard([model.up, model.down], mesh=world.mesh())
+    fully_shard(model, mesh=world.mesh())
+
+    step(world, model)
+
+    assert seen == [False] * 4 and is_sharded(model)
+
+
+def test_a_list_is_resharded_when_its_last_member_raises(world):
+    model = MLP()
+    fully_shard([model.up, model.down], mesh=world.mesh())
+    fully_shard(model, mesh=world.mesh())
+    model.down.forward = lambda _: 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        step(world, model)
+
+    assert is_sharded(model.up) and is_sharded(model.down)

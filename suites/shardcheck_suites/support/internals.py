@@ -64,6 +64,10 @@ def members_yet_to_run(module: Any) -> set[Any]:
     return set(state_of(module)._modules_to_run_forward)
 
 
+def dynamo_takes_for_sharded(module: Any) -> bool:
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
 def training_state(group: Any) -> Any:
     return group._training_state
 
