@@ -181,3 +181,18 @@ def test_small_gradients_survive_only_in_a_wide_accumulator(world, reduce_dtype,
         model(torch.full((1, 1), value, device=world.device)).sum().backward()
 
     assert model.weight.grad.to_local().item() == total
+
+
+def test_a_unit_that_sits_out_the_last_microbatch_is_still_reduced(world):
+    def loss(model, batch):
+        model.set_requires_gradient_sync(False)
+        first = model.loss(batch)
+        first.backward()
+        model.set_requires_gradient_sync(True)
+        blocks, model.blocks = model.blocks, model.blocks[:-1]
+        second = model.loss(batch)
+        model.blocks = blocks
+        second.backward()
+        return first.detach() + second.detach()
+
+    train(world, Stack, by_block(), loss)
