@@ -156,6 +156,21 @@ def test_a_subclass_pads_uneven_and_empty_shards_itself(world, offloads):
     train(world, partial(Stack, 3, 9, 1, bias=False), shard)
 
 
+@pytest.mark.world(needs="device_memory")
+def test_an_offloaded_subclass_is_uploaded_before_it_prepares_its_gather(world):
+    class Watched(ByMesh):
+        def fsdp_pre_all_gather(self, mesh):
+            seen.add(self.a.device)
+            return super().fsdp_pre_all_gather(mesh)
+
+    model, seen = Stack(4, 6, 1, bias=False), set()
+    wrapping(Watched, offload_policy=CPUOffloadPolicy(pin_memory=False))(model, world.mesh())
+
+    step(world, model)
+
+    assert seen == {world.device}
+
+
 def attach(model, before, after):
     for parameter in model.parameters():
         shard = internals.local_object(parameter)

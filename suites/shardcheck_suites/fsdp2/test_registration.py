@@ -30,8 +30,14 @@ from shardcheck_suites.support.training import (
 @pytest.mark.world(size=4)
 @pytest.mark.parametrize(
     ("reshard", "root_sharded", "block_sharded"),
-    [(True, True, True), (False, False, False), (2, True, True), (None, False, True)],
-    ids=["True", "False", "2", "None"],
+    [
+        (True, True, True),
+        (False, False, False),
+        (2, True, True),
+        (1, False, False),
+        (None, False, True),
+    ],
+    ids=["True", "False", "2", "1", "None"],
 )
 @pytest.mark.parametrize("ending", ["backward", "reshard"])
 def test_parameters_after_forward_and_afterwards(
