@@ -266,3 +266,14 @@ def test_a_killed_run_leaves_its_results(project, wait):
         ("test_it.py::test_b", "not run"),
     ]
     assert json.dumps(run.backends[0]["versions"]).startswith('{"torch": "2.')
+
+
+def test_a_result_file_outside_the_project_does_not_move_the_ranks_root(project, tmp_path):
+    project.write("pytest.ini", "[pytest]\npython_functions = check_*")
+    project.tests(
+        "def check_it(world, pytestconfig): assert pytestconfig.rootpath.name == 'project'"
+    )
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "pytest.ini").touch()
+
+    project.pytest("--world-results", tmp_path / "elsewhere" / "r.json").assert_all_passed(1)

@@ -271,8 +271,12 @@ class Dispatch:
         if self._keeps_folders:
             basetemp = str(config._tmp_path_factory.mktemp("world"))  # type: ignore[attr-defined]
         worker = getattr(config, "workerinput", {})
+        # pytest finds its root by which arguments exist as files, and this run creates some.
+        root = [f"--rootdir={config.rootpath}"]
+        if config.inipath:
+            root += ["-c", str(config.inipath)]
         return {
-            "arguments": list(config.invocation_params.args),
+            "arguments": [*root, *config.invocation_params.args],
             "argv": sys.argv,
             "folder": str(config.invocation_params.dir),
             "basetemp": basetemp,
