@@ -4,7 +4,9 @@ After each test, whatever differs from what is expected is put back or, failing 
 A change made while a wide fixture is set up is expected until that fixture is torn down.
 """
 
+import ctypes
 import gc
+import itertools
 import os
 import random
 import sys
@@ -42,6 +44,7 @@ class Hygiene:
         self._base: State = {}
         self._base = self._read()
         self._fixtures: dict[object, State] = {}
+        self._cleanings = itertools.count(1)
         self._files: dict[str, State] = {}
         self._file = ""
 
@@ -120,6 +123,8 @@ class Hygiene:
             compat.forget_meshes()
         watcher.watch_new()
         self._freeze_heap()
+        if next(self._cleanings) % _TESTS_PER_TRIM == 0:
+            _return_free_pages()
         return []
 
     def _freeze_heap(self) -> None:
@@ -173,6 +178,7 @@ class Hygiene:
         self._world.backend.seed(SEED)
 
 
+_TESTS_PER_TRIM = 64
 _STATELESS = ("_pytest.", "shardcheck.")
 
 
@@ -182,3 +188,9 @@ def _differences(old: State, new: State) -> list[tuple[str, Any]]:
         return a is not b and (key[0] == "patch" or a != b)
 
     return list(filter(differs, old.keys() | new.keys()))
+
+
+def _return_free_pages() -> None:
+    """glibc keeps freed tensors' blocks, and small allocations make them too short to reuse."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
