@@ -326,3 +326,22 @@ def test_every_failure_ends_with_its_command(run, shared_project):
 
 def test_nothing_is_left(run, shared_project):
     shared_project.assert_nothing_is_left()
+
+
+def test_a_traceback_can_show_a_tensor_whose_storage_is_freed(project):
+    project.tests(
+        """
+        def use(weight):
+            raise ValueError("the cause")
+        def test_it(world):
+            weight = torch.ones(3, 5)
+            assert "1., 1." in repr(weight) and "indices" in repr(weight.to_sparse())
+            weight.untyped_storage().resize_(0)
+            use(weight)
+        """
+    )
+
+    case = project.pytest("--tb=long")["test_it"]
+
+    assert "ValueError: the cause" in case.message
+    assert "weight = tensor(<freed storage>, size=(3, 5), dtype=torch.float32)" in case.text

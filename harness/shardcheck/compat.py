@@ -250,3 +250,17 @@ def hookable_tensors(output: Any) -> list[torch.Tensor]:
         return list(collect(output))
     leaves = torch.utils._pytree.tree_leaves(output)
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+
+
+def print_freed_tensors_safely() -> None:
+    """FSDP frees a parameter's storage in place. Printing it, as a traceback does, segfaults."""
+    describe = torch._tensor_str._str
+
+    def describe_safely(tensor: torch.Tensor, **options: Any) -> str:
+        with suppress(RuntimeError):  # Some kinds of tensor have no storage to ask.
+            plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+            if plain and tensor.numel() and not tensor.untyped_storage().nbytes():
+                return f"tensor(<freed storage>, size={tuple(tensor.shape)}, dtype={tensor.dtype})"
+        return str(describe(tensor, **options))
+
+    torch._tensor_str._str = describe_safely  # type: ignore[assignment]

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import pytest
 import torch.distributed as dist
 
+from shardcheck import compat
 from shardcheck.oracle import scoring
 from shardcheck.plugin.fixtures import SHARED_FOLDER, WORLD
 from shardcheck.protocol import Endpoints, Message, Report
@@ -61,6 +62,7 @@ class RankSession:
         self.began = True
         faulthandler.enable(self._endpoints.stacks)  # A vendor or a conftest may have moved it.
         pdb.set_trace = self._debugger.set_trace
+        compat.print_freed_tensors_safely()
         self._hygiene = Hygiene(self._world, self._store)
         session.config.pluginmanager.register(self._hygiene)
         self._send(Report("passed"))
