@@ -179,10 +179,9 @@ def test_both_meshes_of_a_unit_are_prefetched(world, prefetches):
     order = "".join(
         f"{call.op} {call.unit} over {len(call.members)}\n" for call in trace if call.unit
     )
-    if prefetches:
-        assert_expected_inline(
-            order,
-            """\
+    assert_expected_inline(
+        order,
+        """\
 all_gather root over 4
 all_gather blocks.0 over 4
 all_gather blocks.0 over 2
@@ -205,34 +204,7 @@ reduce_scatter blocks.0 over 2
 reduce_scatter blocks.0 over 4
 reduce_scatter root over 4
 """,
-        )
-    else:
-        assert_expected_inline(
-            order,
-            """\
-all_gather root over 4
-all_gather blocks.0 over 4
-all_gather blocks.0 over 2
-all_gather blocks.1 over 4
-all_gather blocks.1 over 2
-all_gather blocks.2 over 4
-all_gather blocks.2 over 2
-all_gather root over 4
-all_gather blocks.2 over 2
-all_gather blocks.2 over 4
-all_gather blocks.1 over 2
-all_gather blocks.1 over 4
-reduce_scatter blocks.2 over 2
-reduce_scatter blocks.2 over 4
-all_gather blocks.0 over 2
-all_gather blocks.0 over 4
-reduce_scatter blocks.1 over 2
-reduce_scatter blocks.1 over 4
-reduce_scatter blocks.0 over 2
-reduce_scatter blocks.0 over 4
-reduce_scatter root over 4
-""",
-        )
+    )
 
 
 @feature("ShardPlacementResult")
