@@ -52,9 +52,7 @@ class Quiet:
                 setattr(config.option, name, value)
         Path(self._session["basetemp"]).mkdir(parents=True, exist_ok=True)
         config.option.basetemp = os.path.join(self._session["basetemp"], f"rank{self._rank}")
-        for name in _PLUGINS_OFF:
-            if plugin := config.pluginmanager.get_plugin(name):
-                config.pluginmanager.unregister(plugin)
+        _switch_plugins_off(config.pluginmanager)
         try:
             return (yield)
         finally:
@@ -65,9 +63,7 @@ class Quiet:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         plugins = session.config.pluginmanager
-        for name in _PLUGINS_OFF:  # Some appear only once pytest is configured.
-            if plugin := plugins.get_plugin(name):
-                plugins.unregister(plugin)
+        _switch_plugins_off(plugins)  # Some appear only once pytest is configured.
         if reporter := plugins.get_plugin("terminalreporter"):
             # Assertion introspection needs its writer, but nothing should be written.
             reporter._tw._file = open(os.devnull, "w")  # noqa: SIM115
@@ -87,3 +83,9 @@ class Quiet:
         self._coverage._warn_no_data = self._coverage._warn_unimported_source = False
         self._coverage._warn_preimported_source = False
         self._coverage.start()
+
+
+def _switch_plugins_off(plugins: pytest.PytestPluginManager) -> None:
+    for name in _PLUGINS_OFF:
+        if plugin := plugins.get_plugin(name):
+            plugins.unregister(plugin)
