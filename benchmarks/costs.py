@@ -1,26 +1,11 @@
 """What speed.py times, beside the work that it shares with the peers."""
 
 import os
-import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-
-TURNS = pytest.mark.parametrize("turn", range(1001))
-
-
-@TURNS
-def test_plain(turn, request):
-    if turn % 1000 == 0:
-        request.node.user_properties.append(("clock", time.time()))
-
-
-@pytest.mark.world(size=4)
-@TURNS
-def test_empty(turn, request):
-    test_plain(turn, request)
 
 
 @pytest.mark.world(size=4)
@@ -44,8 +29,9 @@ def test_verdict(world, fault):
     (FAULTS[fault] if world.rank == 3 else dist.barrier)()
 
 
-@pytest.mark.world(size=[2, 4, 8, 16, 32])
-def test_size(world, record_property):
+@pytest.mark.world(size=[4, 8, 16, 32], fresh=True)
+@pytest.mark.parametrize("turn", range(5))
+def test_size(world, turn, record_property):
     dist.barrier()
     lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
     kilobytes = sum(int(line.split()[1]) for line in lines if line.startswith("Private"))

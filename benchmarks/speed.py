@@ -1,6 +1,6 @@
 """The same work under each harness, and shardcheck's own costs. Run it on an idle machine.
 
-python benchmarks/speed.py            # about 7 minutes, most of it MultiProcessTestCase
+python benchmarks/speed.py            # about 8 minutes, most of it MultiProcessTestCase
 python benchmarks/speed.py --quick    # without PyTorch's two harnesses
 """
 
@@ -28,6 +28,10 @@ PYTEST = [
     "-pno:randomly",
 ]
 OURS = [*PYTEST, "--world-backends=cpu"]
+PEERS = [
+    ("MultiProcContinuousTest", "continuous.py", 8),
+    ("MultiProcessTestCase", "per_test.py", 45),
+]
 ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
@@ -43,32 +47,29 @@ def seconds(command: list[str], expect: str, **variables: str) -> float:
 
 
 def against_peers(repeats: int, quick: bool) -> None:
-    pairs = [
-        (
-            seconds([sys.executable, "floor.py"], "24 passed"),
-            seconds([*OURS, "ours.py"], "24 passed"),
-        )
-        for _ in range(repeats)
-    ]
-    floor, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
-    print(f"shardcheck: {ours:.2f} s (median of {repeats}, alternating with no harness)")
+    pairs, peers = [], {}
+
+    def time_pairs() -> None:
+        for _ in range(repeats):
+            floor = seconds([sys.executable, "floor.py"], "24 passed")
+            pairs.append((floor, seconds([*OURS, "ours.py"], "24 passed")))
+
+    time_pairs()
+    for name, file, target in [] if quick else PEERS:
+        peers[name, target] = seconds([*PYTEST, "-pno:shardcheck", file], "24 passed")
+        time_pairs()  # On both sides of each peer, since a shared machine's speed drifts.
+    floors, runs = zip(*pairs, strict=True)
+    floor, ours = statistics.median(floors), statistics.median(runs)
+    print(f"shardcheck: {ours:.2f} s (median of {len(runs)}, {min(runs):.2f} to {max(runs):.2f})")
     print(f"no harness: {floor:.2f} s; ours is {ours / floor:.2f} times that (target: 1.4)")
-    peers = [
-        ("MultiProcContinuousTest", "continuous.py", 8),
-        ("MultiProcessTestCase", "per_test.py", 45),
-    ]
-    for name, file, target in [] if quick else peers:
-        peer = seconds([*PYTEST, "-pno:shardcheck", file], "24 passed")
-        print(
-            f"{name}: {peer:.1f} s; ours is {peer / ours:.1f} times faster (target: {target})",
-            flush=True,
-        )
+    for (name, target), peer in peers.items():
+        print(f"{name}: {peer:.1f} s; ours is {peer / ours:.1f} times faster (target: {target})")
 
 
-def costs(selection: str, expect: str) -> list[ElementTree.Element]:
+def costs(selection: str, expect: str, file: str = "costs.py") -> list[ElementTree.Element]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "junit.xml")
-        seconds([*OURS, str(HERE / "costs.py"), "-k", selection, f"--junitxml={report}"], expect)
+        seconds([*OURS, str(HERE / file), "-k", selection, f"--junitxml={report}"], expect)
         return list(ElementTree.parse(report).iter("testcase"))
 
 
@@ -78,7 +79,7 @@ def note(case: ElementTree.Element, name: str) -> list[float]:
 
 def own_costs() -> None:
     def per_test(name: str) -> float:
-        cases = costs(name, "1001 passed")
+        cases = costs(name, "1001 passed", "empty.py")
         return (
             (max(note(cases[-1], "clock")) - max(note(cases[0], "clock"))) * 1000 / (len(cases) - 1)
         )
@@ -93,13 +94,12 @@ def own_costs() -> None:
     slowest = max(cases, key=lambda case: float(case.attrib["time"]))
     print(f"the slowest verdict, with its new pool: {slowest.get('time')} s (target: 2)")
 
-    for case in costs("test_size", "5 passed")[1:]:
-        memory, took = note(case, "megabytes"), float(case.attrib["time"])
-        size = int(case.attrib["name"].rpartition("ws")[2][:-1])
-        each = f"{took / size * 1000:.0f} ms and {sum(memory) / size:.0f} MB a rank"
-        print(
-            f"{size} ranks: start in {took:.2f} s, hold {sum(memory):.0f} MB of their own; {each}"
-        )
+    cases = costs("test_size", "20 passed")
+    for size in (4, 8, 16, 32):
+        pools = [case for case in cases if f"ws{size}-" in case.attrib["name"]]
+        took = statistics.median(float(case.attrib["time"]) for case in pools)
+        memory = sum(note(pools[-1], "megabytes"))
+        print(f"{size} ranks: {took / size * 1000:.0f} ms to start, {memory / size:.0f} MB, each")
 
 
 if __name__ == "__main__":

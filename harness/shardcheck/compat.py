@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -212,6 +213,19 @@ def patch_as_first_use_would() -> None:
     """torch patches itself on first use of the compiler, which would look like a test's leak."""
     torch._dynamo.mutation_guard.install_generation_tagging_init()
     torch._dynamo.eval_frame.TorchPatcher.patch()
+
+
+def shorten_remembered_stacks() -> None:
+    """Seeding and DTensor's shape rules keep the stack for rare errors, and pytest's is deep."""
+    shallow = ModuleType("traceback")
+    vars(shallow).update(
+        vars(traceback),
+        format_stack=partial(traceback.format_stack, limit=5),
+        extract_stack=partial(traceback.extract_stack, limit=5),
+    )
+    for module in (torch.cuda, torch.xpu, torch.mtia, torch._subclasses.fake_tensor):
+        if vars(module).get("traceback") is traceback:
+            vars(module)["traceback"] = shallow
 
 
 _PRECISIONS = [

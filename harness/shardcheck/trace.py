@@ -142,10 +142,15 @@ def _origin() -> tuple[str, str]:
 
 
 def _frames() -> Iterator[FrameType]:
-    yield from (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    yield from _outwards(sys._getframe())
     # Autograd's own threads have no caller, so take the line of `backward()`.
-    if main := sys._current_frames().get(threading.main_thread().ident or 0):
-        yield from (frame for frame, _ in traceback.walk_stack(main))
+    yield from _outwards(sys._current_frames().get(threading.main_thread().ident or 0))
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:  # `traceback.walk_stack` works out every line number.
+        yield frame
+        frame = frame.f_back
 
 
 class Recorder:

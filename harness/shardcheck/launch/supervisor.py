@@ -3,6 +3,7 @@
 It has one thread and decides nothing, so it can always fork and always answer.
 """
 
+import fcntl
 import os
 import selectors
 import shutil
@@ -28,10 +29,12 @@ class Tail:
     """A nameless file that a child appends to."""
 
     def __init__(self, folder: str) -> None:
-        handle, path = tempfile.mkstemp(dir=folder)
-        self.descriptor = os.open(path, os.O_RDWR | os.O_APPEND)
-        os.close(handle)
-        os.unlink(path)
+        if hasattr(os, "memfd_create"):  # A disk's bookkeeping would slow every collective.
+            self.descriptor = os.memfd_create("shardcheck")
+        else:
+            self.descriptor, path = tempfile.mkstemp(dir=folder)
+            os.unlink(path)
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
         self._offset = 0
 
     def size(self) -> int:

@@ -1,6 +1,7 @@
 """The process that imports torch once and forks every rank. Run by `Host`, never imported."""
 
 import gc
+import inspect
 import os
 import shutil
 import signal
@@ -8,7 +9,10 @@ import socket
 import sys
 import traceback
 from importlib import import_module
-from types import FrameType
+from inspect import getmodule
+from types import FrameType, ModuleType
+
+from shardcheck.patching import patched
 
 
 def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None:
@@ -28,7 +32,8 @@ def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None
 
     channel = Channel(socket.socket(fileno=descriptor))
     try:
-        import_module("shardcheck.rank.preload").preload(preload)
+        with patched(inspect, "getmodule", _module_of):
+            import_module("shardcheck.rank.preload").preload(preload)
     except Exception:
         channel.send("broken", error=traceback.format_exc())
         leave(1)
@@ -40,3 +45,10 @@ def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None
         traceback.print_exc()
         sys.exit(1)
     leave(0)
+
+
+def _module_of(thing: object, filename: str | None = None) -> ModuleType | None:
+    """torch asks for each operator's module as it loads, and `inspect` searches all that exist."""
+    if isinstance(thing, FrameType):
+        return sys.modules.get(thing.f_globals.get("__name__", ""))
+    return getmodule(thing, filename)

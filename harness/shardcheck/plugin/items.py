@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import pytest
@@ -94,10 +95,13 @@ def spec_of(node: pytest.Item, nearer: Iterable[Any] = ()) -> WorldSpec:
     return WorldSpec.parse(marker.kwargs for marker in markers)
 
 
+_relative = cache(os.path.relpath)
+
+
 def address_of(item: pytest.Item) -> tuple[str, str]:
     """The file and the name in it. Unlike the node id, no plugin rewrites these."""
     names = [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
-    return os.path.relpath(item.path, item.config.rootpath), "::".join(names)
+    return _relative(item.path, item.config.rootpath), "::".join(names)
 
 
 def portable_id(item: pytest.Item, world: WorldId) -> str:

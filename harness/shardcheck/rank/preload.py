@@ -24,8 +24,10 @@ from shardcheck.rank import patches
 _MODULES = (
     *("shardcheck.backend.probe", "shardcheck.backend.accelerator", "shardcheck.rank.main"),
     *("shardcheck.oracle.parity", "shardcheck.plugin", "numpy.random"),
+    *("_pytest._argcomplete", "encodings.unicode_escape"),
     *(f"_pytest.{plugin}" for plugin in default_plugins),
 )
+_OPTIONAL_MODULES = ("readline", "torch.profiler._cupti_monitor")
 _HARMLESS_PLUGINS = (
     "xdist",
     "pytest_cov",
@@ -42,15 +44,14 @@ _plugins: dict[tuple[str, ...], list[Any]] = {}
 
 
 def preload(wanted: list[str]) -> None:
-    for module in wanted:
-        with suppress(
-            Exception
-        ):  # It is only a saving. A test that needs it will say what is wrong.
+    for module in (*wanted, *_OPTIONAL_MODULES):
+        with suppress(Exception):  # Only a saving: a test that needs it will say what is wrong.
             import_module(module)
     for module in _MODULES:
         import_module(module)
     registry.declared()
     compat.patch_as_first_use_would()
+    compat.shorten_remembered_stacks()
     found = _plugins[tuple(sys.path)] = []
     for distribution in importlib.metadata.distributions():
         points = distribution.entry_points.select(group="pytest11")
