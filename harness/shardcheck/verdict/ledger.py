@@ -41,8 +41,8 @@ class Ledger:
         self._waits: dict[int, dict[int, int]] = defaultdict(dict)
 
     def read(self, rank: int, journal: str) -> None:
-        for line in journal.splitlines():
-            event, number, detail = json.loads(line)
+        # As one list: every rank is idle while this runs.
+        for event, number, detail in json.loads(f"[{','.join(journal.splitlines())}]"):
             match event:
                 case "call":
                     self._add(rank, number, Call(**detail))

@@ -129,6 +129,24 @@ def test_deleting_a_model_frees_its_shards(world, trains):
     assert not any(storage() is not None for storage in storages)
 
 
+@feature("reset_iter_state")
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("layout", ["fsdp", "hsdp"])
+def test_a_reset_frees_the_buffers_of_a_failed_backward(world, layout):
+    with LiveBytes(world.device) as memory:
+        model = shard_blocks(Stack(depth=4), mesh_of(world, layout))
+        model.blocks[1].down.register_full_backward_pre_hook(lambda *_: 1 / 0)
+        shards = memory.now()
+        with pytest.raises(ZeroDivisionError):
+            step(world, model)
+
+        model.reset_iter_state()
+        model.zero_grad()
+        gc.collect()
+
+        assert memory.now() <= shards
+
+
 def test_a_forward_without_gradients_keeps_no_buffer(world):
     with LiveBytes(world.device) as memory, torch.no_grad():
         model = Stack(64, 64).to("meta")

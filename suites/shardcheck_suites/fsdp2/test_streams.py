@@ -406,6 +406,8 @@ def test_only_the_first_gather_and_the_last_reduction_are_exposed(world, layout)
     ]
     copies = [copy for copy in named(forward, "copy_") if copy.stream not in (0, gathers[0].stream)]
     assert overlapping(gathers, copies) == [True, True, True, False]
+    copy_outs = [copy for copy in named(forward, "copy_") if copy.stream == 0]
+    assert overlapping(gathers, copy_outs) == [False, True, True, True]
     if layout == "hsdp":
         assert overlapping(named(back, "allreduce"), named(back, "reduce_scatter")) == [
             True,

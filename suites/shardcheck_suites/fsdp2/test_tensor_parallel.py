@@ -165,13 +165,12 @@ def test_experts_are_sharded_on_a_mesh_of_their_own(world, tp, replicas, reshard
 
 @feature("ShardPlacementResult")
 @pytest.mark.world(size=4, needs="coalesced_gather")
-@pytest.mark.parametrize("prefetches", [False, True], ids=["default", "explicit"])
-def test_both_meshes_of_a_unit_are_prefetched(world, prefetches):
+def test_both_meshes_of_a_unit_are_prefetched(world):
+    """Each prefetch skips the middle block, so that it shows in the order."""
     model = Mixtures(depth=3)
     shard_experts_apart(world, model)
-    if prefetches:
-        model.blocks[0].set_modules_to_forward_prefetch([model.blocks[1]])
-        model.blocks[2].set_modules_to_backward_prefetch([model.blocks[1]])
+    model.blocks[0].set_modules_to_forward_prefetch([model.blocks[2]])
+    model.blocks[2].set_modules_to_backward_prefetch([model.blocks[0]])
 
     with record_collectives() as trace:
         step(world, model)
@@ -185,19 +184,19 @@ def test_both_meshes_of_a_unit_are_prefetched(world, prefetches):
 all_gather root over 4
 all_gather blocks.0 over 4
 all_gather blocks.0 over 2
-all_gather blocks.1 over 4
-all_gather blocks.1 over 2
 all_gather blocks.2 over 4
 all_gather blocks.2 over 2
+all_gather blocks.1 over 4
+all_gather blocks.1 over 2
 all_gather root over 4
 all_gather blocks.2 over 2
 all_gather blocks.2 over 4
-all_gather blocks.1 over 2
-all_gather blocks.1 over 4
-reduce_scatter blocks.2 over 2
-reduce_scatter blocks.2 over 4
 all_gather blocks.0 over 2
 all_gather blocks.0 over 4
+reduce_scatter blocks.2 over 2
+reduce_scatter blocks.2 over 4
+all_gather blocks.1 over 4
+all_gather blocks.1 over 2
 reduce_scatter blocks.1 over 2
 reduce_scatter blocks.1 over 4
 reduce_scatter blocks.0 over 2
