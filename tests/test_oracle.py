@@ -331,6 +331,62 @@ def test_randomness_that_cannot_be_replayed(world):
         )
 
 
+def test_draws_that_differ_by_dtype_do_not_pass_for_rounding(world):
+    with fails("cannot be replayed: what the model draws depends on its dtype"):
+        check(world, loss=lambda model, x: (model(x) * torch.ops.aten.rand_like(x)).mean())
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda x: torch.empty_like(x).uniform_(0.5, 1.5),
+        lambda x: torch.distributions.Normal(x, 1.0).rsample(),
+        lambda x: torch.normal(x, 1.0),
+        lambda x: nn.functional.gumbel_softmax(x),
+        lambda x: x.sigmoid().bernoulli() + x.softmax(1).multinomial(1),
+    ],
+    ids=["jitter", "rsample", "normal", "gumbel", "samples"],
+)
+def test_noise_is_replayed_and_hides_no_small_error(world, noise):
+    def loss(model, x):
+        return (model(x) * noise(x)).square().mean()
+
+    check(world, loss=loss, steps=1)
+    with fails("the gradient of blocks.1.* is 1.001 times"):
+        check(world, loss=loss, shard=after_reduction(lambda output: output.mul_(1.001)))
+
+
+def hooked():
+    model = MLP()
+    model.up.weight.register_hook(lambda gradient: gradient * 2)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (partial(nn.Embedding, 7, 4, max_norm=1.0), "forward changes weight in place"),
+        (partial(nn.Embedding, 7, 4, sparse=True), "weight gets a sparse gradient"),
+        (hooked, "up.weight has a gradient hook"),
+    ],
+    ids=["changed", "sparse", "hooked"],
+)
+def test_what_sharding_drops_from_a_parameter(world, model, message):
+    words = model is not hooked
+    with fails(message):
+        check(world, model, batch=lambda _: torch.arange(4) if words else torch.randn(4, 5))
+
+
+class Rotary(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("turns", torch.polar(torch.ones(2), torch.rand(2)))
+
+    def forward(self, x):
+        pairs = torch.view_as_complex(super().forward(x).float().view(-1, 2, 2))
+        return torch.view_as_real(pairs * self.turns).flatten(1).type_as(x)
+
+
 class Recurrent(nn.Module):
     def __init__(self, kind):
         super().__init__()
@@ -383,6 +439,7 @@ ORDINARY = {
         lambda: torch.randn(2, 3, 5),
     ),
     "noise_in_a_checkpoint": (Noisy, lambda: torch.randn(4, 5)),
+    "complex_buffer": (lambda: nn.Sequential(Rotary(), Rotary()), lambda: torch.randn(3, 4)),
     "float32_inside": (Float32Inside, lambda: torch.randn(4, 5)),
     "weights_read_directly": (
         lambda: nn.Sequential(Peeking(), Peeking()),

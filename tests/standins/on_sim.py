@@ -71,6 +71,13 @@ def test_layers_compute_what_they_do_on_the_host():
     )
 
 
+def test_conjugates_and_their_negated_views_can_be_read():
+    x = torch.randn(3, dtype=torch.complex64)
+
+    assert torch.equal((x.to("sim").conj() * 2).cpu(), x.conj() * 2)
+    assert torch.equal(x.to("sim").conj().imag.cpu(), -x.imag)
+
+
 def test_out_arguments_and_storages_resize():
     out = torch.empty(0, device="sim")
     assert torch.add(ones(3), 1, out=out).tolist() == [2, 2, 2]
@@ -244,5 +251,7 @@ def test_dropout_is_replayed_and_the_devices_own_draws_are_named(world):
         shardcheck.check_parity(world, model, lambda rank: torch.randn(3, 2, 4), loss)
 
     check(lambda model, x: (model(x) * x).mean())
+    check(lambda model, x: (model(x) * torch.empty_like(x).bernoulli_()).mean())
+    check(lambda model, x: (model(x)[torch.randperm(3, device=x.device)] * x).mean())
     with pytest.raises(shardcheck.ParityError, match="randomness that cannot be replayed"):
-        check(lambda model, x: (model(x) * torch.empty_like(x).bernoulli_()).mean())
+        check(lambda model, x: (torch.dropout(model(x), 0.5, True) * x).mean())

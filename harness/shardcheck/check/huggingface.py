@@ -56,16 +56,14 @@ def small_config(name: str, architecture: str | None) -> dict[str, Any]:
         ) from None
     architecture = architecture or next(iter(config.architectures or ()), None) or _usual(config)
     found = getattr(transformers, architecture, None)
-    if not isinstance(found, type) or not isinstance(
-        config, getattr(found, "config_class", None) or ()
-    ):
+    takes = getattr(found, "config_class", None) or ()
+    if not (isinstance(found, type) and isinstance(config, takes)):
         raise CannotCheck(
             f"transformers has no class {architecture} for a {config.model_type} config; "
             "name one with --architecture"
         )
-    return _shrunk(json.loads(config.to_json_string(use_diff=False))) | {
-        "architectures": [architecture]
-    }
+    whole = json.loads(config.to_json_string(use_diff=False))
+    return _shrunk(whole) | {"architectures": [architecture]}
 
 
 def _usual(config: Any) -> str:
@@ -91,10 +89,8 @@ def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
         elif key.endswith("_token_id") and value is not None:
             value = min(value if isinstance(value, int) else value[0], 2)
         small[key] = value
-    for key in (
-        "pad_token_id",
-        *(["decoder_start_token_id"] if small.get("is_encoder_decoder") else []),
-    ):
+    starts = ["decoder_start_token_id"] if small.get("is_encoder_decoder") else []
+    for key in ("pad_token_id", *starts):
         if small.get(key) is None and "vocab_size" in small:
             small[key] = 0
     return small | {"use_cache": False}

@@ -40,9 +40,8 @@ def find_factory(target: str) -> Callable[[], Any]:
         else:
             namespace = vars(importlib.import_module(where))
     except Exception as error:
-        missing = isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(
-            f"{error.name}."
-        )
+        absent = error.name if isinstance(error, ModuleNotFoundError) else None
+        missing = absent and f"{where}.".startswith(f"{absent}.")
         if missing or not where or (where.endswith(".py") and not Path(where).exists()):
             raise CannotCheck(
                 f"there is no module {where!r}. Give package.module:factory or file.py:factory, "
@@ -89,15 +88,7 @@ def examine(factory: Callable[[], Any], ranks: int) -> int:
     """Before any rank starts: does it fit, build and run? Returns the number of parameters."""
     try:
         with torch.device("meta"):
-            made = factory()
-            model = (
-                made[0]
-                if isinstance(made, tuple)
-                else made["model"]
-                if isinstance(made, Mapping)
-                else made
-            )
-            model = model if isinstance(model, nn.Module) else model()
+            model = _model_in(factory())
     except Exception:
         pass  # Not everything can be built on the meta device. The real build will tell.
     else:
@@ -120,6 +111,14 @@ def examine(factory: Callable[[], Any], ranks: int) -> int:
                 "If the batch was guessed, return (model, batch, loss) from the factory."
             ) from None
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _model_in(made: Any) -> nn.Module:
+    if isinstance(made, tuple):
+        made = made[0]
+    elif isinstance(made, Mapping):
+        made = made["model"]
+    return made if isinstance(made, nn.Module) else made()
 
 
 def _require_room(model: nn.Module, ranks: int) -> None:

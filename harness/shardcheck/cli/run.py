@@ -37,9 +37,8 @@ class InSuites:
         for text, path in inside.items():
             args[len(args) - 1 - args[::-1].index(text)] = path
         args += [] if given else [str(folder)]
-        early_config.known_args_namespace.file_or_dir = [inside.get(t, t) for t in given] or [
-            str(folder)
-        ]
+        paths = [inside.get(text, text) for text in given] or [str(folder)]
+        early_config.known_args_namespace.file_or_dir = paths
         # Ranks and xdist's workers parse these again.
         object.__setattr__(early_config.invocation_params, "args", tuple(args))
         early_config.cwd_relative_nodeid = lambda nodeid: nodeid  # type: ignore[method-assign]

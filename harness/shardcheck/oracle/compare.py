@@ -27,7 +27,8 @@ def rounding(dtype: torch.dtype) -> float:
 
 
 def largest(tensor: torch.Tensor) -> float:
-    return float(tensor.double().abs().max()) if tensor.numel() else 0.0
+    sizes = tensor.abs() if tensor.is_complex() else tensor.double().abs()
+    return float(sizes.max()) if tensor.numel() else 0.0
 
 
 @dataclass

@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardcheck import compat
+from shardcheck.oracle.compare import parameters_of
 from shardcheck.oracle.nests import tensors_in
 from shardcheck.oracle.passes import title
 
@@ -115,6 +116,23 @@ class Dataflow(TorchFunctionMode):
 
     def _suspect(self, unit: tuple[str, ...], text: str) -> None:
         self.suspicions.setdefault(unit, text)
+
+
+def lost_by_sharding(model: nn.Module, before: dict[str, torch.Tensor]) -> Iterator[str]:
+    """After a pass: what it did to parameters that FSDP2's stand-ins for them would not keep."""
+    for name, parameter in parameters_of(model).items():
+        if not torch.equal(parameter.detach().nan_to_num(), before[name].nan_to_num()):
+            yield (
+                f"forward changes {name} in place, and FSDP2 discards the gathered copy that was "
+                "changed. Cure: change it between steps, where it is sharded, or use a buffer."
+            )
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            yield (
+                f"{name} has a gradient hook, which stays on the parameter that fully_shard "
+                "replaces. Cure: change the gradient after backward."
+            )
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            yield f"{name} gets a sparse gradient, which FSDP2 cannot reduce. Cure: sparse=False."
 
 
 def _name(unit: tuple[str, ...]) -> str:

@@ -3,15 +3,20 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any
 
 import numpy
 import torch
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
+from shardcheck.oracle.nests import map_tensors, tensors_in
 from shardcheck.patching import patched
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+_FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
+_SAMPLERS = ("bernoulli", "multinomial", "normal", "randint", "randint_like", "randperm")
 
 
 def seed_host(seed: int) -> None:
@@ -54,6 +59,11 @@ def drawn_on_the_host() -> Iterator[list[bool]]:
             draw = getattr(torch, name)
             stack.enter_context(patched(torch, name, _drawing(draw)))
             stack.enter_context(patched(torch, f"{name}_like", _drawing_like(_drawing(draw))))
+        for name in _FILLS:
+            stack.enter_context(patched(torch.Tensor, name, _filling(getattr(torch.Tensor, name))))
+        for owner, name in product((torch, torch.Tensor), _SAMPLERS):
+            if hasattr(owner, name):
+                stack.enter_context(patched(owner, name, _sampling(getattr(owner, name))))
         attention = _without_dropout(functional.scaled_dot_product_attention, left_out)
         stack.enter_context(patched(functional, "scaled_dot_product_attention", attention))
         yield left_out
@@ -90,6 +100,37 @@ def _drawing_like(draw: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
         return draw(input.shape, **{"dtype": input.dtype, "device": input.device} | given)
 
     return draw_like
+
+
+def _filling(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def fill(tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+        if options.get("generator") is not None or isinstance(tensor, DTensor):
+            return original(tensor, *args, **options)
+        drawn = _in_host_float32(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+        args, options = map_tensors(_in_host_float32, (args, options))
+        return tensor.copy_(original(drawn, *args, **options))
+
+    return fill
+
+
+def _sampling(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def sample(*args: Any, **options: Any) -> torch.Tensor:
+        like = next(tensors_in((args, options)), None)
+        if options.get("generator") is not None or "out" in options or isinstance(like, DTensor):
+            return original(*args, **options)
+        device = options.pop("device", None)
+        args, options = map_tensors(_in_host_float32, (args, options))
+        drawn = original(*args, **options)
+        if like is None:
+            return drawn.to(device)
+        follows = drawn.is_floating_point() and not options.get("dtype")
+        return drawn.to(device or like.device, like.dtype if follows else drawn.dtype)
+
+    return sample
+
+
+def _in_host_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
 
 def _without_dropout(

@@ -18,7 +18,7 @@ from shardcheck.compat import Unit
 from shardcheck.oracle import randomness
 from shardcheck.oracle.compare import Expected, buffers_of, largest, parameters_of, rounding
 from shardcheck.oracle.copies import Copies
-from shardcheck.oracle.dataflow import Dataflow
+from shardcheck.oracle.dataflow import Dataflow, lost_by_sharding
 from shardcheck.oracle.nests import map_tensors
 from shardcheck.oracle.passes import Loss, Pass, placed, run_on_host, title
 
@@ -45,7 +45,8 @@ class Outcome:
     gradients: dict[str, dict[str, Any]]
     """For each parameter that got one: its `values`, its `scale` and the native run's `noise`."""
     is_random: bool
-    replays: bool = True
+    unreplayable: str = ""
+    """Why two copies would not draw the same numbers."""
     suspicions: list[str] = field(default_factory=list)
     rounded: list[Rounded] = field(default_factory=list)
 
@@ -64,7 +65,7 @@ class Reference:
         self._like = parameters_of(sharded) | buffers_of(sharded)
         self._rounded: list[Rounded] = []
         self._wide = torch.float64
-        self.exact = self._plain().to(self._wide)
+        self.exact = self._plain().double()  # Not `to`, which would make complex buffers real.
         self._native = self._cast_as_sharded()
         self._replica: nn.Module | None = self._cast_as_sharded()
         dtypes = [t.dtype for t in parameters_of(sharded).values() if t.requires_grad]
@@ -115,12 +116,9 @@ class Reference:
 
     def load(self, values: dict[str, torch.Tensor]) -> None:
         """Start the next step from the sharded model's own parameters and buffers."""
+        models = [self.exact, self._native] + ([] if self._replica is None else [self._replica])
         with torch.no_grad():
-            for model in (
-                self.exact,
-                self._native,
-                *([] if self._replica is None else [self._replica]),
-            ):
+            for model in models:
                 for name, tensor in (parameters_of(model) | buffers_of(model)).items():
                     if name in values and values[name].shape == tensor.shape:
                         tensor.copy_(values[name])
@@ -128,9 +126,11 @@ class Reference:
     def run(self, batch: Any, seed: int) -> Outcome:
         self._rounded = []
         native, is_random = self._pass(self._native, batch, seed)
-        outcome = Outcome(
-            self._exact_pass(batch, seed), native, {}, is_random, rounded=self._rounded[:]
-        )
+        after_native = torch.get_rng_state()
+        exact = self._exact_pass(batch, seed)
+        outcome = Outcome(exact, native, {}, is_random, rounded=self._rounded[:])
+        if not torch.equal(after_native, torch.get_rng_state()):  # It would pass for rounding.
+            outcome.unreplayable = "what the model draws depends on its dtype"
         natives = parameters_of(self._native)
         for name, parameter in parameters_of(self.exact).items():
             if (gradient := parameter.grad) is not None:
@@ -153,19 +153,22 @@ class Reference:
             if self._wide == torch.float32:
                 raise
             self._wide = torch.float32  # The model insists on float32 somewhere.
-            self.exact.to(self._wide)
+            self.exact.float()
             with torch.no_grad():
                 for name, buffer in buffers_of(self.exact).items():
-                    buffer.copy_(self._like[name].cpu()) if name in self._like else None
+                    if name in self._like:
+                        buffer.copy_(self._like[name].cpu())
             return self._exact_pass(batch, seed)
 
     def _study(self, replica: nn.Module, batch: Any, seed: int, outcome: Outcome) -> None:
         """Run the first step once more: does it repeat, and can FSDP2 follow it?"""
         dataflow = Dataflow(replica, {tuple(unit.modules): unit.parameters for unit in self._units})
+        before = {name: p.detach().clone() for name, p in parameters_of(replica).items()}
         again, _ = self._pass(replica, batch, seed, watch=dataflow.watching)
-        outcome.suspicions = list(dataflow.suspicions.values())
+        outcome.suspicions = [*dataflow.suspicions.values(), *lost_by_sharding(replica, before)]
         drift = _distance(again.loss, outcome.native.loss)
-        outcome.replays = not drift > rounding(torch.float32) / 100 * largest(again.loss)
+        if drift > rounding(torch.float32) / 100 * largest(again.loss):
+            outcome.unreplayable = "two runs from one seed give different losses"
 
     def _pass(
         self,
@@ -245,7 +248,8 @@ class Reference:
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
     """Zero where it is not finite, so that an overflow never widens a tolerance."""
-    return largest((a.double() - b.double()).nan_to_num(0, 0, 0))
+    a, b = (tensor if tensor.is_complex() else tensor.double() for tensor in (a, b))
+    return largest((a - b).nan_to_num(0, 0, 0))
 
 
 def _casting(cast: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:

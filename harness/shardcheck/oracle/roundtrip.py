@@ -1,11 +1,13 @@
 """A checkpoint round trip: the state dict holds the model's values, and loading restores them."""
 
+import math
+
 import torch
 from torch import nn
 
 from shardcheck import compat
 from shardcheck.oracle import shards
-from shardcheck.oracle.compare import Expected
+from shardcheck.oracle.compare import Expected, largest
 
 
 def check_round_trip(model: nn.Module, reference: nn.Module) -> str | None:
@@ -30,7 +32,7 @@ def _differs(
         if name not in values or values[name].shape != wanted.shape:
             return f"{name} is missing {when}, or does not have the shape {tuple(wanted.shape)}"
         dtype = values[name].dtype
-        if wanted.double().isfinite().all() and (
+        if math.isfinite(largest(wanted)) and (
             problem := Expected(wanted.to(dtype), 0.0, dtype).mismatch(
                 f"{name} {when}", shards.piece(values[name])
             )

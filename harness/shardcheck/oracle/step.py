@@ -48,8 +48,8 @@ class Training:
         outcome = reference.run(batch, seed)
         self._suspicions += outcome.suspicions
         problem = traps.inputs_changed_by_cast(outcome, reference.dtype)
-        if not outcome.replays:
-            problem = traps.UNREPLAYABLE.format("two runs from one seed give different losses")
+        if outcome.unreplayable:
+            problem = traps.UNREPLAYABLE.format(outcome.unreplayable)
         noise = largest((outcome.exact.loss - outcome.native.loss).nan_to_num(0, 0, 0))
         ours = {"calls": outcome.exact.calls, "gradients": outcome.gradients, "noise": noise}
         ranks = agree(world, problem, when, ours)
@@ -155,11 +155,8 @@ class Training:
         gathered = traps.still_gathered(sharded.model, sharded.parameters, sharded.units)
         if wrong:
             first, *others = wrong
-            more = (
-                f"also wrong: {', '.join(others[:8])}{', ...' * (len(others) > 8)}"
-                if others
-                else ""
-            )
+            listed = ", ".join(others[:8]) + ", ..." * (len(others) > 8)
+            more = listed and f"also wrong: {listed}"
             yield "\n".join(filter(None, [wrong[first], more, gathered]))
         yield from filter(None, [gathered])
         buffers = sharded.buffers()
@@ -186,14 +183,12 @@ class Training:
             wanted, dtype, allowed = on_host[name].detach(), parameter.dtype, 0.0
             if name in gradients:
                 update = largest(wanted - self._values[name])
-                allowed = 5 * rounding(dtype) * update + 2 * torch.finfo(dtype).eps * largest(
-                    wanted
-                )
+                storing = torch.finfo(dtype).eps * largest(wanted)
+                allowed = 5 * rounding(dtype) * update + 2 * storing
             expected = Expected(wanted, allowed, dtype)
             for index, rank in enumerate(ranks):
-                refuse(
-                    expected.mismatch(f"the updated {name}", rank[name]), f"{when}, rank {index}"
-                )
+                problem = expected.mismatch(f"the updated {name}", rank[name])
+                refuse(problem and self._explained(problem), f"{when}, rank {index}")
         self._values = sharded.assemble(ranks) | sharded.buffers()
         self._reference.load(self._values)
 
@@ -207,17 +202,11 @@ def _gradient_problem(
     name: str, parameter: nn.Parameter, expected: Expected | None, got: shards.Piece | None
 ) -> str | None:
     if got is None or parameter.grad is None:
-        return (
-            f"the optimizer's {name} has no gradient, but the unsharded model's has"
-            if expected
-            else None
-        )
+        missing = f"the optimizer's {name} has no gradient, but the unsharded model's has"
+        return missing if expected else None
     if expected is None:
-        return (
-            f"{name} has a gradient, but the unsharded model's has none"
-            if got["values"].any()
-            else None
-        )
+        spurious = f"{name} has a gradient, but the unsharded model's has none"
+        return spurious if got["values"].any() else None
     layouts = [
         (t.shape, t.dtype, got["values"].dtype, getattr(t, "placements", None))
         for t in (parameter.grad, parameter)

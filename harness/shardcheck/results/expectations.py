@@ -145,9 +145,8 @@ def draft(runs: Iterable[Run]) -> str:
         for test in run.tests:
             if test.outcome in BAD and not test.reason.startswith("[XPASS"):
                 release = ".".join(run.torch_version(test.backend).split(".")[:2])
-                sizes.setdefault((test.id, test.backend, release, test.reason), set()).add(
-                    test.size
-                )
+                entry = test.id, test.backend, release, test.reason
+                sizes.setdefault(entry, set()).add(test.size)
     lines = [
         "# Drafted from a run. Confirm each cause, and rewrite its reason.",
         f"version = {VERSION}",
