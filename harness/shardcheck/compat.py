@@ -133,6 +133,7 @@ def _clear_dtensor_caches() -> None:
     propagator = DTensor._op_dispatcher.sharding_propagator
     for owner, name in (
         (propagator, "propagate_op_sharding"),
+        (propagator.propagate_op_sharding, "cache"),  # Up to 2.9, its wrapper has no cache_clear.
         (propagator, "_propagate_tensor_meta_cached"),
         (propagator, "_propagate_tensor_meta"),
         (_redistribute, "_gen_transform_infos"),
