@@ -159,20 +159,30 @@ def forget_meshes() -> None:
 
 def compiler_settings(module_name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
     """How to read and write all overrides of a config module such as `torch._dynamo.config`."""
-    entries = list(sys.modules[module_name]._config.values())
+    config: Any = sys.modules[module_name]
+    entries = list(config._config.values())
+
+    def forget_hash() -> None:
+        """The compiler's caches are keyed by a hash of the settings."""
+        if hasattr(config, "_hash_dirty_var"):
+            config._hash_dirty_var.set(True)
+        else:
+            config._is_dirty = True
+
     if isinstance(entries[0].user_override, ContextVar):
         variables = [entry.user_override for entry in entries]
 
         def write_variables(values: list[Any]) -> None:
             for variable, value in zip(variables, values, strict=True):
                 variable.set(value)
-            sys.modules[module_name]._hash_dirty_var.set(True)
+            forget_hash()
 
         return lambda: list(map(ContextVar.get, variables)), write_variables
 
     def write_entries(values: list[Any]) -> None:
         for entry, value in zip(entries, values, strict=True):
             entry.user_override = value
+        forget_hash()
 
     return lambda: [entry.user_override for entry in entries], write_entries
 

@@ -45,6 +45,7 @@ def main(endpoints: Endpoints, seat: Message, session: Message) -> None:
         status = pytest.main(session["arguments"], plugins=[Quiet(world.rank, session), rank])
     if not rank.began:
         sys.stderr.write(f"the rank's pytest session could not start: {status!r}\n")
+    if not rank.began or status == pytest.ExitCode.INTERNAL_ERROR:
         _exit(int(status))
 
 

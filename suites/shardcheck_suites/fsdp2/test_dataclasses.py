@@ -103,9 +103,11 @@ class Cumsums(TorchDispatchMode):
 
 
 KINDS = pytest.mark.parametrize("kind", ["plain", "nested", "frozen", "own_init", "derived_field"])
+# `dataclasses.replace` refuses a derived field with a ValueError, or from Python 3.13 a TypeError.
+REBUILT = (AssertionError, ValueError, TypeError)
 rebuilt_by_cast = [
     pytest.mark.world(needs="bf16"),
-    known_bug("dataclass-cast", (AssertionError, ValueError)),
+    known_bug("dataclass-cast", REBUILT),
 ]
 
 
@@ -116,7 +118,7 @@ rebuilt_by_cast = [
         "untouched",
         pytest.param("moved", marks=pytest.mark.world(needs="device_memory")),
         pytest.param("cast", marks=rebuilt_by_cast),
-        pytest.param("hooked", marks=known_bug("dataclass-hook", (AssertionError, ValueError))),
+        pytest.param("hooked", marks=known_bug("dataclass-hook", REBUILT)),
     ],
 )
 def test_an_argument_is_not_constructed_again(world, kind, path):

@@ -42,7 +42,8 @@ class LiveBytes(TorchDispatchMode):
 
     def now(self) -> int:
         if self._communicated:  # A library's thread lets go of its buffers just after it is done.
-            time.sleep(0.01)
+            for _ in range(10):  # Many naps, so that it gets a turn on a busy machine too.
+                time.sleep(0.001)
             self._communicated = False
         return self._count()
 
