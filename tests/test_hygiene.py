@@ -17,6 +17,7 @@ def state():
         os.environ.get("ADDED"), os.environ.get("MARK"), os.getcwd(), torch.get_num_threads(),
         len(dist.distributed_c10d._world.pg_map), torch._dynamo.config.suppress_errors,
         len(torch._dynamo.convert_frame.input_codes.seen),
+        torch._dynamo.config.get_config_copy()["suppress_errors"],
         DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_info().currsize,
     )
 
@@ -40,6 +41,7 @@ def test_mess(world, tmp_path):
     torch.set_anomaly_enabled(True)
     torch.set_num_threads(2)
     torch._dynamo.config.suppress_errors = True
+    torch._dynamo.config.get_config_copy()
     os.environ["ADDED"] = "1"
     del os.environ["MARK"]
     os.chdir(tmp_path)

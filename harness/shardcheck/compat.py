@@ -162,10 +162,11 @@ def compiler_settings(module_name: str) -> tuple[Callable[[], Any], Callable[[An
     config: Any = sys.modules[module_name]
     entries = list(config._config.values())
 
-    def forget_hash() -> None:
-        """The compiler's caches are keyed by a hash of the settings."""
+    def forget_summaries() -> None:
+        """The module caches a hash and a dict of its settings."""
         if hasattr(config, "_hash_dirty_var"):
             config._hash_dirty_var.set(True)
+            config._get_dict_dirty_keys_var.set(None)
         else:
             config._is_dirty = True
 
@@ -175,14 +176,14 @@ def compiler_settings(module_name: str) -> tuple[Callable[[], Any], Callable[[An
         def write_variables(values: list[Any]) -> None:
             for variable, value in zip(variables, values, strict=True):
                 variable.set(value)
-            forget_hash()
+            forget_summaries()
 
         return lambda: list(map(ContextVar.get, variables)), write_variables
 
     def write_entries(values: list[Any]) -> None:
         for entry, value in zip(entries, values, strict=True):
             entry.user_override = value
-        forget_hash()
+        forget_summaries()
 
     return lambda: [entry.user_override for entry in entries], write_entries
 

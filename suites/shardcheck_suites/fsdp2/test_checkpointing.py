@@ -196,7 +196,6 @@ def test_a_head_can_stay_gathered_between_chunks(world, tied, reshard):
 @pytest.mark.covers(
     "test_fully_shard_training.py::TestFullyShard1DTrainingCompose::test_double_partial_forward_then_backward"
 )
-@partial_groups
 def test_two_forwards_that_both_skip_the_head(world):
     def loss(model, batch):
         return (model(batch, with_head=False) * model(batch.flip(0), with_head=False)).mean()

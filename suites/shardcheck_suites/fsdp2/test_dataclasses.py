@@ -35,6 +35,8 @@ PACKINGS = {
     "namedtuple": (Named, lambda box: box.value),
 }
 
+hooked = since("2.12", "backward hooks on dataclass outputs")
+
 
 class Relay(Model):
     def __init__(self, pack, unpack):
@@ -53,8 +55,10 @@ class Relay(Model):
 @pytest.mark.covers(
     "test_fully_shard_mixed_precision.py::TestFullyShardMixedPrecisionTraining::test_structured_input_output"
 )
-@since("2.12", "backward hooks on dataclass outputs")
-@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize(
+    "packing",
+    [pytest.param("dataclass", marks=hooked), pytest.param("nested", marks=hooked), "namedtuple"],
+)
 @pytest.mark.parametrize(
     "policy",
     [

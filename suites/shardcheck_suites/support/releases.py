@@ -46,7 +46,10 @@ BUGS: dict[str, tuple[str, str]] = {
         ">=2.8",
         "the root stays gathered after forward, and misses updates of its shards",
     ),
-    "divided-twice": (">=2.9", "with one shard and forced sum, the divide factor is applied twice"),
+    "divided-twice": (
+        ">=2.10",
+        "with one shard and forced sum, the divide factor is applied twice",
+    ),
     "local-infinity-norm": ("!=2.10.*", "item() of the infinity norm is the rank's own maximum"),
     "empty-infinity-norm": (">=2.8", "the infinity norm of an empty shard raises"),
     "optimizer-read-steps": (
