@@ -108,7 +108,7 @@ def test_without_a_mesh_all_ranks_shard(world):
     "test_fully_shard_init.py::TestFullyShardContainerSubclasses::test_moduledict_subclass_with_forward",
     "test_fully_shard_init.py::TestFullyShardContainerSubclasses::test_modulelist_subclass_with_forward",
 )
-@since("2.11", "support for containers that define forward")
+@since("2.12", "support for containers that define forward")
 @pytest.mark.parametrize("container", [nn.ModuleList, nn.ModuleDict])
 def test_a_container_with_a_forward_is_a_unit(world, container):
     class Layers(container, Model):
