@@ -5,7 +5,7 @@ import pytest
 from shardcheck.patching import patched
 
 SOURCE = """
-import threading
+import pickle, threading
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
@@ -17,7 +17,6 @@ def state():
         os.environ.get("ADDED"), os.environ.get("MARK"), os.getcwd(), torch.get_num_threads(),
         len(dist.distributed_c10d._world.pg_map), torch._dynamo.config.suppress_errors,
         len(torch._dynamo.convert_frame.input_codes.seen),
-        torch._dynamo.config.get_config_copy()["suppress_errors"],
         DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_info().currsize,
     )
 
@@ -41,13 +40,14 @@ def test_mess(world, tmp_path):
     torch.set_anomaly_enabled(True)
     torch.set_num_threads(2)
     torch._dynamo.config.suppress_errors = True
-    torch._dynamo.config.get_config_copy()
+    torch._dynamo.config.save_config()
     os.environ["ADDED"] = "1"
     del os.environ["MARK"]
     os.chdir(tmp_path)
 
 def test_restored_on_the_same_ranks(world):
     assert [state()] == SEEN
+    assert not pickle.loads(torch._dynamo.config.save_config())["suppress_errors"]
     dist.barrier(dist.new_group([0, 1]))
 
 @pytest.fixture(scope="class")
