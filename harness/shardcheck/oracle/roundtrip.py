@@ -32,10 +32,8 @@ def _differs(
         if name not in values or values[name].shape != wanted.shape:
             return f"{name} is missing {when}, or does not have the shape {tuple(wanted.shape)}"
         dtype = values[name].dtype
-        if math.isfinite(largest(wanted)) and (
-            problem := Expected(wanted.to(dtype), 0.0, dtype).mismatch(
-                f"{name} {when}", shards.piece(values[name])
-            )
-        ):
+        exact = Expected(wanted.to(dtype), 0.0, dtype)
+        problem = exact.mismatch(f"{name} {when}", shards.piece(values[name]))
+        if problem and math.isfinite(largest(wanted)):
             return problem
     return None

@@ -15,6 +15,7 @@ from shardcheck.spec import WorldId, WorldSpec
 PARAMETER = "_shardcheck_world"
 _PARAMETER_SET = type(pytest.param())
 SUITES = "shardcheck_suites"
+_relative = cache(os.path.relpath)
 
 
 @dataclass
@@ -79,9 +80,8 @@ def specs_of_cases(definition: pytest.Function) -> list[WorldSpec]:
 
 
 def spec_of(node: pytest.Item, nearer: Iterable[Any] = ()) -> WorldSpec:
-    callspec = getattr(
-        node, "callspec", None
-    )  # pytest lists a parameter's marks after the function's.
+    # pytest lists a parameter's marks after the function's.
+    callspec = getattr(node, "callspec", None)
     markers = [
         m
         for m in (*nearer, *(callspec.marks if callspec else ()), *node.iter_markers())
@@ -93,9 +93,6 @@ def spec_of(node: pytest.Item, nearer: Iterable[Any] = ()) -> WorldSpec:
                 f"it takes keyword arguments only, as in world(size={marker.args[0]!r})"
             )
     return WorldSpec.parse(marker.kwargs for marker in markers)
-
-
-_relative = cache(os.path.relpath)
 
 
 def address_of(item: pytest.Item) -> tuple[str, str]:

@@ -106,11 +106,8 @@ class Options:
             text, source = config.getoption(f"shardcheck_{name}"), _flag(name)
             folder = config.invocation_params.dir
             if text is None:
-                text, source, folder = (
-                    _ini(config, f"world_{name}"),
-                    f"world_{name}",
-                    config.rootpath,
-                )
+                source, folder = f"world_{name}", config.rootpath
+                text = _ini(config, source)
                 configured |= bool(text)
                 text = text or default
             else:

@@ -17,9 +17,9 @@ def describe(info: BackendInfo) -> str:
     devices = count(info.devices, "device") if info.devices else "any number of ranks"
     versions = ", ".join(f"{name} {number}" for name, number in info.versions.items())
     text = f"{devices} ({info.device_name}) over {info.collectives}; {versions}"
-    return text + (
-        "; no AVG, so gradients are reduced by sum" if "reduce_avg" in info.lacks else ""
-    )
+    if "reduce_avg" in info.lacks:
+        text += "; no AVG, so gradients are reduced by sum"
+    return text
 
 
 def header(facts: Facts) -> list[str]:
