@@ -55,10 +55,7 @@ def _command() -> list[str]:
             f"it is built on first use, and the C++ compiler {compiler[0]} was not found; "
             "install g++ or clang++, or set CXX"
         )
-    homes = (
-        Path(torch.__file__).parent,
-        Path(sys.prefix),
-    )  # conda keeps torch's files in the latter.
+    homes = Path(torch.__file__).parent, Path(sys.prefix)  # conda uses the latter.
     return [
         *compiler,
         *("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),

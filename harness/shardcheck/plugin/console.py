@@ -55,9 +55,8 @@ class Terminal:
             sys.stdout.flush()
             if not wants_line:
                 return ""
-            self._config.hook.pytest_enter_pdb(
-                config=self._config, pdb=None
-            )  # Stops pytest-timeout.
+            # This stops pytest-timeout.
+            self._config.hook.pytest_enter_pdb(config=self._config, pdb=None)
             return sys.stdin.readline()
         finally:
             if capture and self.test:
