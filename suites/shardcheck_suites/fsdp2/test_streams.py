@@ -14,6 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 
 from shardcheck import assert_matches
 from shardcheck_suites.support import comms, internals
+from shardcheck_suites.support.delays import calibrate, delay
 from shardcheck_suites.support.models import Stack
 from shardcheck_suites.support.parallel import Mixtures, shard_experts_apart
 from shardcheck_suites.support.releases import feature, since
@@ -33,12 +34,9 @@ pytestmark = pytest.mark.world(needs="streams")
 STEPS = 3
 
 
-def delay(world):
-    """Keep the current stream busy for some tens of milliseconds."""
-    if not world.backend.has("stream_order"):
-        work = torch.ones(4096, 4096, device=world.device)
-        for _ in range(16):
-            work = work @ work * 0
+@pytest.fixture(autouse=True)
+def _calibrated_delays(world):
+    calibrate(world)
 
 
 def backward(model, batch):
