@@ -81,9 +81,11 @@ def test_the_example_backend_is_short_and_passes_the_smoke_tests(project):
         "run", "--backend", "acme", "-k", "ws2", "-m", "smoke", "--world-require", "acme=15"
     )
     shipped = project.command("run", "--backend", "acme", "fsdp1", "-k", "unsafe")
+    delayed = project.command("run", "--backend", "acme", "-k", "slow_stream and plain-all_gather")
 
     assert run.status == 0 and "no AVG, so gradients are reduced by sum" in run.output, run.output
     assert "acme skipped 6: Acme supports FSDP2 only" in shipped.output
+    assert delayed.status == 0 and "1 passed" in delayed.output, delayed.output
 
 
 def test_a_capability_that_is_claimed_and_does_not_work_fails(project):
