@@ -85,6 +85,7 @@ def test_the_example_backend_is_short_and_passes_the_smoke_tests(project):
 
     assert run.status == 0 and "no AVG, so gradients are reduced by sum" in run.output, run.output
     assert "acme skipped 6: Acme supports FSDP2 only" in shipped.output
+    assert "\nfsdp2/test_streams.py ." in delayed.output
     assert delayed.status == 0 and "1 passed" in delayed.output, delayed.output
 
 

@@ -42,3 +42,8 @@ class InSuites:
         # Ranks and xdist's workers parse these again.
         object.__setattr__(early_config.invocation_params, "args", tuple(args))
         early_config.cwd_relative_nodeid = lambda nodeid: nodeid  # type: ignore[method-assign]
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """Show progress by the paths that this command takes, not through site-packages."""
+        if reporter := session.config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.startpath = suites_folder()
