@@ -53,6 +53,15 @@ def test_version_1_of_each_format_opens_whole():
     )
 
 
+def test_releases_are_shown_in_their_order(tmp_path, capsys):
+    releases = ["2.8.0", "2.10.0", "2.14.1+cu130"]
+    paths = [saved(tmp_path / f"{r}.json", torch=r, a="passed") for r in reversed(releases)]
+
+    assert main(["report", *paths]) == 0
+
+    assert sorted(releases, key=capsys.readouterr().out.index) == releases
+
+
 def test_the_file_is_whole_after_every_test(tmp_path):
     writer = Writer(path := tmp_path / "r.json")
     writer.write(Run(planned=[[name, "cpu", 2] for name in "abc"]))

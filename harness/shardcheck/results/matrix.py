@@ -1,5 +1,6 @@
 """Many runs merged: each test's result on each backend and torch release."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -19,6 +20,11 @@ class Column(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.backend}, torch {self.torch}"
+
+
+def _by_release(column: Column) -> tuple[str, list[int], str]:
+    """As text, 2.10 would come before 2.8."""
+    return column.backend, [int(n) for n in re.findall(r"\d{1,9}", column.torch)], column.torch
 
 
 @cache
@@ -44,7 +50,7 @@ class Matrix:
                 known = column.get(test)
                 if known is None or _RANK[result.outcome] > _RANK[known.outcome]:
                     column[test] = result
-        self.columns = dict(sorted(columns.items()))
+        self.columns = {column: columns[column] for column in sorted(columns, key=_by_release)}
         self.tests = sorted({test for column in columns.values() for test in column})
 
     def outcome(self, column: Column, test: Test) -> str:
