@@ -163,6 +163,46 @@ def test_experts_are_sharded_on_a_mesh_of_their_own(world, tp, replicas, reshard
     )
 
 
+def order_of_a_step(world, model):
+    with record_collectives() as trace:
+        step(world, model)
+    return "".join(f"{c.op} {c.unit} over {len(c.members)}\n" for c in trace if c.unit)
+
+
+@feature("ShardPlacementResult")
+@pytest.mark.world(size=4, needs="coalesced_gather")
+def test_backward_prefetches_both_meshes_by_default(world):
+    model = Mixtures(depth=3)
+    shard_experts_apart(world, model)
+
+    assert_expected_inline(
+        order_of_a_step(world, model),
+        """\
+all_gather root over 4
+all_gather blocks.0 over 4
+all_gather blocks.0 over 2
+all_gather blocks.1 over 4
+all_gather blocks.1 over 2
+all_gather blocks.2 over 4
+all_gather blocks.2 over 2
+all_gather root over 4
+all_gather blocks.2 over 2
+all_gather blocks.2 over 4
+all_gather blocks.1 over 2
+all_gather blocks.1 over 4
+reduce_scatter blocks.2 over 2
+reduce_scatter blocks.2 over 4
+all_gather blocks.0 over 2
+all_gather blocks.0 over 4
+reduce_scatter blocks.1 over 2
+reduce_scatter blocks.1 over 4
+reduce_scatter blocks.0 over 2
+reduce_scatter blocks.0 over 4
+reduce_scatter root over 4
+""",
+    )
+
+
 @feature("ShardPlacementResult")
 @pytest.mark.world(size=4, needs="coalesced_gather")
 def test_both_meshes_of_a_unit_are_prefetched(world):
@@ -172,14 +212,8 @@ def test_both_meshes_of_a_unit_are_prefetched(world):
     model.blocks[0].set_modules_to_forward_prefetch([model.blocks[2]])
     model.blocks[2].set_modules_to_backward_prefetch([model.blocks[0]])
 
-    with record_collectives() as trace:
-        step(world, model)
-
-    order = "".join(
-        f"{call.op} {call.unit} over {len(call.members)}\n" for call in trace if call.unit
-    )
     assert_expected_inline(
-        order,
+        order_of_a_step(world, model),
         """\
 all_gather root over 4
 all_gather blocks.0 over 4
