@@ -41,7 +41,7 @@ class Ledger:
         self._waits: dict[int, dict[int, int]] = defaultdict(dict)
 
     def read(self, rank: int, journal: str) -> None:
-        # As one list: every rank is idle while this runs.
+        # One parse for all lines, because the next phase waits for this.
         for event, number, detail in json.loads(f"[{','.join(journal.splitlines())}]"):
             match event:
                 case "call":
