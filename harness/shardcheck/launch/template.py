@@ -1,7 +1,6 @@
 """The process that imports torch once and forks every rank. Run by `Host`, never imported."""
 
 import gc
-import inspect
 import os
 import shutil
 import signal
@@ -9,10 +8,9 @@ import socket
 import sys
 import traceback
 from importlib import import_module
-from inspect import getmodule
-from types import FrameType, ModuleType
+from types import FrameType
 
-from shardcheck.patching import patched
+from shardcheck.launch.imports import quick_imports
 
 
 def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None:
@@ -32,7 +30,7 @@ def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None
 
     channel = Channel(socket.socket(fileno=descriptor))
     try:
-        with patched(inspect, "getmodule", _module_of):
+        with quick_imports():
             import_module("shardcheck.rank.preload").preload(preload)
     except Exception:
         channel.send("broken", error=traceback.format_exc())
@@ -47,8 +45,7 @@ def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None
     leave(0)
 
 
-def _module_of(thing: object, filename: str | None = None) -> ModuleType | None:
-    """torch asks for each operator's module as it loads, and `inspect` searches all that exist."""
-    if isinstance(thing, FrameType):
-        return sys.modules.get(thing.f_globals.get("__name__", ""))
-    return getmodule(thing, filename)
+# CPython maps memory for frames 16 KB at a time, and unmaps it as they return. Imports and tests
+# cross such a border thousands of times. One huge frame leaves room for all that follow it, on the
+# ranks too; pages that nothing touches cost nothing.
+main.__code__ = main.__code__.replace(co_stacksize=1 << 16)

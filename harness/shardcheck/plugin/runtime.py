@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import entry_points
@@ -47,7 +48,7 @@ class Runtime:
         self._survey: Survey | None = None
         self._leader: Leader | None = None
         self._status = 1
-        self._collects_garbage = False
+        self._while_collecting = ExitStack()
 
     def begin(self) -> "Survey":
         """Start the template and the probes, without waiting for either."""
@@ -59,13 +60,22 @@ class Runtime:
 
             self._host = LocalHost(self.options.preload)
             self._survey = Survey(self._host, self.options.backends, Terminal(self.config).say)
-            # With torch imported, each full collection takes a tenth of a second, and pytest
-            # makes several as it ends. What collection imports is here to stay.
-            self._collects_garbage = gc.isenabled()
-            gc.disable()
-            atexit.register(gc.freeze)
+            self._hasten_collection()
             self._guard_import_of_torch(self._survey)
         return self._survey
+
+    def _hasten_collection(self) -> None:
+        """Test files import torch here too."""
+        from shardcheck.launch.imports import dataclasses_compiled_once
+
+        self._while_collecting.enter_context(dataclasses_compiled_once(saves=False))
+        # With torch imported, each search for garbage takes a tenth of a second, and pytest makes
+        # several as it ends. What collection imports is here to stay.
+        atexit.register(gc.freeze)
+        if gc.isenabled():
+            gc.disable()
+            self._while_collecting.callback(gc.enable)
+            self._while_collecting.callback(gc.freeze)
 
     def _guard_import_of_torch(self, survey: "Survey") -> None:
         """A broken vendor package would take pytest down at the first `import torch`."""
@@ -113,9 +123,7 @@ class Runtime:
         return self._leader.placement if self._leader else Placement.on(self._host, size)
 
     def pytest_collection_finish(self) -> None:
-        if self._collects_garbage:
-            gc.freeze()
-            gc.enable()
+        self._while_collecting.close()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
@@ -149,8 +157,7 @@ class Runtime:
         self._status = int(session.exitstatus)
 
     def pytest_unconfigure(self) -> None:
-        if self._collects_garbage:
-            gc.enable()
+        self._while_collecting.close()
         if self._leader:  # Last, because torchrun ends this process once a follower fails.
             sys.stdout.flush()
             self._leader.dismiss(self._status)
