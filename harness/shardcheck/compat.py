@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -70,17 +70,18 @@ def gathered_parameters(unit: Unit) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, tensor
 
 
-def unit_of_frame(frame: FrameType) -> str | None:
-    """The unit on whose behalf a frame of FSDP2 communicates; None for any other frame."""
-    code = frame.f_code
-    if code.co_name in ("unshard", "post_backward") and code.co_filename.endswith(
-        "_param_group.py"
-    ):
-        group = frame.f_locals["self"]
-        if group._module_fqn is None:  # Names are given at the first forward.
-            return type(group.modules[0]).__name__.removeprefix("FSDP")
-        return clean_name(group._module_fqn) or "root"
-    return None
+UNIT_METHODS = ("unshard", "post_backward")
+"""Where FSDP2 communicates on behalf of a unit."""
+
+
+def unit_of_frame(frame: FrameType) -> str:
+    """The unit that a frame of one of those serves; empty for another method of that name."""
+    if not frame.f_code.co_filename.endswith("_param_group.py"):
+        return ""
+    group = frame.f_locals["self"]
+    if group._module_fqn is None:  # Names are given at the first forward.
+        return type(group.modules[0]).__name__.removeprefix("FSDP")
+    return clean_name(group._module_fqn) or "root"
 
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
@@ -105,8 +106,11 @@ def groups() -> dict[Any, None]:
 
 
 def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
+    """None for a group that is fake, or unknown to `torch.distributed`."""
     ranks = c10d._world.pg_group_ranks.get(group)
-    return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
+    if ranks is None or c10d._world.pg_map[group][0] == "fake":
+        return None
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def name_new_groups_apart(store: dist.Store, serial: int) -> None:
@@ -225,6 +229,14 @@ def patch_as_first_use_would() -> None:
     """torch patches itself on first use of the compiler, which would look like a test's leak."""
     torch._dynamo.mutation_guard.install_generation_tagging_init()
     torch._dynamo.eval_frame.TorchPatcher.patch()
+
+
+def prepare_for_groups(ops: Iterable[str]) -> None:
+    """Do before the fork what each rank would do as it joins, copying the pages involved."""
+    torch._dynamo.trace_rules.clear_lru_cache()
+    for name in ops:
+        with suppress(AttributeError):
+            getattr(torch.ops.c10d, name).default  # noqa: B018
 
 
 def shorten_remembered_stacks() -> None:

@@ -78,40 +78,46 @@ class Journal:
         self.descriptor: int | None = None
         self._numbers = itertools.count()
 
-    def write(self, event: str, number: int, detail: object = None) -> None:
+    def write(self, event: str, number: int, detail: int | str = 0) -> None:
+        """`detail` is JSON already: `json.dumps` would cost more than the write."""
         if self.descriptor is not None:
-            os.write(self.descriptor, json.dumps([event, number, detail]).encode() + b"\n")
+            os.write(self.descriptor, f'["{event}",{number},{detail}]\n'.encode())
 
     def call(self, call: Call) -> int:
         call.where, call.unit = _origin()
         if (error := sys.exc_info()[1]) and not isinstance(error, StopIteration | GeneratorExit):
             call.handling = traceback.format_exception_only(error)[0].partition("\n")[0][:200]
         number = next(self._numbers)
-        self.write("call", number, {name: v for name, v in vars(call).items() if v or v == 0})
+        self.write("call", number, json.dumps([*vars(call).values()]))
         return number
-
-    @contextmanager
-    def waiting(self, number: int) -> Iterator[None]:
-        self.write("wait", number, other_threads())
-        try:
-            yield
-        finally:
-            self.write("resume", number)
 
     @contextmanager
     def blocking(self, op: str, group: str, members: list[int]) -> Iterator[None]:
         """Record a meeting of ranks that does not go through a `c10d` op."""
         call = Call(op, group, members, options=name_ranks(members), contract=f"{op} {members}")
-        with self.waiting(self.call(call)):
+        with _Waiting(self.call(call)):
             yield
 
 
 journal = Journal()
 
 
+class _Waiting:
+    """Records that this rank waits for a call. A generator would cost more, at each collective."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def __enter__(self) -> None:
+        journal.write("wait", self._number, other_threads())
+
+    def __exit__(self, *error: object) -> None:
+        journal.write("resume", self._number)
+
+
 def other_threads() -> int:
     """How many other Python threads might issue a collective."""
-    return len(busy_threads())
+    return len(busy_threads()) if threading.active_count() > 1 else 0
 
 
 def busy_threads() -> list[threading.Thread]:
@@ -132,25 +138,20 @@ def _may_communicate(thread: threading.Thread) -> bool:
 
 def _origin() -> tuple[str, str]:
     """The caller's line, and the unit that it serves."""
-    unit = None
-    for frame in _frames():
-        path = frame.f_code.co_filename
-        if not path.startswith(_NOT_THE_CALLER):
-            return f"{path}:{frame.f_lineno}", unit or ""
-        unit = unit or compat.unit_of_frame(frame)
-    return "", unit or ""
+    frame, unit = _caller(sys._getframe())
+    if frame is None:  # Autograd's own threads have no caller, so take the line of `backward()`.
+        frame, outer = _caller(sys._current_frames().get(threading.main_thread().ident or 0))
+        unit = unit or outer
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "", unit
 
 
-def _frames() -> Iterator[FrameType]:
-    yield from _outwards(sys._getframe())
-    # Autograd's own threads have no caller, so take the line of `backward()`.
-    yield from _outwards(sys._current_frames().get(threading.main_thread().ident or 0))
-
-
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:  # `traceback.walk_stack` works out every line number.
-        yield frame
+def _caller(frame: FrameType | None) -> tuple[FrameType | None, str]:
+    unit = ""
+    while frame and (code := frame.f_code).co_filename.startswith(_NOT_THE_CALLER):
+        if not unit and code.co_name in compat.UNIT_METHODS:
+            unit = compat.unit_of_frame(frame)
         frame = frame.f_back
+    return frame, unit
 
 
 class Recorder:
@@ -197,7 +198,7 @@ class Recorder:
     def _collective(self, name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         members = compat.ranks_of(group)
-        if members is None or c10d.get_backend(group) == "fake":
+        if members is None:
             return run()
         call = signatures.describe(name, arguments, group.group_name, members)
         number = journal.call(call)
@@ -222,7 +223,7 @@ class Recorder:
         number = self._outputs.pop(arguments["tensor"].untyped_storage()._cdata, None)
         if number is None:
             return run()
-        with journal.waiting(number):
+        with _Waiting(number):
             return run()
 
     def _wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -232,7 +233,7 @@ class Recorder:
             number = self._works.get(work)
             if number is None or any((*args, *kwargs.values())):  # A wait with a time-out ends.
                 return original(work, *args, **kwargs)
-            with journal.waiting(number):
+            with _Waiting(number):
                 return original(work, *args, **kwargs)
 
         return wait

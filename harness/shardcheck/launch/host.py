@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -69,11 +70,11 @@ class LocalHost(Host):
         with suppress(OSError):
             self.channel.connection.shutdown(socket.SHUT_RDWR)
         super().close()
-        try:
-            self._process.wait(10 if self.ready else 0)  # Until it is ready, it has no children.
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        deadline = time.monotonic() + (10 if self.ready else 0)  # Until then, it has no children.
+        while self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.002)  # `wait(timeout)` sleeps ever longer, up to 50 ms.
+        self._process.kill()
+        self._process.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 

@@ -110,8 +110,6 @@ class Selection:
         """Mark what cannot run, and hand the rest to the ranks. Returns what stops the run."""
         from shardcheck.launch.limits import why_too_large
         from shardcheck.plugin.dispatch import Dispatch
-        from shardcheck.plugin.expected import apply_expectations
-        from shardcheck.results.expectations import ExpectationsError
 
         runtime = self._runtime
         if runtime.launch and hasattr(runtime.config, "workerinput"):
@@ -123,10 +121,15 @@ class Selection:
             plan = item.stash[PLAN]
             if reason := self._why_skipped(plan, backends[plan.world.backend]):
                 item.add_marker(pytest.mark.skip(reason=reason))
-        try:
-            apply_expectations(runtime, self._collected)
-        except ExpectationsError as error:
-            return str(error)
+        in_suites = any(items.SUITES in item.path.parts for item in self._collected)
+        if in_suites or runtime.options.expectations:  # Otherwise, spare the parsers' import.
+            from shardcheck.plugin.expected import apply_expectations
+            from shardcheck.results.expectations import ExpectationsError
+
+            try:
+                apply_expectations(runtime, self._collected)
+            except ExpectationsError as error:
+                return str(error)
         runtime.config.pluginmanager.register(Dispatch(runtime, self._collected))
         return ""
 

@@ -16,7 +16,7 @@ from typing import Any
 from _pytest.assertion import rewrite
 from _pytest.config import default_plugins
 
-from shardcheck import compat
+from shardcheck import compat, signatures
 from shardcheck.backend import registry
 from shardcheck.patching import patched
 from shardcheck.rank import patches
@@ -52,6 +52,7 @@ def preload(wanted: list[str]) -> None:
     registry.declared()
     compat.patch_as_first_use_would()
     compat.shorten_remembered_stacks()
+    compat.prepare_for_groups(signatures.OPS)
     found = _plugins[tuple(sys.path)] = []
     for distribution in importlib.metadata.distributions():
         points = distribution.entry_points.select(group="pytest11")

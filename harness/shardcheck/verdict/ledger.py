@@ -45,7 +45,7 @@ class Ledger:
         for event, number, detail in json.loads(f"[{','.join(journal.splitlines())}]"):
             match event:
                 case "call":
-                    self._add(rank, number, Call(**detail))
+                    self._add(rank, number, Call(*detail))
                 case "wait":
                     self._waits[rank][number] = detail
                 case "resume":
