@@ -3,6 +3,7 @@
 PYTEST_DONT_REWRITE: a rank imports this before its pytest starts.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,11 @@ __all__ = [
     "on_rank",
     "record_collectives",
 ]
+
+# pytest rewrites a plugin's asserts. We need none of that, and where it cannot keep its bytecode,
+# it would compile all our modules at every run.
+for _finder in sys.meta_path:
+    getattr(_finder, "_must_rewrite", set()).discard(__name__)
 
 # pytest imports this package in every project, so nothing here may import torch until it is used.
 _HOMES = {

@@ -5,9 +5,10 @@ import inspect
 import marshal
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.util import MAGIC_NUMBER, cache_from_source
+from importlib.util import MAGIC_NUMBER
 from inspect import getmodule
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -15,7 +16,7 @@ from typing import Any
 
 from shardcheck.patching import patched
 
-_CACHE = Path(cache_from_source(__file__)).with_name(f"dataclasses-{MAGIC_NUMBER.hex()}.code")
+_MOST_METHODS = 10_000  # Those of several torch releases.
 
 
 @contextmanager
@@ -33,15 +34,12 @@ def _module_of(thing: object, filename: str | None = None) -> ModuleType | None:
 
 
 @contextmanager
-def dataclasses_compiled_once(saves: bool, cache: Path = _CACHE) -> Iterator[None]:
-    """Keep the bytecode of generated methods as Python keeps a module's. torch has thousands.
+def dataclasses_compiled_once(saves: bool) -> Iterator[None]:
+    """Keep the bytecode of generated methods from run to run. torch has thousands.
 
     Each is filed under its whole source, so none can be stale.
     """
-    known: dict[str, bytes] = {}
-    with suppress(OSError, EOFError, ValueError, TypeError):
-        known.update(marshal.loads(cache.read_bytes()))
-    used: dict[str, bytes] = {}
+    known, used = _load(), dict[str, bytes]()
 
     def execute(source: str, *namespaces: Any) -> None:
         if source not in used:
@@ -50,16 +48,31 @@ def dataclasses_compiled_once(saves: bool, cache: Path = _CACHE) -> Iterator[Non
 
     with patched(dataclasses, "exec", execute):
         yield
-    if saves and used.keys() - known.keys() and not sys.dont_write_bytecode:
-        _replace(cache, marshal.dumps(used))
+    if saves and used.keys() - known.keys():
+        _save(known | used if len(known) < _MOST_METHODS else used)
 
 
-def _replace(path: Path, content: bytes) -> None:
-    """At one stroke, since xdist's workers each have a template."""
-    draft = path.with_suffix(f".{os.getpid()}")
-    with suppress(OSError):  # The installation may be read-only.
-        try:
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+def _cache() -> Path:
+    folder = os.environ.get("SHARDCHECK_CACHE") or Path(
+        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardcheck"
+    )
+    return Path(folder, f"dataclasses-{sys.implementation.cache_tag}-{MAGIC_NUMBER.hex()}.code")
+
+
+def _load() -> dict[str, bytes]:
+    with suppress(OSError, RuntimeError, EOFError):  # There may be no file yet, or no home.
+        content = _cache().read_bytes()
+        if content[:4] == _checksum(content[4:]):  # Damaged bytecode could do anything.
+            return dict(marshal.loads(content[4:]))
+    return {}
+
+
+def _save(methods: dict[str, bytes]) -> None:
+    content = marshal.dumps(methods)
+    with suppress(OSError, RuntimeError):  # It is only a saving.
+        _cache().parent.mkdir(parents=True, exist_ok=True)
+        _cache().write_bytes(_checksum(content) + content)  # A torn write fails the checksum.
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4, "big")

@@ -1,0 +1,101 @@
+"""What makes a run start quickly changes nothing else."""
+
+import dataclasses
+
+import pytest
+
+from shardcheck.launch import imports
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDCHECK_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(cache, monkeypatch):
+    """Makes a dataclass as the template would, checks it, and counts what was compiled for it."""
+
+    def make(field="x", default=1):
+        sources = []
+
+        def counting(source, *arguments):
+            sources.append(source)
+            return compile(source, *arguments)
+
+        monkeypatch.setattr(imports, "compile", counting, raising=False)
+        with imports.dataclasses_compiled_once(saves=True):
+            point = dataclasses.make_dataclass("Point", [(field, int, default)], frozen=True)
+        assert "exec" not in vars(dataclasses)
+        assert repr(point()) == f"Point({field}={default})"
+        assert point(5) == point(**{field: 5}) != point(6)
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(point(), field, 2)
+        return len(sources)
+
+    return make
+
+
+def test_a_dataclass_is_compiled_once_and_never_mistaken_for_another(compilations):
+    assert compilations() > 0
+    assert compilations() == 0
+    assert compilations(default=7) == 0
+    assert compilations(field="y") > 0
+    assert compilations() == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda content: b"", id="empty"),
+        pytest.param(lambda content: bytes(4), id="zeros"),
+        pytest.param(lambda content: content[:-9], id="torn"),
+        pytest.param(lambda content: content.replace(b"<string>", b"<strong>"), id="altered"),
+    ],
+)
+def test_a_damaged_cache_is_rebuilt(compilations, cache, damage):
+    cold = compilations()
+    [path] = cache.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+
+    assert (compilations(), compilations()) == (cold, 0)
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(compilations, cache):
+    cache.write_text("a file where the folder should be")
+
+    assert compilations() == compilations() > 0
+
+
+def test_a_real_run_takes_each_shortcut_and_leaves_no_patch(project, cache):
+    project.tests(
+        """
+        import dataclasses, inspect, resource
+
+        @dataclasses.dataclass
+        class Mine:
+            private_field: int
+
+        def assert_unpatched():
+            assert "exec" not in vars(dataclasses) and inspect.getmodule.__module__ == "inspect"
+
+        def descend(depth): return depth and descend(depth - 1)
+
+        def test_on_ranks(world):
+            assert_unpatched()
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            for _ in range(1000): descend(400)
+            assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 500
+
+        def test_in_pytest():
+            assert_unpatched()
+            assert "@pytest_ar" in globals()
+            assert "@pytest_ar" not in vars(sys.modules["shardcheck.plugin.dispatch"])
+        """
+    )
+
+    project.pytest(SHARDCHECK_CACHE=str(cache)).assert_all_passed(2)
+
+    [path] = cache.iterdir()
+    assert b"reduce_dtype" in path.read_bytes() and b"private_field" not in path.read_bytes()
