@@ -181,6 +181,13 @@ def test_fine_refused_call(world):
         with pytest.raises((RuntimeError, ValueError)):
             dist.all_gather([ones(5), ones(5)], ones())
     dist.all_reduce(ones())
+
+def test_fine_fake_group(world):
+    fake = torch._C._distributed_c10d.FakeProcessGroup
+    create = getattr(fake, "_create_internal", fake)
+    dist.Backend.register_backend("fake", lambda store, rank, size, timeout: create(rank, size), devices=["cpu"])
+    group = dist.new_group(backend="fake")
+    if world.rank == 0: dist.all_reduce(ones(), group=group)
 """
 
 
@@ -311,7 +318,7 @@ def test_an_expected_failure_may_be_one_ranks_or_a_crash(run, how):
     assert run[f"test_xfail[cpu-ws2-{how}]"].outcome == "xfailed"
 
 
-@pytest.mark.parametrize("name", ["slow_rank", "thread", "uneven", "refused_call"])
+@pytest.mark.parametrize("name", ["slow_rank", "thread", "uneven", "refused_call", "fake_group"])
 def test_what_is_legitimate_passes_after_all_those_failures(run, name):
     assert run[f"test_fine_{name}"].outcome == "passed", run[f"test_fine_{name}"].text
 

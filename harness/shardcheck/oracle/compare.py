@@ -31,6 +31,12 @@ def largest(tensor: torch.Tensor) -> float:
     return float(sizes.max()) if tensor.numel() else 0.0
 
 
+def distance(a: torch.Tensor, b: torch.Tensor) -> float:
+    """Zero where it is not finite, so that an overflow never widens a tolerance."""
+    a, b = (tensor if tensor.is_complex() else tensor.double() for tensor in (a, b))
+    return largest((a - b).nan_to_num(0, 0, 0))
+
+
 @dataclass
 class Expected:
     """A whole tensor on the host, and how far from it an element may lie."""

@@ -16,7 +16,14 @@ from torch.distributed.fsdp import FSDPModule, UnshardHandle
 
 from shardcheck.compat import Unit
 from shardcheck.oracle import randomness
-from shardcheck.oracle.compare import Expected, buffers_of, largest, parameters_of, rounding
+from shardcheck.oracle.compare import (
+    Expected,
+    buffers_of,
+    distance,
+    largest,
+    parameters_of,
+    rounding,
+)
 from shardcheck.oracle.copies import Copies
 from shardcheck.oracle.dataflow import Dataflow, lost_by_sharding
 from shardcheck.oracle.nests import map_tensors
@@ -135,7 +142,7 @@ class Reference:
         for name, parameter in parameters_of(self.exact).items():
             if (gradient := parameter.grad) is not None:
                 gradient, other = gradient.to_dense(), natives[name].grad
-                noise = _distance(gradient, other.to_dense()) if other is not None else 0.0
+                noise = distance(gradient, other.to_dense()) if other is not None else 0.0
                 outcome.gradients[name] = {
                     "values": gradient,
                     "scale": largest(gradient),
@@ -166,7 +173,7 @@ class Reference:
         before = {name: p.detach().clone() for name, p in parameters_of(replica).items()}
         again, _ = self._pass(replica, batch, seed, watch=dataflow.watching)
         outcome.suspicions = [*dataflow.suspicions.values(), *lost_by_sharding(replica, before)]
-        drift = _distance(again.loss, outcome.native.loss)
+        drift = distance(again.loss, outcome.native.loss)
         if drift > rounding(torch.float32) / 100 * largest(again.loss):
             outcome.unreplayable = "two runs from one seed give different losses"
 
@@ -232,7 +239,7 @@ class Reference:
         ordinary = exact.abs() < _MASKED
         exact = exact.where(ordinary, 0)
         dtype = max(self.dtype, native.dtype, key=rounding)
-        allowed = self._allowed(largest(exact), _distance(exact, native.where(ordinary, 0)), dtype)
+        allowed = self._allowed(largest(exact), distance(exact, native.where(ordinary, 0)), dtype)
         return Expected(exact, allowed, dtype), ordinary
 
     def expected_buffers(self) -> dict[str, Expected]:
@@ -241,15 +248,9 @@ class Reference:
         for name, exact in buffers_of(self.exact).items():
             if name in natives and exact.isfinite().all():
                 dtype = max(self.dtype, natives[name].dtype, key=rounding)
-                allowed = self._allowed(largest(exact), _distance(exact, natives[name]), dtype)
+                allowed = self._allowed(largest(exact), distance(exact, natives[name]), dtype)
                 expected[name] = Expected(exact, allowed if exact.is_floating_point() else 0, dtype)
         return expected
-
-
-def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
-    """Zero where it is not finite, so that an overflow never widens a tolerance."""
-    a, b = (tensor if tensor.is_complex() else tensor.double() for tensor in (a, b))
-    return largest((a - b).nan_to_num(0, 0, 0))
 
 
 def _casting(cast: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:

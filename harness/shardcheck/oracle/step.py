@@ -8,7 +8,14 @@ import torch
 from torch import nn
 
 from shardcheck.oracle import randomness, shards, traps
-from shardcheck.oracle.compare import Expected, ParityError, largest, parameters_of, rounding
+from shardcheck.oracle.compare import (
+    Expected,
+    ParityError,
+    distance,
+    largest,
+    parameters_of,
+    rounding,
+)
 from shardcheck.oracle.passes import Loss, Pass, checked, placed, watching
 from shardcheck.oracle.reference import Outcome, Reference
 from shardcheck.oracle.start import Sharded, agree, refuse
@@ -50,7 +57,7 @@ class Training:
         problem = traps.inputs_changed_by_cast(outcome, reference.dtype)
         if outcome.unreplayable:
             problem = traps.UNREPLAYABLE.format(outcome.unreplayable)
-        noise = largest((outcome.exact.loss - outcome.native.loss).nan_to_num(0, 0, 0))
+        noise = distance(outcome.exact.loss, outcome.native.loss)
         ours = {"calls": outcome.exact.calls, "gradients": outcome.gradients, "noise": noise}
         ranks = agree(world, problem, when, ours)
         refuse(traps.uneven_use(self._sharded.units, ranks), when)
