@@ -16,17 +16,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 HERE = Path(__file__).parent
-PYTEST = [
-    sys.executable,
-    "-m",
-    "pytest",
-    "-q",
-    "-c",
-    os.devnull,
-    "--noconftest",
-    "-pno:cacheprovider",
-    "-pno:randomly",
-]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "-pno:randomly"]
 OURS = [*PYTEST, "--world-backends=cpu"]
 PEERS = [
     ("MultiProcContinuousTest", "continuous.py", 8),
