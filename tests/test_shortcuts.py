@@ -1,10 +1,13 @@
 """What makes a run start quickly changes nothing else."""
 
 import dataclasses
+from contextlib import closing
 
 import pytest
 
 from shardcheck.launch import imports
+from shardcheck.launch.crew import Crew
+from shardcheck.launch.host import LocalHost
 
 
 @pytest.fixture
@@ -88,6 +91,13 @@ def test_a_real_run_takes_each_shortcut_and_leaves_no_patch(project, cache):
             for _ in range(1000): descend(400)
             assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 500
 
+        def test_remembered_stacks_are_short_and_end_at_the_caller(world):
+            stack = torch._subclasses.FakeTensorMode().stack
+            assert stack.count('  File "') == 5
+            assert "stack = torch._subclasses" in stack.split('  File "')[-2]
+            *_, caller, last = (lambda: torch.cuda.traceback.format_stack())()
+            assert __file__ in caller and last.endswith("in <lambda>\\n")
+
         def test_in_pytest():
             assert_unpatched()
             assert "@pytest_ar" in globals()
@@ -95,7 +105,23 @@ def test_a_real_run_takes_each_shortcut_and_leaves_no_patch(project, cache):
         """
     )
 
-    project.pytest(SHARDCHECK_CACHE=str(cache)).assert_all_passed(2)
+    project.pytest(SHARDCHECK_CACHE=str(cache)).assert_all_passed(3)
 
     [path] = cache.iterdir()
     assert b"reduce_dtype" in path.read_bytes() and b"private_field" not in path.read_bytes()
+
+
+def test_a_pass_that_waits_for_another_report_is_not_held_for_ever(tmp_path, monkeypatch):
+    (tmp_path / "member.py").write_text(
+        "def main(endpoints, reports):\n"
+        "    if reports: endpoints.channel.send('report', report={'outcome': 'passed'})\n"
+        "    endpoints.channel.receive()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+    with closing(LocalHost()) as host:
+        crew = Crew([host, host], "member", [{"reports": False}, {"reports": True}])
+        member, message = crew.receive(60)
+        crew.kill()
+
+    assert (member, message["report"]) == (1, {"outcome": "passed"})

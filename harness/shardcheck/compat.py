@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
@@ -242,14 +241,24 @@ def prepare_for_groups(ops: Iterable[str]) -> None:
 def shorten_remembered_stacks() -> None:
     """Seeding and DTensor's shape rules keep the stack for rare errors, and pytest's is deep."""
     shallow = ModuleType("traceback")
-    vars(shallow).update(
-        vars(traceback),
-        format_stack=partial(traceback.format_stack, limit=5),
-        extract_stack=partial(traceback.extract_stack, limit=5),
-    )
+    vars(shallow).update(vars(traceback), format_stack=_format_stack, extract_stack=_extract_stack)
     for module in (torch.cuda, torch.xpu, torch.mtia, torch._subclasses.fake_tensor):
         if vars(module).get("traceback") is traceback:
             vars(module)["traceback"] = shallow
+
+
+def _extract_stack(f: FrameType | None = None, limit: int = 5) -> traceback.StackSummary:
+    """It reads no file until it is shown."""
+    frames = [*islice(traceback.walk_stack(f or sys._getframe(1)), limit)]
+    return traceback.StackSummary(
+        traceback.FrameSummary(at.f_code.co_filename, line, at.f_code.co_name, lookup_line=False)
+        for at, line in reversed(frames)
+    )
+
+
+def _format_stack(f: FrameType | None = None, limit: int = 5) -> list[str]:
+    stack = _extract_stack(f or sys._getframe(1), limit)
+    return [f'  File "{at.filename}", line {at.lineno}, in {at.name}\n' for at in stack]
 
 
 _PRECISIONS = [

@@ -12,6 +12,8 @@ Message = dict[str, Any]
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", 0)
 """Makes a rank write its stacks, even while it holds the GIL."""
 
+_encode = json.JSONEncoder(default=str).encode
+
 
 class Channel:
     """One end of a conversation. Every message has a `kind`."""
@@ -20,13 +22,23 @@ class Channel:
         self.connection = connection
         self.inbox: deque[Message] = deque()
         self._partial = bytearray()
+        self._held = ""
 
     def fileno(self) -> int:
         return self.connection.fileno()
 
     def send(self, kind: str, /, **fields: Any) -> None:
-        line = json.dumps({**fields, "kind": kind}, default=str)
-        self.connection.sendall(line.encode() + b"\n")
+        self.hold(kind, **fields)
+        self.flush()
+
+    def hold(self, kind: str, /, **fields: Any) -> None:
+        """Send this with the next message, so that the other end wakes once for both."""
+        self._held += _encode({**fields, "kind": kind}) + "\n"
+
+    def flush(self) -> None:
+        if lines := self._held:
+            self._held = ""
+            self.connection.sendall(lines.encode())
 
     def fill(self) -> None:
         """Read once into `inbox`. Raises `EOFError` when the other end is gone."""
@@ -131,3 +143,10 @@ class Report:
     threads: int = 0
     """Other threads that may yet issue a collective."""
     stops_session: bool = False
+
+    def as_message(self) -> Message:
+        """Most fields are mostly empty, and each is encoded and parsed twice."""
+        return {name: value for name, value in vars(self).items() if value != _BLANK[name]}
+
+
+_BLANK = vars(Report(""))

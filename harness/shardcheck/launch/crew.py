@@ -2,7 +2,7 @@
 
 import itertools
 import os
-import selectors
+import select
 import sys
 import time
 from collections import deque
@@ -84,14 +84,14 @@ class Crew:
             _crews.pop(self.name, None)
 
     def _listen(self, timeout: float) -> bool:
-        with selectors.PollSelector() as selector:
-            for host in self._heard:
-                if not host.lost:
-                    selector.register(host.channel, selectors.EVENT_READ, host)
-            readable = selector.select(max(timeout, 0))
-        for key, _ in readable:
-            self._heard[key.data] = time.monotonic()
-            _sort_mail(key.data)
+        hosts = {host.channel.fileno(): host for host in self._heard if not host.lost}
+        poll = select.poll()
+        for descriptor in hosts:
+            poll.register(descriptor, select.POLLIN)
+        readable = poll.poll(max(timeout, 0) * 1000)
+        for descriptor, _ in readable:
+            self._heard[hosts[descriptor]] = time.monotonic()
+            _sort_mail(hosts[descriptor])
         return bool(readable)
 
 

@@ -65,6 +65,7 @@ class Child:
     folder: Path
     streams: bool
     """Whether output is passed on as it comes, as under `-s`."""
+    owes_report: bool = True
 
     def descriptors(self) -> list[int]:
         files: list[Tail | Output] = [self.journal, self.stacks, *self.outputs.values()]
@@ -99,7 +100,9 @@ class Supervisor:
                 self._pytest.send("ready")
                 # A fork of pytest can hold its end open, so the parent is watched too.
                 while os.getppid() == self._parent:
-                    for key, _ in self._selector.select(timeout=1):
+                    if not (events := self._selector.select(timeout=1)):
+                        self._pytest.flush()
+                    for key, _ in events:
                         if self._selector.get_map().get(key.fd) is key:
                             key.data()
         finally:
@@ -126,6 +129,7 @@ class Supervisor:
                     self._start(order)
                 case "tell":
                     for child in children:
+                        child.owes_report = True
                         with suppress(OSError):  # It has died, and that is reported when reaped.
                             child.channel.send(order["message"]["kind"], **order["message"])
                 case "inspect":
@@ -177,9 +181,19 @@ class Supervisor:
             self._unwatch(child.channel)
         while child.channel.inbox:
             message = child.channel.inbox.popleft()
-            self._pytest.send(message["kind"], **message, **self._evidence(child))
+            message |= self._evidence(child)
             if message["kind"] == "report":
-                child.journal.trim()
+                self._pass_on_report(child, message)
+            else:
+                self._pytest.send(message["kind"], **message)
+
+    def _pass_on_report(self, child: Child, message: Message) -> None:
+        """A pass can wait for the pool's other reports, or for pytest's next inspection."""
+        child.owes_report = False
+        child.journal.trim()
+        more = any(c.owes_report and c.folder == child.folder for c in self._children.values())
+        waits = more and message["report"]["outcome"] == "passed"
+        (self._pytest.hold if waits else self._pytest.send)("report", **message)
 
     def _drain(self, child: Child, stream: str) -> None:
         output = child.outputs[stream]

@@ -6,7 +6,6 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,7 +31,7 @@ def main(endpoints: Endpoints, seat: Message, session: Message) -> None:
     except BaseException as error:
         message = traceback.format_exception_only(error)[-1]
         report = Report("failed", message, traceback=traceback.format_exc())
-        endpoints.channel.send("report", report=asdict(report))
+        endpoints.channel.send("report", report=report.as_message())
         endpoints.channel.receive()  # Stay, so that the other ranks see no error of our making.
         return
     session["basetemp"] = session["basetemp"] or endpoints.folder

@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import operator
 import sys
+from itertools import compress
 from types import MappingProxyType, ModuleType
 from typing import Any
 
@@ -49,9 +51,10 @@ class Patches:
         found = {}
         for owner in self._written_to():
             now, copy = dict(vars(owner)), self._copies[owner]
-            for name in now.keys() | copy.keys():
+            assigned = [name for name, value in now.items() if copy.get(name, ABSENT) is not value]
+            for name in (*assigned, *copy.keys() - now.keys()):
                 old, new = copy.get(name, ABSENT), now.get(name, ABSENT)
-                if old is not new and _is_patch(owner, name, old, new):
+                if _is_patch(owner, name, old, new):
                     found[owner, name] = old, new
             self._copies[owner] = now
         return found
@@ -60,9 +63,7 @@ class Patches:
         if not _COUNTS_WRITES:
             return [owner for owner, copy in self._copies.items() if _differs(vars(owner), copy)]
         before, self._counts = self._counts, [counter.value for counter in self._counters]
-        if before == self._counts:
-            return []
-        return [o for o, a, b in zip(self._copies, before, self._counts, strict=True) if a != b]
+        return list(compress(self._copies, map(operator.ne, before, self._counts)))
 
 
 def _write_counter(namespace: Any) -> ctypes.c_uint64:

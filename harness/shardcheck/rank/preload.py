@@ -27,7 +27,7 @@ _MODULES = (
     *("_pytest._argcomplete", "encodings.unicode_escape"),
     *(f"_pytest.{plugin}" for plugin in default_plugins),
 )
-_OPTIONAL_MODULES = ("readline", "torch.profiler._cupti_monitor")
+_OPTIONAL_MODULES = ("readline", "xdist.newhooks", "torch.profiler._cupti_monitor")
 _HARMLESS_PLUGINS = (
     "xdist",
     "pytest_cov",

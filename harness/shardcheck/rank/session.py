@@ -85,7 +85,7 @@ class RankSession:
 
     def _send(self, report: Report) -> None:
         report.threads = other_threads()
-        self._channel.send("report", report=vars(report))
+        self._channel.send("report", report=report.as_message())
 
     def _collect(self, paths: list[str]) -> Report:
         """A file that fails here is reported by the tests that need it."""
