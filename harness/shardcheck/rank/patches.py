@@ -4,6 +4,7 @@ import ctypes
 import gc
 import operator
 import sys
+from array import array
 from itertools import compress
 from types import MappingProxyType, ModuleType
 from typing import Any
@@ -23,7 +24,7 @@ class Patches:
     def __init__(self) -> None:
         self._copies: dict[Any, dict[str, Any]] = {}
         self._counters: list[Any] = []
-        self._counts: list[int] = []
+        self._counts = b""
         self._modules_seen = 0
         self._known: set[str] = set()
 
@@ -44,7 +45,7 @@ class Patches:
                 self._copies[owner] = dict(vars(owner))
                 if _COUNTS_WRITES:
                     self._counters.append(_write_counter(vars(owner)))
-                    self._counts.append(self._counters[-1].value)
+                    self._counts += bytes(self._counters[-1])
 
     def changes(self) -> dict[tuple[Any, str], tuple[Any, Any]]:
         """The old and new value of what was patched since the last call."""
@@ -62,12 +63,15 @@ class Patches:
     def _written_to(self) -> list[Any]:
         if not _COUNTS_WRITES:
             return [owner for owner, copy in self._copies.items() if _differs(vars(owner), copy)]
-        before, self._counts = self._counts, [counter.value for counter in self._counters]
-        return list(compress(self._copies, map(operator.ne, before, self._counts)))
+        before, self._counts = self._counts, b"".join(self._counters)  # All in one call.
+        if before == self._counts:
+            return []
+        moved = map(operator.ne, array("Q", before), array("Q", self._counts))
+        return list(compress(self._copies, moved))
 
 
 def _write_counter(namespace: Any) -> ctypes.c_uint64:
-    """The version tag of a dict (PEP 509). Reading all tags is 20 times quicker than comparing."""
+    """The version tag of a dict (PEP 509). Reading it is far quicker than comparing."""
     if isinstance(namespace, MappingProxyType):
         [namespace] = gc.get_referents(namespace)
     return ctypes.c_uint64.from_address(id(namespace) + object.__basicsize__ + 8)
