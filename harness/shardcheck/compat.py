@@ -224,6 +224,12 @@ def default_device() -> torch.device | None:
     return context.device if context else None
 
 
+def set_default_device(device: torch.device | None) -> None:
+    torch.set_default_device(device)
+    if device is None:  # In torch 2.8, `get_default_device` raises on the None that this leaves.
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
+
+
 def patch_as_first_use_would() -> None:
     """torch patches itself on first use of the compiler, which would look like a test's leak."""
     torch._dynamo.mutation_guard.install_generation_tagging_init()

@@ -21,7 +21,7 @@ def settings(device_type: str) -> dict[str, Setting]:
     backends, future = torch.backends, torch.__future__
     found = {
         "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
-        "default device": Setting(compat.default_device, torch.set_default_device),
+        "default device": Setting(compat.default_device, compat.set_default_device),
         "grad mode": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
         "threads": Setting(torch.get_num_threads, torch.set_num_threads),
         "anomaly mode": Setting(
