@@ -125,3 +125,26 @@ def test_a_pass_that_waits_for_another_report_is_not_held_for_ever(tmp_path, mon
         crew.kill()
 
     assert (member, message["report"]) == (1, {"outcome": "passed"})
+
+
+def test_folders_that_modules_keep_until_exit_go_with_the_run(project):
+    """torch 2.8 keeps one."""
+    keeper = "import tempfile\nfolder = tempfile.TemporaryDirectory()\n"
+    for name in ("site/preloaded.py", "site/imported.py", "conftest.py"):
+        project.write(name, keeper)
+    project.install("keepers")
+    project.tests(
+        """
+        import tempfile, imported
+
+        def test_it(world):
+            for name in ("preloaded", "imported", "conftest"):
+                assert os.path.isdir(sys.modules[name].folder.name)
+            with tempfile.TemporaryDirectory() as later:
+                assert os.path.dirname(later) == os.environ["TMPDIR"]
+        """
+    )
+
+    project.pytest("--world-preload=preloaded").assert_all_passed(1)
+
+    project.assert_nothing_is_left()

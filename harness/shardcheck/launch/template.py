@@ -11,6 +11,7 @@ from importlib import import_module
 from types import FrameType
 
 from shardcheck.launch.imports import quick_imports
+from shardcheck.launch.scratch import temporary_folders_in
 
 
 def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None:
@@ -30,7 +31,7 @@ def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None
 
     channel = Channel(socket.socket(fileno=descriptor))
     try:
-        with quick_imports():
+        with quick_imports(), temporary_folders_in(scratch):
             import_module("shardcheck.rank.preload").preload(preload)
     except Exception:
         channel.send("broken", error=traceback.format_exc())

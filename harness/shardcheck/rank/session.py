@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from shardcheck import compat
+from shardcheck.launch.scratch import temporary_folders_in
 from shardcheck.oracle import scoring
 from shardcheck.plugin.fixtures import SHARED_FOLDER, WORLD
 from shardcheck.protocol import Endpoints, Message, Report
@@ -45,6 +46,11 @@ class RankSession:
         self._warnings: list[Message] = []
         self._snapshots: list[list[Any]] = []
         snapshots.intercept(self._snapshots)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_load_initial_conftests(self) -> Generator[None]:
+        with temporary_folders_in(self._endpoints.folder):
+            return (yield)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         session.config.stash[WORLD] = self._world
@@ -90,7 +96,11 @@ class RankSession:
     def _collect(self, paths: list[str]) -> Report:
         """A file that fails here is reported by the tests that need it."""
         for path in paths:
-            with self._hygiene.importing(path), warnings.catch_warnings():
+            with (
+                self._hygiene.importing(path),
+                temporary_folders_in(self._endpoints.folder),
+                warnings.catch_warnings(),
+            ):
                 warnings.simplefilter("ignore")  # pytest's own process has shown these.
                 try:
                     self._collector.collect(path)
