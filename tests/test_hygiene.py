@@ -173,6 +173,7 @@ def test_resources_stay_flat_and_idle_pools_are_capped_and_asleep(project):
             if turn % 50 == 0:
                 model = torch.distributed.fsdp.fully_shard(torch.nn.Linear(512, 512), mesh=world.mesh(a=1, b=2))
                 model(torch.ones(1, 512)).sum().backward()
+                SEEN["mesh", turn] = model.weight.device_mesh  # As torch 2.12 keeps it.
             if turn == 1999:
                 assert SEEN[turn][:2] == SEEN[201][:2] and SEEN[turn][2] < SEEN[201][2] + 30
 
@@ -185,8 +186,8 @@ def test_resources_stay_flat_and_idle_pools_are_capped_and_asleep(project):
             stats = [stat for stat in stats if stat.exists()]
             ticks = lambda: sum(int(n) for stat in stats for n in stat.read_text().split()[13:15])
             before = ticks()
-            time.sleep(1)
-            assert len(stats) == 3 + 4 + 5 and ticks() - before <= len(stats)
+            time.sleep(4)  # Ticks are coarse, and gloo's own poller takes half of this allowance.
+            assert len(stats) == 3 + 4 + 5 and (ticks() - before) / 4 <= len(stats)
         """
     )
 

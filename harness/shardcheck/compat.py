@@ -160,6 +160,15 @@ def forget_meshes() -> None:
             table.clear()
 
 
+def release_destroyed_groups(survivors: Iterable[object]) -> None:
+    """torch 2.12 never frees a mesh that DTensor has used, nor so its groups' sockets."""
+    for mesh in survivors:
+        if issubclass(type(mesh), torch.distributed.device_mesh.DeviceMesh):
+            held, live = vars(mesh).get("_pg_registry", {}), groups()
+            for name in [name for name, group in held.items() if group not in live]:
+                del held[name]
+
+
 def compiler_settings(module_name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
     """How to read and write all overrides of a config module such as `torch._dynamo.config`."""
     config: Any = sys.modules[module_name]

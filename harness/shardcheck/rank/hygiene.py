@@ -129,6 +129,7 @@ class Hygiene:
 
     def _freeze_heap(self) -> None:
         gc.collect()  # Sharded models are cycles, and hold their groups and device memory.
+        compat.release_destroyed_groups(gc.get_objects())
         if not self._fixtures:
             gc.freeze()  # What is left is here to stay, so the next collection can skip it.
         gc.enable()
