@@ -332,3 +332,22 @@ def test_a_test_can_start_its_own_group(project):
     )
 
     project.pytest().assert_all_passed(2)
+
+
+def test_a_conftest_may_rename_tests_once_they_are_collected(project):
+    project.write(
+        "conftest.py",
+        """
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                item.name = item.name.encode().decode("unicode_escape")
+        """,
+    )
+    project.tests(
+        """
+        @pytest.mark.parametrize("word", ["größe", "größer"])
+        def test_it(world, word): assert shardcheck.on_rank()
+        """
+    )
+
+    project.pytest().assert_all_passed(2)

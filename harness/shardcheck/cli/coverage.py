@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shardcheck.cli.suites import CommandError, suite_settings, suites_folder
-from shardcheck.plugin.items import PLAN, portable_id
+from shardcheck.plugin.items import PLAN
 from shardcheck.results import files
 from shardcheck.wording import table
 
@@ -33,7 +33,7 @@ class Markers:
         for item in session.items:
             for marker in item.iter_markers("covers"):
                 for row in marker.args:
-                    self.tests.setdefault(row, set()).add(portable_id(item, item.stash[PLAN].world))
+                    self.tests.setdefault(row, set()).add(item.stash[PLAN].id)
 
 
 def main(options: argparse.Namespace) -> int:

@@ -86,9 +86,12 @@ class Selection:
         source = _source(module.path)
         return bool(_USES_US.search(source)) and not _HAS_ITS_OWN.search(source)
 
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_itemcollected(self, item: pytest.Item) -> Generator[None]:
+        yield
         if world := items.world_parameter(item):
-            item.stash[PLAN] = Plan(world, items.spec_of(item))
+            names = items.address_of(item), items.portable_id(item, world)
+            item.stash[PLAN] = Plan(world, items.spec_of(item), *names)
             self._collected.append(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -162,11 +165,8 @@ class Selection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if self._runtime.facts:
-            worlds = [(item, world) for item in session.items if (world := _world_of(item))]
-            self._runtime.facts.planned = [
-                [items.portable_id(item, world), world.backend, world.size]
-                for item, world in worlds
-            ]
+            plans = [item.stash[PLAN] for item in session.items if PLAN in item.stash]
+            self._runtime.facts.planned = [[p.id, p.world.backend, p.world.size] for p in plans]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

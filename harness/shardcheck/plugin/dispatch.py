@@ -18,7 +18,7 @@ from shardcheck.launch.pools import CannotStart, Pools
 from shardcheck.plugin.attempt import Attempt
 from shardcheck.plugin.console import Terminal
 from shardcheck.plugin.failure import Failure
-from shardcheck.plugin.items import PLAN, address_of, portable_id
+from shardcheck.plugin.items import PLAN
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.protocol import Message
 from shardcheck.verdict.judge import Verdict, judge
@@ -80,7 +80,7 @@ class Dispatch:
         self._terminal.test = item.nodeid
         pool = self._pool_for(item)
         timeout = (plan.spec.timeout or self._options.timeout) * self._options.timeout_scale
-        test, after = address_of(item), following and address_of(following)
+        test, after = plan.address, following and following.stash[PLAN].address
         paths = {address[0] for address in (test, after) if address} - pool.collected
         if paths:  # Apart from the test, so that imports do not count against its time-out.
             pool.collected |= paths
@@ -102,7 +102,7 @@ class Dispatch:
     def _pool_for(self, item: pytest.Item) -> Pool:
         plan = item.stash[PLAN]
         start = plan.world, plan.spec.init_group
-        for key in (start, (plan.world, address_of(item)[0]), (plan.world, _function_of(item))):
+        for key in (start, (plan.world, plan.address[0]), (plan.world, _function_of(item))):
             if key in self._hopeless:
                 self._fail(
                     Verdict("unstarted", f"not run, for the same cause as {self._hopeless[key]}")
@@ -150,7 +150,7 @@ class Dispatch:
                 self._attempt = Attempt(item, pool, self._runtime.patience, self._options.logs)
                 pool.promised = following
                 if following is None or following.parent is not item.parent:
-                    after = following and address_of(following)
+                    after = following and following.stash[PLAN].address
                     self._enact(item, self._attempt.run("teardown", "release", next=after))
         elif attempt.pool.crew.alive:
             lease = attempt.pool.lease
@@ -228,7 +228,7 @@ class Dispatch:
             report.longrepr = (path, int(line), f"Skipped: {verdict.message}")
         plan, attempt = item.stash[PLAN], self._attempt
         report.world = {  # type: ignore[attr-defined]
-            "test": [portable_id(item, plan.world), plan.world.backend, plan.world.size],
+            "test": [plan.id, plan.world.backend, plan.world.size],
             "cause": verdict.message if verdict else "",
             "culprit": verdict.culprit if verdict else None,
             "expectations": plan.expectations,

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from shardcheck.plugin.items import PLAN, SUITES, portable_id
+from shardcheck.plugin.items import PLAN, SUITES
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.results.expectations import Expectation, load
 
 
 def apply_expectations(runtime: Runtime, collected: list[pytest.Item]) -> None:
-    ids = {item: portable_id(item, item.stash[PLAN].world) for item in collected}
+    ids = {item: item.stash[PLAN].id for item in collected}
     suites = next((p for item in collected for p in item.path.parents if p.name == SUITES), None)
     given = [entry for path in runtime.options.expectations for entry in load(path)]
     if suites and (suites / "expectations.toml").exists():

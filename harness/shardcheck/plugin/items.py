@@ -24,6 +24,9 @@ class Plan:
 
     world: WorldId
     spec: WorldSpec
+    address: tuple[str, str]
+    id: str
+    """The portable one."""
     tolerance: float = 1.0
     expectations: dict[str, str] = field(default_factory=dict)
     """The kind of each entry that applies."""
@@ -96,7 +99,7 @@ def spec_of(node: pytest.Item, nearer: Iterable[Any] = ()) -> WorldSpec:
 
 
 def address_of(item: pytest.Item) -> tuple[str, str]:
-    """The file and the name in it. Unlike the node id, no plugin rewrites these."""
+    """The file and the name in it. Ranks, too, read these before plugins modify the items."""
     names = [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
     return _relative(item.path, item.config.rootpath), "::".join(names)
 
