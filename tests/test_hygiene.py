@@ -53,6 +53,7 @@ def test_restored_on_the_same_ranks(world):
 @pytest.fixture(scope="class")
 def owner(world):
     torch.set_default_dtype(torch.float64)
+    torch._dynamo.config.suppress_errors = True
     os.environ["ADDED"] = "owned"
     with pytest.MonkeyPatch.context() as patch, nn.modules.module.register_module_forward_hook(print):
         patch.setattr(nn.Linear, "forward", None)
@@ -62,8 +63,10 @@ class TestOwned:
     @pytest.mark.parametrize("turn", range(2))
     def test_a_wide_fixtures_state_is_left_alone(self, owner, turn):
         assert (torch.get_default_dtype(), os.environ["ADDED"], nn.Linear.forward) == (torch.float64, "owned", None)
+        assert torch._dynamo.config.suppress_errors
         dist.barrier(owner)
         torch.set_default_dtype(torch.float16)
+        torch._dynamo.config.suppress_errors = False
 
 def test_restored_once_the_fixture_is_gone(world):
     assert [state()] == SEEN

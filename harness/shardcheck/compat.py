@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from itertools import islice
 from types import FrameType, ModuleType
@@ -183,14 +183,19 @@ def compiler_settings(module_name: str) -> tuple[Callable[[], Any], Callable[[An
             config._is_dirty = True
 
     if isinstance(entries[0].user_override, ContextVar):
-        variables = [entry.user_override for entry in entries]
+        unset = {entry.user_override: Context().run(entry.user_override.get) for entry in entries}
 
-        def write_variables(values: list[Any]) -> None:
-            for variable, value in zip(variables, values, strict=True):
-                variable.set(value)
+        def read_variables() -> dict[Any, Any]:
+            """A context lists the few that were ever set, of many hundreds."""
+            ever_set = copy_context().items()
+            return {key: value for key, value in ever_set if unset.get(key, value) is not value}
+
+        def write_variables(values: dict[Any, Any]) -> None:
+            for variable in read_variables() | values:
+                variable.set(values.get(variable, unset[variable]))
             forget_summaries()
 
-        return lambda: list(map(ContextVar.get, variables)), write_variables
+        return read_variables, write_variables
 
     def write_entries(values: list[Any]) -> None:
         for entry, value in zip(entries, values, strict=True):

@@ -2,13 +2,11 @@
 
 import ctypes
 import gc
-import operator
 import sys
-from array import array
-from itertools import compress
 from types import MappingProxyType, ModuleType
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -23,6 +21,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._copies: dict[Any, dict[str, Any]] = {}
+        self._owners: list[Any] = []
         self._counters: list[Any] = []
         self._counts = b""
         self._modules_seen = 0
@@ -44,6 +43,7 @@ class Patches:
             if owner not in self._copies:
                 self._copies[owner] = dict(vars(owner))
                 if _COUNTS_WRITES:
+                    self._owners.append(owner)
                     self._counters.append(_write_counter(vars(owner)))
                     self._counts += bytes(self._counters[-1])
 
@@ -64,10 +64,8 @@ class Patches:
         if not _COUNTS_WRITES:
             return [owner for owner, copy in self._copies.items() if _differs(vars(owner), copy)]
         before, self._counts = self._counts, b"".join(self._counters)  # All in one call.
-        if before == self._counts:
-            return []
-        moved = map(operator.ne, array("Q", before), array("Q", self._counts))
-        return list(compress(self._copies, moved))
+        moved = numpy.frombuffer(before, "Q") != numpy.frombuffer(self._counts, "Q")
+        return [self._owners[index] for index in moved.nonzero()[0]]
 
 
 def _write_counter(namespace: Any) -> ctypes.c_uint64:
