@@ -148,3 +148,38 @@ def test_folders_that_modules_keep_until_exit_go_with_the_run(project):
     project.pytest("--world-preload=preloaded").assert_all_passed(1)
 
     project.assert_nothing_is_left()
+
+
+def test_ranks_capture_the_logs_that_pytest_itself_would(project):
+    project.tests(
+        """
+        import json, logging
+
+        root, apart, rejoined, cleared = map(logging.getLogger, ("", "apart", "a.rejoined", "cleared"))
+        apart.propagate = rejoined.propagate = cleared.propagate = False
+
+        @pytest.fixture
+        def rejoin(monkeypatch): monkeypatch.setattr(rejoined, "propagate", True)
+
+        def observe(caplog):
+            cleared.handlers.clear()
+            for logger in (root, apart, rejoined, cleared):
+                logger.debug("too low")
+                logger.info(logger.name)
+            caplog.set_level(logging.DEBUG, "apart")
+            apart.debug("lowered")
+            kinds = [type(handler) for handler in (*apart.handlers, *rejoined.handlers)]
+            seen = [caplog.messages, root.level, kinds.count(type(caplog.handler))]
+            with open("seen", "a") as file: file.write(json.dumps(seen) + "\\n")
+
+        def test_in_pytest(caplog, rejoin): observe(caplog)
+
+        @pytest.mark.parametrize("turn", range(2))
+        def test_on_ranks(world, caplog, rejoin, turn): observe(caplog)
+        """
+    )
+
+    project.pytest("--log-level=INFO").assert_all_passed(3)
+
+    in_pytest, *on_ranks = (project.folder / "seen").read_text().splitlines()
+    assert "a.rejoined" in in_pytest and on_ranks == [in_pytest] * 4

@@ -15,6 +15,7 @@ from shardcheck import spec
 from shardcheck.protocol import Endpoints, Message, Report, Seat
 from shardcheck.rank import preload
 from shardcheck.rank.join import join
+from shardcheck.rank.logs import capture_logs_quickly
 from shardcheck.rank.quiet import Quiet
 from shardcheck.rank.session import RankSession
 from shardcheck.trace import Recorder
@@ -40,6 +41,7 @@ def main(endpoints: Endpoints, seat: Message, session: Message) -> None:
     rank = RankSession(endpoints, world, store, Recorder(endpoints.journal), session)
     sys.argv[:] = session["argv"]
     preload.share_rewritten_modules(Path(endpoints.folder).parent)
+    capture_logs_quickly()
     with preload.quick_plugin_search():
         status = pytest.main(session["arguments"], plugins=[Quiet(world.rank, session), rank])
     if not rank.began:

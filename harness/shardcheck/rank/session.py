@@ -3,7 +3,7 @@
 import faulthandler
 import pdb
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -137,22 +137,21 @@ class RankSession:
         if not item._request:  # It has run here before.
             item._initrequest()
         hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        self._send(self._phase(item, "setup", lambda: hooks.pytest_runtest_setup(item=item)))
+        self._send(self._phase(item, hooks, "setup"))
         if (order := self._next_order())["kind"] == "call":
-            self._send(self._phase(item, "call", lambda: hooks.pytest_runtest_call(item=item)))
+            self._send(self._phase(item, hooks, "call"))
             order = self._next_order()
         following = nextitem if order["keep"] else None
-        self._last = self._phase(
-            item, "teardown", lambda: hooks.pytest_runtest_teardown(item=item, nextitem=following)
-        )
+        self._last = self._phase(item, hooks, "teardown", nextitem=following)
         item._request, item.funcargs = False, None  # type: ignore[assignment]
         item._report_sections.clear()
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
-    def _phase(self, item: pytest.Item, when: Phase, hook: Callable[[], Any]) -> Report:
-        call = pytest.CallInfo.from_call(hook, when)
-        made = item.ihook.pytest_runtest_makereport(item=item, call=call)
+    def _phase(self, item: pytest.Item, hooks: Any, when: Phase, **arguments: Any) -> Report:
+        hook = getattr(hooks, f"pytest_runtest_{when}")
+        call = pytest.CallInfo.from_call(lambda: hook(item=item, **arguments), when)
+        made = hooks.pytest_runtest_makereport(item=item, call=call)
         report = reports.summarise(item, call, made)
         if self._failed_subtest and report.outcome != "failed":
             report = self._failed_subtest
