@@ -12,7 +12,11 @@ Message = dict[str, Any]
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", 0)
 """Makes a rank write its stacks, even while it holds the GIL."""
 
-_encode = json.JSONEncoder(default=str).encode
+_ENCODER = json.JSONEncoder(default=str)
+
+
+def encode(message: Message) -> bytes:
+    return f"{_ENCODER.encode(message)}\n".encode()
 
 
 class Channel:
@@ -22,7 +26,7 @@ class Channel:
         self.connection = connection
         self.inbox: deque[Message] = deque()
         self._partial = bytearray()
-        self._held = ""
+        self._held = b""
 
     def fileno(self) -> int:
         return self.connection.fileno()
@@ -33,12 +37,12 @@ class Channel:
 
     def hold(self, kind: str, /, **fields: Any) -> None:
         """Send this with the next message, so that the other end wakes once for both."""
-        self._held += _encode({**fields, "kind": kind}) + "\n"
+        self._held += encode({**fields, "kind": kind})
 
     def flush(self) -> None:
         if lines := self._held:
-            self._held = ""
-            self.connection.sendall(lines.encode())
+            self._held = b""
+            self.connection.sendall(lines)
 
     def fill(self) -> None:
         """Read once into `inbox`. Raises `EOFError` when the other end is gone."""
@@ -50,8 +54,8 @@ class Channel:
             raise EOFError("the connection was closed")
         self._partial += data
         if b"\n" in data:
-            *lines, self._partial = self._partial.split(b"\n")
-            self.inbox.extend(json.loads(line) for line in lines)
+            lines, _, self._partial = self._partial.rpartition(b"\n")
+            self.inbox.extend(json.loads("[" + lines.decode().replace("\n", ",") + "]"))
 
     def receive(self) -> Message:
         while not self.inbox:

@@ -22,7 +22,7 @@ from typing import Any
 from shardcheck.launch import processes
 from shardcheck.launch.child import become
 from shardcheck.launch.output import Output
-from shardcheck.protocol import STACK_SIGNAL, Channel, Message
+from shardcheck.protocol import STACK_SIGNAL, Channel, Message, encode
 
 
 class Tail:
@@ -38,18 +38,20 @@ class Tail:
         self._offset = 0
 
     def size(self) -> int:
-        return os.fstat(self.descriptor).st_size
+        return os.lseek(self.descriptor, 0, os.SEEK_END)  # Every write appends, so none is moved.
 
     def take(self) -> str:
         """The whole lines written since the last call."""
-        data = os.pread(self.descriptor, self.size() - self._offset, self._offset)
+        if not (unread := self.size() - self._offset):
+            return ""
+        data = os.pread(self.descriptor, unread, self._offset)
         lines = data[: data.rfind(b"\n") + 1]
         self._offset += len(lines)
         return lines.decode(errors="replace")
 
     def trim(self) -> None:
         """Give the space back. Only while the child is not writing."""
-        if self._offset == self.size() > 1 << 20:
+        if 1 << 20 < self._offset == self.size():
             os.ftruncate(self.descriptor, 0)
             self._offset = 0
 
@@ -128,10 +130,11 @@ class Supervisor:
                 case "start":
                     self._start(order)
                 case "tell":
+                    line = encode(order["message"])
                     for child in children:
                         child.owes_report = True
                         with suppress(OSError):  # It has died, and that is reported when reaped.
-                            child.channel.send(order["message"]["kind"], **order["message"])
+                            child.channel.connection.sendall(line)
                 case "inspect":
                     for child in children:
                         self._pytest.send("status", child=child.name, journal=child.journal.take())
@@ -207,9 +210,12 @@ class Supervisor:
             output.keep(data)
 
     def _evidence(self, child: Child) -> Message:
-        for stream in child.outputs:
-            self._drain(child, stream)
-        printed = {stream: output.take() for stream, output in child.outputs.items()}
+        printed = {}
+        for stream, output in child.outputs.items():
+            if output.is_readable():
+                self._drain(child, stream)
+            if text := output.take():
+                printed[stream] = text
         return {"child": child.name, "journal": child.journal.take(), "output": printed}
 
     def _dump(self, children: list[Child]) -> None:

@@ -127,6 +127,8 @@ def _exception(step: Step) -> Verdict | None:
 
 
 def _desertion(step: Step) -> Verdict | None:
+    if not step.ledger.pending():
+        return None
     gone = step.gone()
     calls = [wait for wait in step.stuck() if wait.missing & gone] or step.abandoned()
     if not calls:

@@ -41,6 +41,8 @@ class Ledger:
         self._waits: dict[int, dict[int, int]] = defaultdict(dict)
 
     def read(self, rank: int, journal: str) -> None:
+        if not journal:
+            return
         # One parse for all lines, because the next phase waits for this.
         for event, number, detail in json.loads(f"[{','.join(journal.splitlines())}]"):
             match event:
@@ -71,6 +73,8 @@ class Ledger:
             self._queues[entry.key][rank].remove(entry)
 
     def _pair_up(self) -> None:
+        if not self._unpaired:
+            return
         paired: set[Entry] = set()
         for queues in self._queues.values():
             while heads := [queue[0] for queue in queues.values() if queue]:
@@ -111,6 +115,8 @@ class Ledger:
 
     def pending(self) -> list[Pending]:
         self._pair_up()
+        if not self._unpaired:
+            return []
         return sorted(self._pending(), key=lambda pending: (pending.rank, not pending.waits))
 
     def _pending(self) -> Iterator[Pending]:
