@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -90,6 +91,7 @@ class Runtime:
             survey = self.begin()
             from shardcheck.launch.survey import BackendError
 
+            import_module("shardcheck.plugin.dispatch")  # Now, while the template is still loading.
             self.facts = Facts(list(survey.found().values()))
             try:
                 self.facts.chosen = [info.name for info in survey.chosen()]
