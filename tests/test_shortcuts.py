@@ -1,6 +1,8 @@
 """What makes a run start quickly changes nothing else."""
 
 import dataclasses
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -74,14 +76,15 @@ def test_a_cache_that_cannot_be_written_is_done_without(compilations, cache):
 def test_a_real_run_takes_each_shortcut_and_leaves_no_patch(project, cache):
     project.tests(
         """
-        import dataclasses, inspect, resource
+        import dataclasses, inspect, resource, tokenize
 
         @dataclasses.dataclass
         class Mine:
             private_field: int
 
         def assert_unpatched():
-            assert "exec" not in vars(dataclasses) and inspect.getmodule.__module__ == "inspect"
+            assert "exec" not in vars(dataclasses) and tokenize.tokenize.__module__ == "tokenize"
+            assert inspect.getmodule.__module__ == inspect.getframeinfo.__module__ == "inspect"
 
         def descend(depth): return depth and descend(depth - 1)
 
@@ -109,6 +112,32 @@ def test_a_real_run_takes_each_shortcut_and_leaves_no_patch(project, cache):
 
     [path] = cache.iterdir()
     assert b"reduce_dtype" in path.read_bytes() and b"private_field" not in path.read_bytes()
+
+
+def test_torch_learns_the_same_as_it_loads_with_the_shortcuts_as_without(cache):
+    program = """if True:
+        import contextlib, inspect, io, sys, tokenize
+        from shardcheck.launch.imports import quick_imports
+
+        with quick_imports(saves=True) if sys.argv[1:] else contextlib.nullcontext():
+            import torch._dynamo, torch._inductor.config, torch._functorch.config
+
+            frame = sys._getframe()
+            print(inspect.getframeinfo(frame).code_context, inspect.getmodule(frame))
+            print(len([*tokenize.tokenize(io.BytesIO(b"x = 1").readline)]))
+        for config in (torch._dynamo.config, torch._inductor.config, torch._functorch.config):
+            print(sorted(config._compile_ignored_keys))
+        for name, entry in sorted(torch._library.simple_registry.singleton._data.items()):
+            print(name, entry.fake_impl.kernel and entry.fake_impl.kernel.source)
+    """
+    script = cache.with_name("script.py")
+    script.write_text(program)
+
+    plain, quick = (
+        subprocess.check_output([sys.executable, script, *flag], text=True) for flag in ([], ["-q"])
+    )
+
+    assert quick == plain and "'verbose'" in plain and "custom_ops.py:" in plain
 
 
 def test_a_pass_that_waits_for_another_report_is_not_held_for_ever(tmp_path, monkeypatch):

@@ -2,15 +2,18 @@
 
 import dataclasses
 import inspect
+import io
 import marshal
 import os
 import sys
+import tokenize
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import MAGIC_NUMBER
-from inspect import getmodule
+from inspect import getframeinfo, getmodule
 from pathlib import Path
+from tokenize import tokenize as _tokenize
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -20,17 +23,39 @@ _MOST_METHODS = 10_000  # Those of several torch releases.
 
 
 @contextmanager
-def quick_imports() -> Iterator[None]:
-    """For the template."""
-    with patched(inspect, "getmodule", _module_of), dataclasses_compiled_once(saves=True):
+def quick_imports(saves: bool) -> Iterator[None]:
+    """Each gives torch the answer that it would have had, and leaves other callers alone."""
+    with (
+        patched(inspect, "getmodule", _module_of),
+        patched(inspect, "getframeinfo", _frame_info),
+        patched(tokenize, "tokenize", _tokens),
+        dataclasses_compiled_once(saves),
+    ):
         yield
 
 
-def _module_of(thing: object, filename: str | None = None) -> ModuleType | None:
+def _caller_is(module: str) -> bool:
+    return bool(sys._getframe(2).f_globals.get("__name__") == module)
+
+
+def _module_of(thing: object, _filename: str | None = None) -> ModuleType | None:
     """torch asks for each operator's module as it loads, and `inspect` searches all that exist."""
-    if isinstance(thing, FrameType):
+    if isinstance(thing, FrameType) and _caller_is("torch.library"):
         return sys.modules.get(thing.f_globals.get("__name__", ""))
-    return getmodule(thing, filename)
+    return getmodule(thing, _filename)
+
+
+def _frame_info(frame: FrameType, context: int = 1) -> inspect.Traceback:
+    """torch wants each operator's file and line, and `inspect` would read the file as well."""
+    return getframeinfo(frame, 0 if _caller_is("torch._library.utils") else context)
+
+
+def _tokens(readline: Callable[[], bytes]) -> Iterator[tokenize.TokenInfo]:
+    """torch looks through each config module for one kind of comment. The longest has none."""
+    if not _caller_is("torch.utils._config_module"):
+        return _tokenize(readline)
+    source = b"".join(iter(readline, b""))
+    return _tokenize(io.BytesIO(source).readline) if b"compile_ignored" in source else iter(())
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> None
 
     channel = Channel(socket.socket(fileno=descriptor))
     try:
-        with quick_imports(), temporary_folders_in(scratch):
+        with quick_imports(saves=True), temporary_folders_in(scratch):
             import_module("shardcheck.rank.preload").preload(preload)
     except Exception:
         channel.send("broken", error=traceback.format_exc())

@@ -67,9 +67,9 @@ class Runtime:
 
     def _hasten_collection(self) -> None:
         """Test files import torch here too."""
-        from shardcheck.launch.imports import dataclasses_compiled_once
+        from shardcheck.launch.imports import quick_imports
 
-        self._while_collecting.enter_context(dataclasses_compiled_once(saves=False))
+        self._while_collecting.enter_context(quick_imports(saves=False))
         # With torch imported, each search for garbage takes a tenth of a second, and pytest makes
         # several as it ends. What collection imports is here to stay.
         atexit.register(gc.freeze)
