@@ -1,4 +1,4 @@
-"""pytest's log capture, without its locks.
+"""pytest's log capture, with one lock for all loggers.
 
 For each phase, pytest adds two handlers to every logger that does not propagate, and removes them.
 torch has over fifty such loggers, so this is a fifth of a rank's work for an empty test.
@@ -9,6 +9,7 @@ from typing import Any
 
 import _pytest.logging
 
+_LOCK = vars(logging)["_lock"]
 _KNOWN_STATE = ("attached_loggers", "handler", "level", "orig_level")
 
 
@@ -24,11 +25,12 @@ class _Capture:
 
     def __enter__(self) -> logging.Handler:
         root, handler = logging.getLogger(), self._handler
-        named: list[Any] = list(root.manager.loggerDict.values())
-        self._loggers = [root, *[each for each in named if not getattr(each, "propagate", True)]]
-        for logger in self._loggers:
-            if handler not in logger.handlers:
-                logger.handlers.append(handler)
+        with _LOCK:
+            named: Any = root.manager.loggerDict.values()
+            self._loggers = [root, *[log for log in named if not getattr(log, "propagate", True)]]
+            for logger in self._loggers:
+                if handler not in logger.handlers:
+                    logger.handlers.append(handler)
         if self._level is not None:
             self._root_level = root.level
             handler.setLevel(self._level)
@@ -38,6 +40,7 @@ class _Capture:
     def __exit__(self, *error: object) -> None:
         if self._level is not None:
             logging.getLogger().setLevel(self._root_level)
-        for logger in self._loggers:
-            if self._handler in logger.handlers:  # The test may have cleared them.
-                logger.handlers.remove(self._handler)
+        with _LOCK:
+            for logger in self._loggers:
+                if self._handler in logger.handlers:  # The test may have cleared them.
+                    logger.handlers.remove(self._handler)
