@@ -74,8 +74,8 @@ def own_costs() -> None:
             (max(note(cases[-1], "clock")) - max(note(cases[0], "clock"))) * 1000 / (len(cases) - 1)
         )
 
-    plain, warm = per_test("test_plain"), per_test("test_empty")
-    print(f"an empty test on 4 ranks: {warm - plain:.1f} ms more than a plain one (target: 10)")
+    extra = statistics.median(per_test("test_empty") - per_test("test_plain") for _ in range(3))
+    print(f"an empty test on 4 ranks: {extra:.1f} ms more than a plain one (target: 10)")
 
     times = [float(case.attrib["time"]) for case in costs("test_fails", "6 failed")[1:]]
     print(f"a failure on 4 ranks, with its new pool: {statistics.median(times):.2f} s (target: 1)")
