@@ -1,6 +1,8 @@
 """What makes a run start quickly changes nothing else."""
 
 import dataclasses
+import functools
+import inspect
 import subprocess
 import sys
 from contextlib import closing
@@ -138,6 +140,15 @@ def test_torch_learns_the_same_as_it_loads_with_the_shortcuts_as_without(cache):
     )
 
     assert quick == plain and "'verbose'" in plain and "custom_ops.py:" in plain
+
+
+def test_a_patch_that_an_import_lays_over_a_shortcut_stays(cache, monkeypatch):
+    monkeypatch.setattr(inspect, "getmodule", inspect.getmodule)  # Undone after this test.
+
+    with imports.quick_imports(saves=False):
+        theirs = inspect.getmodule = functools.partial(inspect.getmodule)
+
+    assert inspect.getmodule is theirs and theirs(pytest.main).__name__ == "_pytest.config"
 
 
 def test_a_pass_that_waits_for_another_report_is_not_held_for_ever(tmp_path, monkeypatch):

@@ -26,12 +26,23 @@ _MOST_METHODS = 10_000  # Those of several torch releases.
 def quick_imports(saves: bool) -> Iterator[None]:
     """Each gives torch the answer that it would have had, and leaves other callers alone."""
     with (
-        patched(inspect, "getmodule", _module_of),
-        patched(inspect, "getframeinfo", _frame_info),
-        patched(tokenize, "tokenize", _tokens),
+        _shortcut(inspect, "getmodule", _module_of),
+        _shortcut(inspect, "getframeinfo", _frame_info),
+        _shortcut(tokenize, "tokenize", _tokens),
         dataclasses_compiled_once(saves),
     ):
         yield
+
+
+@contextmanager
+def _shortcut(module: ModuleType, name: str, function: object) -> Iterator[None]:
+    original = getattr(module, name)
+    setattr(module, name, function)
+    try:
+        yield
+    finally:
+        if getattr(module, name) is function:  # A user's import may have patched it meanwhile.
+            setattr(module, name, original)
 
 
 def _caller_is(module: str) -> bool:

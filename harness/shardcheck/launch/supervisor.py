@@ -38,7 +38,7 @@ class Tail:
         self._offset = 0
 
     def size(self) -> int:
-        return os.lseek(self.descriptor, 0, os.SEEK_END)  # Every write appends, so none is moved.
+        return os.fstat(self.descriptor).st_size
 
     def take(self) -> str:
         """The whole lines written since the last call."""
