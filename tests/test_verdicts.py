@@ -148,11 +148,10 @@ def test_xfail(world, how):
 def test_xfail_of_another_error(world):
     raise ValueError
 
-def test_subtest(world, request):
-    if "subtests" not in request.config.pluginmanager._name2plugin:
-        raise AssertionError("rank 1 without subtests")
-    with request.getfixturevalue("subtests").test():
-        assert world.rank == 0
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests need pytest 9")
+def test_subtest(world, subtests):
+    with subtests.test():
+        assert world.rank == 0  # in a subtest
 
 def test_fine_slow_rank(world):
     time.sleep(1.5 * world.rank)
@@ -284,7 +283,12 @@ def test_a_death_names_rank_cause_stack_and_output(run, line, how, cause):
         ("test_unmatched_async", "rank 0 left an unmatched all_reduce", ["# never joined"]),
         ("test_xfail_of_another_error", "ranks 0-1 of 2 failed", ["ValueError"]),
         ("test_xfail[cpu-ws2-passes]", "[XPASS(strict)] known", []),
-        ("test_subtest", "rank", ["assert"]),
+        pytest.param(
+            "test_subtest",
+            "rank 1 of 2 failed",
+            ["assert 1 == 0", "# in a subtest"],
+            marks=pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests need pytest 9"),
+        ),
     ],
 )
 def test_the_report_opens_with_the_cause(run, line, name, opening, evidence):
