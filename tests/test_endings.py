@@ -21,7 +21,7 @@ def test_ending_pytest_ends_the_ranks_and_their_children(project, wait, number):
     project.tests(STUCK)
     process = project.start("pytest", "--world-backends=cpu")
     wait(lambda: len(list(project.folder.glob("up*"))) == 2)
-    assert len(project.processes()) == 6  # pytest, the template, two ranks and their children.
+    assert len(project.processes()) == 6  # pytest, the fork server, two ranks and their children.
 
     process.send_signal(number)
 

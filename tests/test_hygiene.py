@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardcheck.patching import patched
+from shardcheck.compat.patching import patched
 
 SOURCE = """
 import pickle, threading

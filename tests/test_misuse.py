@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardcheck.spec import WorldSpec
+from shardcheck.protocol.marker import WorldSpec
 
 UNTOUCHED = """
 import multiprocessing, os, sys

@@ -207,7 +207,7 @@ class Peeking(MLP):
 
 
 def test_a_parameter_used_outside_its_units_forward(world):
-    with fails("up.weight is used outside the forward of its unit, up.*Cure"):
+    with fails("up.weight is used outside the forward of its unit, up.*Hint"):
         check(world, Peeking, by_child())
 
 

@@ -11,7 +11,7 @@ import pytest
 START = """
 import json, os, sys, torch, torch.distributed as dist, vendor
 from shardcheck.backend.registry import create
-from shardcheck.protocol import Seat
+from shardcheck.protocol.messages import RankSpec
 from shardcheck.rank.join import join
 
 {prepare}
@@ -22,7 +22,7 @@ def init_process_group(backend, **options):
 dist.init_process_group = init_process_group
 backends = []
 sys.modules["shardcheck.rank.join"].create = lambda name: backends.append(create(name)) or backends[0]
-join(Seat({name!r}, {rank}, len({devices}) * {sharing}, {rank}, len({devices}) * {sharing}, {devices}), ".")
+join(RankSpec({name!r}, {rank}, len({devices}) * {sharing}, {rank}, len({devices}) * {sharing}, {devices}), ".")
 """
 
 

@@ -15,6 +15,8 @@ class Race(AssertionError):
 
 
 class Sim(Accelerator):
+    """The backend that loads the simulated device into a rank."""
+
     device_type = "sim"
     collectives = "gloo"
     imports = ("shardcheck_sim.registration",)

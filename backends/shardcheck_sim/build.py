@@ -1,6 +1,5 @@
 """Compiles the device against the installed torch, once for each torch build and Python."""
 
-import fcntl
 import hashlib
 import os
 import shlex
@@ -11,6 +10,7 @@ import time
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from shardcheck import Unavailable
 
@@ -26,12 +26,10 @@ def library() -> Path:
         return path
     command = _command()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.with_suffix(".lock").open("w")
+        locked = FileLock(path.with_suffix(".lock")).acquire()
     except OSError as error:
         raise Unavailable(f"{error}; set SHARDCHECK_CACHE to a writable folder") from None
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked:
         if not path.exists():
             _compile(command, path)
     return path

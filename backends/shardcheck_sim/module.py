@@ -55,11 +55,15 @@ def synchronize(device: Any = None) -> None:
 
 
 class Stream(torch.Stream):
+    """A stream of the current `sim` device."""
+
     def __new__(cls, device: Any = None, priority: int = 0) -> "Stream":
         return super().__new__(cls, device or "sim", priority=priority)  # type: ignore[call-arg]
 
 
 class Event(torch.Event):
+    """An event of the current `sim` device."""
+
     def __new__(cls, enable_timing: bool = False, **_: Any) -> "Event":
         return super().__new__(cls, "sim", enable_timing=enable_timing)  # type: ignore[call-arg]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map_only
 
 from shardcheck import Unavailable
+from shardcheck_sim import compat
 
 _LOWER_PRECISION = (
     *(
@@ -26,7 +26,6 @@ _FLOAT32 = (
     *("layer_norm", "group_norm", "softmax.int", "log_softmax.int", "exp", "log", "rsqrt"),
     *("pow.Tensor_Scalar", "sum", "sum.dim_IntList", "mse_loss", "l1_loss", "nll_loss"),
 )
-_AUTOCAST = torch._C._dispatch_key_parse("AutocastPrivateUse1")
 
 
 def _autocasting(name: str, lowers: bool) -> Any:
@@ -40,18 +39,18 @@ def _autocasting(name: str, lowers: bool) -> Any:
 
     @torch.compiler.disable
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
-            args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
+        with compat.without_autocast():
+            args, kwargs = compat.tree_map_only(torch.Tensor, cast, (args, kwargs))
             return op(*args, **kwargs)
 
     return kernel
 
 
-if (_owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+if _owner := compat.outside_device():
     raise Unavailable(f"torch's one slot for an outside device is taken by {_owner}")
 _module = import_module("shardcheck_sim.module")
 torch.utils.rename_privateuse1_backend("sim")
-torch._register_device_module("sim", _module)
+compat.register_device_module("sim", _module)
 torch.utils.generate_methods_for_privateuse1_backend()
 torch.get_device_module.cache_clear()
 dist.Backend.default_device_backend_map["sim"] = "gloo"
@@ -59,6 +58,6 @@ dist.Backend.backend_capability["gloo"].append("sim")
 
 _libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 for _name in (*_LOWER_PRECISION, *_FLOAT32):
-    _libraries[0].impl(_name, _autocasting(_name, _name in _LOWER_PRECISION), _AUTOCAST.name)
-if not torch._C._dispatch_has_backend_fallback(_AUTOCAST):
-    _libraries[1].fallback(torch.library.fallthrough_kernel, _AUTOCAST.name)
+    _libraries[0].impl(_name, _autocasting(_name, _name in _LOWER_PRECISION), compat.AUTOCAST.name)
+if not compat.autocast_has_fallback():
+    _libraries[1].fallback(torch.library.fallthrough_kernel, compat.AUTOCAST.name)

@@ -70,7 +70,7 @@ def most_varied_first(tests: set[str], lines_of: dict[str, set[str]], most: int)
 
 
 class Trial:
-    """Replaces pytest's loop, so that one template and its warm pools serve every fault."""
+    """Replaces pytest's loop, so that one fork server and its warm pools serve every fault."""
 
     def __init__(self, chosen: dict[Fault, list[str]], work: Path) -> None:
         self._chosen, self._log = chosen, work / "killed.jsonl"

@@ -1,21 +1,19 @@
-"""Run one pytest function on several ranks of any device, and hold FSDP2 to a host reference.
+"""Run one pytest function on several ranks of any device, and check sharded training.
 
 PYTEST_DONT_REWRITE: a rank imports this before its pytest starts.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardcheck.backend.accelerator import Accelerator
-    from shardcheck.backend.capabilities import CAPABILITIES
     from shardcheck.backend.interface import Backend, Operation, Unavailable
     from shardcheck.oracle.compare import ParityError, assert_gradients_match, assert_matches
-    from shardcheck.oracle.parity import check_parity
-    from shardcheck.spec import on_rank
-    from shardcheck.trace import record_collectives
-    from shardcheck.world import World
+    from shardcheck.parity.check import check_parity
+    from shardcheck.protocol.capabilities import CAPABILITIES
+    from shardcheck.protocol.role import on_rank
+    from shardcheck.world import World, record_collectives
 
 __all__ = [
     "CAPABILITIES",
@@ -32,14 +30,9 @@ __all__ = [
     "record_collectives",
 ]
 
-# pytest rewrites a plugin's asserts. We need none of that, and where it cannot keep its bytecode,
-# it would compile all our modules at every run.
-for _finder in sys.meta_path:
-    getattr(_finder, "_must_rewrite", set()).discard(__name__)
-
 # pytest imports this package in every project, so nothing here may import torch until it is used.
 _HOMES = {
-    "CAPABILITIES": "backend.capabilities",
+    "CAPABILITIES": "protocol.capabilities",
     "Accelerator": "backend.accelerator",
     "Backend": "backend.interface",
     "Operation": "backend.interface",
@@ -48,9 +41,9 @@ _HOMES = {
     "World": "world",
     "assert_gradients_match": "oracle.compare",
     "assert_matches": "oracle.compare",
-    "check_parity": "oracle.parity",
-    "on_rank": "spec",
-    "record_collectives": "trace",
+    "check_parity": "parity.check",
+    "on_rank": "protocol.role",
+    "record_collectives": "world",
 }
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardcheck.backend.interface import Backend, Unavailable
+from shardcheck.compat.torch_state import autoload_vendors
 
 
 class Accelerator(Backend):
@@ -86,7 +87,7 @@ class Undeclared(Accelerator):
     )
 
     def load(self) -> None:
-        torch._import_device_backends()  # The vendors' autoload, which the template put off.
+        autoload_vendors()
         found = torch.accelerator.current_accelerator()
         if found is None:
             raise Unavailable("torch.accelerator reports no device")

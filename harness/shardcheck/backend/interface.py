@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardcheck.backend.capabilities import CAPABILITIES, UNCOMMON
-from shardcheck.wording import unknown
+from shardcheck.protocol.capabilities import CAPABILITIES, UNCOMMON
+from shardcheck.protocol.wording import unknown
 
 if TYPE_CHECKING:
     import torch

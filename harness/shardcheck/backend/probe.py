@@ -1,13 +1,13 @@
 """Ask one backend about this machine. Runs in a throwaway process, which a vendor may end."""
 
 import traceback
-from dataclasses import asdict
 
 import torch
 
 from shardcheck.backend.interface import Backend, Unavailable
-from shardcheck.backend.registry import BackendInfo, create
-from shardcheck.protocol import Endpoints
+from shardcheck.backend.registry import create
+from shardcheck.protocol.channel import Endpoints
+from shardcheck.protocol.messages import BackendInfo
 
 
 def main(endpoints: Endpoints, name: str, named: bool) -> None:
@@ -26,7 +26,7 @@ def main(endpoints: Endpoints, name: str, named: bool) -> None:
         info.broken = True
     info.device_type = getattr(backend, "device_type", "")
     info.collectives = getattr(backend, "collectives", "")
-    endpoints.channel.send("probed", info=asdict(info))
+    endpoints.channel.send(info)
 
 
 def _describe(backend: Backend, info: BackendInfo) -> None:

@@ -1,30 +1,9 @@
 """Backends are found through the `shardcheck.backends` entry points."""
 
-from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from shardcheck.backend.interface import Backend
-
-
-@dataclass
-class BackendInfo:
-    """What a probe found out, for the process that must not touch a device."""
-
-    name: str
-    device_type: str = ""
-    collectives: str = ""
-    problem: str = ""
-    """Why it is unavailable; empty if it is available."""
-    broken: bool = False
-    """Whether the vendor's software is there but failed."""
-    simulated: bool = False
-    devices: int | None = None
-    shares_devices: bool = False
-    device_name: str = ""
-    lacks: dict[str, str] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
-    expectations: str | None = None
 
 
 @cache

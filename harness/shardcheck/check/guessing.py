@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardcheck.oracle.nests import tensors_in
+from shardcheck.oracle.pytrees import tensors_in
 
 
 class CannotCheck(Exception):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardcheck.check.guessing import CannotCheck
-from shardcheck.wording import first_line
+from shardcheck.protocol.wording import first_line
 
 _WORDS = 131
 _AT_MOST = {

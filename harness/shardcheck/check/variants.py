@@ -8,38 +8,40 @@ from typing import Any
 
 import pytest
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
-from shardcheck import World, check_parity, compat
-from shardcheck.check import huggingface, subject
-from shardcheck.oracle.copies import Copies
-from shardcheck.oracle.parity import shard_blocks
+from shardcheck import World, check_parity
+from shardcheck.check import huggingface, target
+from shardcheck.compat import fsdp
+from shardcheck.compat.modules import NormBase, checkpoint_wrapper
+from shardcheck.oracle.copies import ModelCopies
 from shardcheck.oracle.passes import run_on_host
-from shardcheck.oracle.reference import give_fsdp_methods
-from shardcheck.oracle.sharding import choose_blocks
+from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods
+from shardcheck.parallelisms.fsdp2.wrapping import choose_blocks, shard_blocks
 
 ORDER = "SHARDCHECK_CHECK"
 
 
 @pytest.fixture(scope="module")
-def checked() -> subject.Subject:
+def checked() -> target.Target:
     order = json.loads(os.environ[ORDER])
     is_config = isinstance(order, dict)
-    return subject.from_factory(
-        huggingface.factory(order) if is_config else subject.find_factory(order)
+    return target.from_factory(
+        huggingface.factory(order) if is_config else target.find_factory(order)
     )
 
 
 @pytest.fixture(scope="module")
-def blocks(world: World, checked: subject.Subject) -> list[str]:
+def blocks(world: World, checked: target.Target) -> list[str]:
     if checked.shard:
         return []
-    return choose_blocks(world, Copies(checked.model, 0), checked.batch(world.rank), checked.loss)
+    return choose_blocks(
+        world, ModelCopies(checked.model, 0), checked.batch(world.rank), checked.loss
+    )
 
 
 @pytest.fixture
-def check(world: World, checked: subject.Subject, blocks: list[str]) -> Any:
+def check(world: World, checked: target.Target, blocks: list[str]) -> Any:
     def run(
         mesh: Any = None, prepare: Any = None, loss: Any = None, batch: Any = None, **options: Any
     ) -> None:
@@ -81,18 +83,17 @@ def test_mixed_precision(check: Any) -> None:
     check(mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32))
 
 
-def test_checkpointing(check: Any, blocks: list[str], checked: subject.Subject) -> None:
+def test_checkpointing(check: Any, blocks: list[str], checked: target.Target) -> None:
     def recompute(model: torch.nn.Module) -> None:
         for name in chosen:
             model.set_submodule(name, checkpoint_wrapper(model.get_submodule(name)))
 
     # Recomputing would update running statistics twice, sharded or not.
     sample = checked.model()
-    norms = torch.nn.modules.batchnorm._NormBase
     chosen = [
         n
         for n in blocks
-        if not any(isinstance(m, norms) for m in sample.get_submodule(n).modules())
+        if not any(isinstance(m, NormBase) for m in sample.get_submodule(n).modules())
     ]
     if not chosen:
         pytest.skip(
@@ -105,10 +106,10 @@ def test_offload(world: World, check: Any) -> None:
     check(offload_policy=CPUOffloadPolicy(pin_memory=world.backend.has("pinned_memory")))
 
 
-def test_accumulation(check: Any, checked: subject.Subject) -> None:
+def test_accumulation(check: Any, checked: target.Target) -> None:
     def loss(model: Any, batches: list[Any]) -> torch.Tensor:
         for is_last, batch in enumerate(batches):
-            for unit in compat.units(model):
+            for unit in fsdp.units(model):
                 for module in unit.modules.values():
                     module.set_requires_gradient_sync(bool(is_last))
             part = checked.loss(model, batch)
@@ -116,7 +117,7 @@ def test_accumulation(check: Any, checked: subject.Subject) -> None:
                 part.backward()
         return part
 
-    sample = Copies(checked.model, 0).make_on_host()
-    give_fsdp_methods(sample)
+    sample = ModelCopies(checked.model, 0).make_on_host()
+    add_fsdp_methods(sample)
     runs_own_backward = run_on_host(sample, checked.loss, checked.batch(0), ()).ran_own_backward
     check(loss=loss, batch=lambda rank: [checked.batch(rank), checked.batch(rank)])

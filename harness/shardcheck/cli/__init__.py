@@ -1,12 +1,17 @@
-"""The `shardcheck` command. Each module here is one subcommand, described by its docstring."""
+"""The `shardcheck` command. A subcommand is a module, described by its docstring.
+
+Those that belong to the suites come by entry point, since the harness does not import them.
+"""
 
 import argparse
 import sys
-from importlib.metadata import version
+from importlib.metadata import entry_points, version
 
-from shardcheck.cli import backends, check, coverage, draft, fuzz, report, run
+from shardcheck.cli import backends, check, coverage, draft, report, run
 from shardcheck.cli.suites import CommandError
 from shardcheck.results.files import ResultsError
+
+__all__ = ["CommandError", "main"]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -15,8 +20,11 @@ def main(arguments: list[str] | None = None) -> int:
         "--version", action="version", version=f"shardcheck {version('shardcheck')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (backends, run, check, report, draft, fuzz, coverage):
-        name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
+    own = (backends, run, check, report, draft, coverage)
+    modules = {module.__name__.rpartition(".")[2]: module for module in own}
+    modules |= {point.name: point.load() for point in entry_points(group="shardcheck.commands")}
+    for name, module in modules.items():
+        about = module.__doc__ or ""
         summary = about.partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=about, allow_abbrev=False)
         command.set_defaults(module=module)

@@ -3,12 +3,14 @@
 import argparse
 import sys
 import textwrap
+from contextlib import closing
+from functools import partial
 
-from shardcheck.backend.capabilities import UNCOMMON
-from shardcheck.backend.registry import BackendInfo
 from shardcheck.cli import run
 from shardcheck.cli.suites import CommandError
 from shardcheck.plugin.summary import describe
+from shardcheck.protocol.capabilities import UNCOMMON
+from shardcheck.protocol.messages import BackendInfo
 
 _TRIAL = "collectives/test_primitives.py::test_all_reduce_gives_every_rank_the_result"
 
@@ -21,21 +23,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     if sys.platform == "win32":
         raise CommandError("shardcheck needs POSIX processes. On Windows, use WSL.")
-    from shardcheck.launch.host import LocalHost
-    from shardcheck.launch.survey import BackendError, Survey
+    from shardcheck.launch.fork_server import LocalForkServer
+    from shardcheck.launch.probes import BackendError, Probes, choose
 
-    host = LocalHost()
+    requested = options.names or ["auto"]
+    with closing(LocalForkServer()) as server:
+        found = Probes(server, requested, partial(print, end="", flush=True)).found()
+    for info in found.values():
+        print(_entry(info))
     try:
-        survey = Survey(
-            host, options.names or ["auto"], lambda text: print(text, end="", flush=True)
-        )
-        for info in survey.found().values():
-            print(_entry(info))
-        chosen = survey.chosen()
+        chosen = choose(requested, found)
     except BackendError as error:
         raise CommandError(str(error)) from None
-    finally:
-        host.close()
     if not options.tries:
         return 0
     print("\ntrying an all-reduce over two ranks")

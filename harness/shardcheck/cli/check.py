@@ -1,7 +1,7 @@
 """Check a model under FSDP2 with no test written.
 
 Runs it plain, under HSDP, in mixed precision, checkpointed, offloaded and with accumulation, and
-holds each to the unsharded model. Exits with 1 if one diverges.
+compares each with the unsharded model. Exits with 1 if one diverges.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from typing import TextIO
 import pytest
 
 from shardcheck.cli.suites import CommandError, add_world_arguments, world_options
-from shardcheck.wording import first_line, table
+from shardcheck.protocol.wording import first_line, table
 
 _VARIANTS = Path(__file__).parents[1] / "check" / "variants.py"
 
@@ -66,6 +66,8 @@ def main(options: argparse.Namespace) -> int:
 
 
 class Progress:
+    """A pytest plugin that examines the target first, and then prints a line for each variant."""
+
     def __init__(self, options: argparse.Namespace, out: TextIO) -> None:
         self._options, self._out = options, out
         self._total, self._outcome, self._note = 0, "passed", ""
@@ -75,23 +77,24 @@ class Progress:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        """The template has just started, and imports torch while we do."""
+        """The fork server has just started, and imports torch while we do."""
         if not isinstance(collector, pytest.Module):
             return
-        from shardcheck.check import huggingface, subject, variants
+        from shardcheck.check import huggingface, variants
         from shardcheck.check.guessing import CannotCheck
+        from shardcheck.check.target import examine, find_factory, is_factory
 
         target = self._options.target
         ranks = max(
             int(size) for size in ",".join(self._options.world_size).replace(",", " ").split()
         )
         try:
-            if subject.is_factory(target):
-                order, factory = target, subject.find_factory(target)
+            if is_factory(target):
+                order, factory = target, find_factory(target)
             else:
                 order = huggingface.small_config(target, self._options.architecture)
                 target, factory = f"{order['architectures'][0]}, shrunk", huggingface.factory(order)
-            parameters = subject.examine(factory, ranks)
+            parameters = examine(factory, ranks)
         except CannotCheck as error:
             self.refusal = str(error)
             pytest.exit("refused")

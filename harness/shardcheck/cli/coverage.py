@@ -13,8 +13,8 @@ import pytest
 
 from shardcheck.cli.suites import CommandError, suite_settings, suites_folder
 from shardcheck.plugin.items import PLAN
+from shardcheck.protocol.wording import table
 from shardcheck.results import files
-from shardcheck.wording import table
 
 _APPLIES = ("any", "device", "vendor")
 
@@ -25,6 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 class Markers:
+    """A pytest plugin that reads the `covers` markers."""
+
     def __init__(self) -> None:
         self.tests: dict[str, set[str]] = {}
         """For each upstream id, the tests that cover it."""

@@ -9,6 +9,7 @@ import os
 import pytest
 
 from shardcheck.cli.suites import add_world_arguments, suite_settings, suites_folder, world_options
+from shardcheck.compat.pytest import run_from_elsewhere
 from shardcheck.plugin.failure import COMMAND
 
 
@@ -39,9 +40,7 @@ class InSuites:
         args += [] if given else [str(folder)]
         paths = [inside.get(text, text) for text in given] or [str(folder)]
         early_config.known_args_namespace.file_or_dir = paths
-        # Ranks and xdist's workers parse these again.
-        object.__setattr__(early_config.invocation_params, "args", tuple(args))
-        early_config.cwd_relative_nodeid = lambda nodeid: nodeid  # type: ignore[method-assign]
+        run_from_elsewhere(early_config, args)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         """Show progress by the paths that this command takes, not through site-packages."""

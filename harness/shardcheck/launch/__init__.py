@@ -1,1 +1,1 @@
-"""Starting, reaching and ending ranks."""
+"""Starts, watches and ends ranks, with no pytest: the fork server, pools, leases and torchrun."""

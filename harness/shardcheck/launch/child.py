@@ -1,4 +1,4 @@
-"""The first steps of a process that the template starts."""
+"""The first and last steps of a process that the fork server starts."""
 
 import faulthandler
 import io
@@ -11,15 +11,18 @@ import traceback
 from importlib import import_module
 from typing import NoReturn
 
+from shardcheck.compat import python
 from shardcheck.launch import processes
-from shardcheck.protocol import STACK_SIGNAL, Channel, Endpoints, Message
+from shardcheck.protocol.channel import STACK_SIGNAL, Channel, Endpoints, decode, encode
+from shardcheck.protocol.messages import Start
 
 
-def become(order: Message, descriptors: list[int], folder: str) -> NoReturn:
-    """Right after the fork: take the given descriptors, then run the order's entry point."""
+def become(start: Start, descriptors: list[int], folder: str) -> NoReturn:
+    """Right after the fork: take the given descriptors, then run the entry point."""
     try:
         os.setpgid(0, 0)
         processes.die_with_parent()
+        python.forget_exit_handlers()
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
@@ -27,37 +30,44 @@ def become(order: Message, descriptors: list[int], folder: str) -> NoReturn:
         for descriptor, standard in ((stdout, 1), (stderr, 2)):
             os.dup2(descriptor, standard)
             os.close(descriptor)
-        if order["spawn"]:
+        if start.spawn:
             for descriptor in kept:
                 os.set_inheritable(descriptor, True)
-            os.execv(sys.executable, python_command(__name__, "run", order, kept, folder))
-        run(order, kept, folder)
+            os.execv(sys.executable, python_command(__name__, "run", encode(start), kept, folder))
+        run(start, kept, folder)
     finally:
         os._exit(1)
 
 
-def run(order: Message, descriptors: list[int], folder: str) -> NoReturn:
+def run(start: Start | str, descriptors: list[int], folder: str) -> NoReturn:
     status = 1
     try:
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        channel, journal, stacks = descriptors
-        sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)  # The old ones expect a file.
-        faulthandler.enable(stacks)
-        faulthandler.register(STACK_SIGNAL, stacks)
-        processes.adopt_orphans()
-        module = import_module(order["module"])  # Still without the vendors' autoload.
-        os.environ.clear()
-        os.environ.update(order["environment"])
-        os.chdir(order["cwd"] if os.path.isdir(order["cwd"]) else folder)
-        sys.path[:] = order["path"]
-        endpoints = Endpoints(Channel(socket.socket(fileno=channel)), journal, stacks, folder)
-        module.main(endpoints, **order["arguments"])
+        _enter(decode(start) if isinstance(start, str) else start, descriptors, folder)
         status = 0
     except BaseException:
         traceback.print_exc()
     finally:
+        python.run_exit_handlers()
         os._exit(status)
+
+
+def _enter(start: Start, descriptors: list[int], folder: str) -> None:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    channel, journal, stacks = descriptors
+    sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)  # The old ones expect a file.
+    faulthandler.enable(stacks)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    processes.adopt_orphans()
+    module = import_module(start.module)  # Still without the vendors' autoload.
+    inherited = start.inheritance
+    assert inherited
+    os.environ.clear()
+    os.environ.update(inherited.environment)
+    os.chdir(inherited.cwd if os.path.isdir(inherited.cwd) else folder)
+    sys.path[:] = inherited.path
+    endpoints = Endpoints(Channel(socket.socket(fileno=channel)), journal, stacks, folder)
+    module.main(endpoints, *start.arguments)
 
 
 def _unbuffered(descriptor: int) -> io.TextIOWrapper:
@@ -72,4 +82,5 @@ def python_command(module: str, function: str, *arguments: object) -> list[str]:
         f"import {module}; {module}.{function}(*arguments)"
     )
     # Unbuffered, in C too, so that a crash loses no output.
-    return [sys.executable, "-u", "-c", program, json.dumps([sys.path, arguments])]
+    flags = [*python.interpreter_flags(), "-u"]
+    return [sys.executable, *flags, "-c", program, json.dumps([sys.path, arguments])]

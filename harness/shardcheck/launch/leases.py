@@ -1,59 +1,55 @@
 """Disjoint devices for the workers of one run. The system frees a dead worker's file locks."""
 
-import fcntl
 import time
 from pathlib import Path
-from typing import IO
+
+from filelock import FileLock, Timeout
 
 _TURN = 5.0
 """Seconds that a pool may keep its devices while another worker waits."""
+_RETRY_EVERY = 0.02
 
 
 class Lease:
-    """Blocks until `wanted` of the `total` devices are free."""
+    """Blocks until `wanted` of the `total` devices are free, and holds them until released."""
 
     def __init__(self, folder: Path, device_type: str, wanted: int, total: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._queue = folder / f"{device_type}.queue"
-        self._held: dict[int, IO[str]] = {}
+        self._queue = FileLock(folder / f"{device_type}.queue")
+        self._locks = [FileLock(folder / f"{device_type}.{device}") for device in range(total)]
+        self.devices: list[int] = []
         # Only the head of the queue gathers devices, so small worlds cannot starve a large one.
-        with self._queue.open("a") as queue:
-            fcntl.flock(queue, fcntl.LOCK_EX)
+        with self._queue.acquire(poll_interval=_RETRY_EVERY):
             try:
-                while not self._gather(folder / device_type, wanted, total):
-                    time.sleep(0.02)
+                while not self._gather(wanted):
+                    time.sleep(_RETRY_EVERY)
             except BaseException:
                 self.release()
                 raise
-        self.devices = sorted(self._held)
+        self.devices.sort()
         self._since = time.monotonic()
 
-    def _gather(self, stem: Path, wanted: int, total: int) -> bool:
-        for device in range(total):
-            if device not in self._held and (lock := _try_lock(Path(f"{stem}.{device}"))):
-                self._held[device] = lock
-                if len(self._held) == wanted:
-                    return True
-        return False
+    def _gather(self, wanted: int) -> bool:
+        for device, lock in enumerate(self._locks):
+            if len(self.devices) < wanted and not lock.is_locked and _try_to_acquire(lock):
+                self.devices.append(device)
+        return len(self.devices) == wanted
 
     def is_overdue(self) -> bool:
         """Whether it has had its turn and another worker is waiting."""
         if time.monotonic() - self._since < _TURN:
             return False
-        if queue := _try_lock(self._queue):
-            queue.close()
-        return queue is None
+        nobody_waits = _try_to_acquire(self._queue)
+        self._queue.release()
+        return not nobody_waits
 
     def release(self) -> None:
-        while self._held:
-            self._held.popitem()[1].close()
+        for lock in self._locks:
+            lock.release()
 
 
-def _try_lock(path: Path) -> IO[str] | None:
-    file = path.open("a")
+def _try_to_acquire(lock: FileLock) -> bool:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        return None
-    return file
+        lock.acquire(blocking=False)
+    except Timeout:
+        return False
+    return True

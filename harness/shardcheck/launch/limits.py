@@ -5,16 +5,14 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 _BYTES_PER_RANK = 100 * 2**20  # An idle rank's own pages, with room for a small test.
-_DESCRIPTORS_PER_RANK = 6  # In the template.
+_DESCRIPTORS_PER_RANK = 6  # In the fork server.
 
 
 def available_memory() -> int:
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with suppress(OSError, IndexError):
-        limits.append(
-            int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
-        )
+    limits = [psutil.virtual_memory().available]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))

@@ -1,7 +1,9 @@
-"""What a rank printed, in bounded memory."""
+"""What a child wrote: to its pipes, kept in bounded memory, and to the files that it shares."""
 
+import fcntl
 import os
 import select
+import tempfile
 
 _KEPT = 32 * 1024
 
@@ -41,3 +43,34 @@ class Output:
         text = (self._head + gap + self._tail).decode(errors="replace")
         self._head, self._tail, self._dropped = b"", b"", 0
         return text
+
+
+class SharedFile:
+    """A nameless file that a child appends to, and that outlives it."""
+
+    def __init__(self, folder: str) -> None:
+        if hasattr(os, "memfd_create"):  # A disk's bookkeeping would slow every collective.
+            self.descriptor = os.memfd_create("shardcheck")
+        else:
+            self.descriptor, path = tempfile.mkstemp(dir=folder)
+            os.unlink(path)
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
+        self._offset = 0
+
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def take(self) -> str:
+        """The whole lines written since the last call."""
+        if not (unread := self.size() - self._offset):
+            return ""
+        data = os.pread(self.descriptor, unread, self._offset)
+        lines = data[: data.rfind(b"\n") + 1]
+        self._offset += len(lines)
+        return lines.decode(errors="replace")
+
+    def trim(self) -> None:
+        """Give the space back. Only while the child is not writing."""
+        if 1 << 20 < self._offset == self.size():
+            os.ftruncate(self.descriptor, 0)
+            self._offset = 0

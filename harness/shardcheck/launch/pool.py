@@ -1,24 +1,37 @@
-"""A set of warm ranks, and the watch over one step that they all take."""
+"""A set of warm ranks, and the watch over one phase that they all run."""
 
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
-from shardcheck.launch.crew import Crew
+from shardcheck.launch.job import Job
 from shardcheck.launch.leases import Lease
-from shardcheck.protocol import Message, Report
-from shardcheck.verdict.judge import whereabouts
-from shardcheck.verdict.ledger import Ledger
-from shardcheck.verdict.step import RankState, Step
+from shardcheck.protocol.messages import (
+    DebuggerInput,
+    DebuggerOutput,
+    DumpStacks,
+    Exited,
+    FromChild,
+    Message,
+    Poll,
+    PostMortem,
+    Printed,
+    Report,
+    SetUp,
+    Stacks,
+)
+from shardcheck.verdict.judge import all_stacks
+from shardcheck.verdict.matching import Matcher
+from shardcheck.verdict.phase import Phase, RankState
 
-_LOOK_EVERY = 0.1
+_POLL_EVERY = 0.1
 _GRACE = 0.8
 """After one rank fails, how long others that are still working get to fail likewise."""
-_SETTLE = 0.4
-"""How long a jam must last. A refused call, or a wait that is about to end, looks like one."""
-_HOST_PATIENCE = 20.0
-_FIRST_SIGN_OF_LIFE, _SIGN_OF_LIFE_EVERY = 10.0, 30.0
+_STALL = 0.4
+"""How long a stall must last. A refused call, or a wait that is about to end, looks like one."""
+_SERVER_TIMEOUT = 20.0
+_FIRST_PROGRESS, _PROGRESS_EVERY = 10.0, 30.0
 
 
 class Console(Protocol):
@@ -26,121 +39,123 @@ class Console(Protocol):
 
     def printed(self, rank: int, stream: str, text: str) -> None: ...
     def still_running(self, seconds: float, ranks: list[int], collectives: int) -> None: ...
-    def converse(self, text: str, wants_line: bool) -> str: ...
+    def prompt(self, text: str, wants_input: bool) -> str: ...
 
 
 class Pool:
-    def __init__(self, crew: Crew, console: Console, lease: Lease | None = None) -> None:
-        self.crew = crew
+    """The ranks of one backend and size, which run one request after another."""
+
+    def __init__(self, job: Job, console: Console, lease: Lease | None = None) -> None:
+        self.job = job
         self.lease = lease
-        self.size = len(crew.hosts)
-        self.ledger = Ledger()
-        self.collected: set[str] = set()
-        self.promised: object = None
-        """The test for which the ranks are keeping wide fixtures alive."""
+        self.size = len(job.servers)
+        self.matcher = Matcher()
         self.last_stacks: list[str] = []
-        """Where the ranks were when another plugin's time-out interrupted a step."""
+        """Where the ranks were when an exception here, such as a time-out's, ended a phase."""
         self._console = console
 
-    def step(self, command: str | None, timeout: float, **fields: Any) -> Step:
-        """Give every live rank a command, and watch until the outcome is certain."""
-        step = Step([RankState() for _ in range(self.size)], self.ledger, timeout)
-        step.absent = set(range(self.size)) - self.crew.alive
-        step.settles = command != "setup"  # A fixture may post a receive that the test answers.
-        if command:
-            self.crew.tell(self.crew.alive, command, **fields)
-        with self._killed_if_interrupted(step):
-            self._watch(step)
-            if stuck := step.working():
-                self._take_stacks(step, stuck)
-                self.crew.kill(stuck)  # The only abort that works on every collective library.
-        return step
+    def run(self, request: Message | None, timeout: float) -> Phase:
+        """Send it to every live rank, and watch until the outcome is certain.
+
+        With no request, watch for the report that each rank sends unasked once it has started.
+        """
+        phase = Phase([RankState() for _ in range(self.size)], self.matcher, timeout)
+        phase.absent = set(range(self.size)) - self.job.alive
+        # A fixture may post a receive that the test answers.
+        phase.must_match_all = not isinstance(request, SetUp)
+        if request:
+            self.job.send(request)
+        with self._killed_if_interrupted(phase):
+            self._watch(phase)
+            if stuck := phase.working():
+                self._take_stacks(phase, stuck)
+                self.job.kill(stuck)  # The only abort that works on every collective library.
+        return phase
 
     def debug(self, rank: int) -> None:
         """Open a post-mortem debugger on a rank that has reported a failure."""
-        self.crew.tell([rank], "debug")
-        step = Step([RankState() for _ in range(self.size)], Ledger(), float("inf"))
-        with self._killed_if_interrupted(step):
-            while rank in step.working():
-                if received := self.crew.receive(60):
-                    self._take(step, *received)
+        self.job.send(PostMortem(), [rank])
+        phase = Phase([RankState() for _ in range(self.size)], Matcher(), float("inf"))
+        with self._killed_if_interrupted(phase):
+            while rank in phase.working():
+                if received := self.job.receive(60):
+                    self._take(phase, received)
 
     def kill(self) -> None:
-        self.crew.kill()
+        self.job.kill()
         if self.lease:
             self.lease.release()
 
     @contextmanager
-    def _killed_if_interrupted(self, step: Step) -> Iterator[None]:
+    def _killed_if_interrupted(self, phase: Phase) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
             if not isinstance(error, KeyboardInterrupt):
-                self._take_stacks(step, step.working())
-                self.last_stacks = whereabouts(step)
+                self._take_stacks(phase, phase.working())
+                self.last_stacks = all_stacks(phase)
             self.kill()
             raise
 
-    def _watch(self, step: Step) -> None:
+    def _watch(self, phase: Phase) -> None:
         began = time.monotonic()
-        next_look, next_sign = began + _LOOK_EVERY, _FIRST_SIGN_OF_LIFE
-        first_failure = jammed_since = jam = None
+        next_poll, next_progress = began + _POLL_EVERY, _FIRST_PROGRESS
+        first_failure = stalled_since = stall = None
         debugging: set[int] = set()
-        while working := step.working():
-            if received := self.crew.receive(next_look - time.monotonic()):
-                if received[1]["kind"] == "debugger":
-                    debugging.add(received[0])
-                self._take(step, *received)
+        while working := phase.working():
+            if received := self.job.receive(next_poll - time.monotonic()):
+                if isinstance(received.message, DebuggerOutput):
+                    debugging.add(received.index)
+                self._take(phase, received)
             now = time.monotonic()
             if debugging.intersection(working):
                 began = now  # The time-out is suspended, and starts again afterwards.
-            elif step.troubled:
+            elif phase.failed_ranks:
                 first_failure = first_failure or now
-                if now - first_failure > _GRACE or step.all_wait_in_vain():
+                if now - first_failure > _GRACE or phase.all_are_deadlocked():
                     break
-            if now < next_look:
+            if now < next_poll:
                 continue
-            next_look = now + _LOOK_EVERY
-            self.crew.order("inspect", self.crew.alive)
-            self.crew.give_up_on_silent_hosts(since=began, patience=_HOST_PATIENCE)
-            if (latest := step.jam()) != jam:
-                jam, jammed_since = latest, now
-            if jam and jammed_since and now - jammed_since > _SETTLE and not debugging:
+            next_poll = now + _POLL_EVERY
+            self.job.send(Poll())
+            self.job.give_up_on_silent_servers(since=began, timeout=_SERVER_TIMEOUT)
+            if (latest := phase.stall()) != stall:
+                stall, stalled_since = latest, now
+            if stall and stalled_since and now - stalled_since > _STALL and not debugging:
                 break
-            if now - began > step.timeout:
-                step.timed_out = True
+            if now - began > phase.timeout:
                 break
-            if now - began > next_sign:
-                next_sign += _SIGN_OF_LIFE_EVERY
-                self._console.still_running(now - began, working, self.ledger.completed)
-        step.seconds = time.monotonic() - began
+            if now - began > next_progress:
+                next_progress += _PROGRESS_EVERY
+                self._console.still_running(now - began, working, self.matcher.completed)
+        phase.seconds = time.monotonic() - began
 
-    def _take_stacks(self, step: Step, ranks: Iterable[int]) -> None:
-        waiting = self.crew.alive.intersection(ranks)
-        self.crew.order("dump", waiting)
+    def _take_stacks(self, phase: Phase, ranks: Iterable[int]) -> None:
+        waiting = self.job.alive.intersection(ranks)
+        self.job.send(DumpStacks(), waiting)
         deadline = time.monotonic() + 1
-        while waiting and (received := self.crew.receive(deadline - time.monotonic())):
-            rank, message = received
-            if message["kind"] in ("stack", "exit"):
-                waiting.discard(rank)
-            if message["kind"] != "report":  # Too late: a stopped rank may have run on meanwhile.
-                self._take(step, rank, message)
+        while waiting and (received := self.job.receive(deadline - time.monotonic())):
+            if isinstance(received.message, Stacks | Exited):
+                waiting.discard(received.index)
+            # A report comes too late: a stopped rank may have run on meanwhile.
+            if not isinstance(received.message, Report):
+                self._take(phase, received)
 
-    def _take(self, step: Step, rank: int, message: Message) -> None:
-        state = step.ranks[rank]
-        step.ledger.read(rank, message.get("journal", ""))
-        for stream, text in message.get("output", {}).items():
+    def _take(self, phase: Phase, received: FromChild) -> None:
+        rank, state = received.index, phase.ranks[received.index]
+        phase.matcher.read(rank, received.journal)
+        for stream, text in received.output.items():
             state.output[stream] = state.output.get(stream, "") + text
-        match message["kind"]:
-            case "report":
-                step.reported(rank, Report(**message["report"]))
-            case "exit":
-                step.exited(rank, message["how"], message.get("stack", ""))
-            case "stack":
-                state.stack, state.stopped = message["stack"], message["stopped"]
-            case "printed":
-                self._console.printed(rank, message["stream"], message["text"])
-            case "debugger":
-                line = self._console.converse(message["text"], message["wants_line"])
-                if message["wants_line"]:
-                    self.crew.tell([rank], "line", text=line)
+        match received.message:
+            case Report() as report:
+                phase.reported(rank, report)
+            case Exited(how, stack):
+                phase.exited(rank, how, stack)
+            case Stacks(dump, stopped):
+                state.stack, state.stopped = dump, stopped
+            case Printed(stream, text):
+                self._console.printed(rank, stream, text)
+            case DebuggerOutput(text, wants_input):
+                line = self._console.prompt(text, wants_input)
+                if wants_input:
+                    self.job.send(DebuggerInput(line), [rank])

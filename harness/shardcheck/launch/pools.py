@@ -2,17 +2,16 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardcheck.backend.registry import BackendInfo
-from shardcheck.launch.crew import Crew
-from shardcheck.launch.host import Host
+from shardcheck.launch.fork_server import ForkServer
+from shardcheck.launch.job import Job
 from shardcheck.launch.leases import Lease
 from shardcheck.launch.pool import Console, Pool
-from shardcheck.protocol import Message, Seat
-from shardcheck.spec import WorldId
+from shardcheck.protocol.marker import WorldId
+from shardcheck.protocol.messages import BackendInfo, RankSpec, Shutdown, StoreAddress
 from shardcheck.verdict.judge import Verdict, judge
 
 MOST_WARM = 3
@@ -22,32 +21,37 @@ MOST_WARM = 3
 class Placement:
     """Where each rank of a pool runs."""
 
-    hosts: list[Host]
+    servers: list[ForkServer]
     local: list[tuple[int, int]]
     """Each rank's index among the ranks of its machine, and their number."""
-    store: list[Any] | None = None
+    store: StoreAddress | None = None
     address: str = "127.0.0.1"
 
     @classmethod
-    def on(cls, host: Host, size: int) -> "Placement":
-        return cls([host] * size, [(rank, size) for rank in range(size)])
+    def on(cls, server: ForkServer, size: int) -> "Placement":
+        return cls([server] * size, [(rank, size) for rank in range(size)])
 
 
 class CannotStart(Exception):
+    """The ranks did not all report that they were ready."""
+
     def __init__(self, verdict: Verdict) -> None:
         self.verdict = verdict
 
 
 class Pools:
+    """Starts pools whose ranks run `module.main(endpoints, rank_spec, *arguments)`."""
+
     def __init__(
         self,
+        module: str,
         place: Callable[[int], Placement],
-        session: Callable[[], Message],
         console: Console,
-        streams: bool,
-        leases: Path | None,
+        streams: bool = False,
+        leases: Path | None = None,
     ) -> None:
-        self._place, self._session, self._console = place, session, console
+        """`leases` is a folder shared with the other controllers that want the same devices."""
+        self._module, self._place, self._console = module, place, console
         self._streams, self._leases = streams, leases
         self._warm: dict[WorldId, Pool] = {}
         self._device_types: dict[WorldId, str] = {}
@@ -55,9 +59,9 @@ class Pools:
 
     def warm(self, world: WorldId) -> Pool | None:
         pool = self._warm.get(world)
-        while pool and pool.crew.receive(0):  # A rank may have died while it was idle.
+        while pool and pool.job.receive(0):  # A rank may have died while it was idle.
             pass
-        if pool and len(pool.crew.alive) < pool.size:
+        if pool and len(pool.job.alive) < pool.size:
             self.kill(pool)
             return None
         return pool
@@ -65,36 +69,29 @@ class Pools:
     def all(self) -> list[Pool]:
         return list(self._warm.values())
 
-    def start(self, world: WorldId, info: BackendInfo, init_group: bool, timeout: float) -> Pool:
+    def start(
+        self, info: BackendInfo, size: int, timeout: float, *arguments: Any, init_group: bool = True
+    ) -> Pool:
+        world = WorldId(info.name, size)
         self._make_room(world, info)
-        placement = self._place(world.size)
-        most_local = max(size for _, size in placement.local)
+        placement = self._place(size)
+        most_local = max(local_size for _, local_size in placement.local)
         devices = list(range(min(most_local, info.devices or most_local)))
         lease = None
         if self._leases and info.devices:
             lease = Lease(self._leases, info.device_type, len(devices), info.devices)
             devices = lease.devices
         self._started += 1
-        store = placement.store and [*placement.store[:2], f"{placement.store[2]}/{self._started}"]
-        session = self._session()
-        seats = [
-            Seat(
-                world.backend,
-                rank,
-                world.size,
-                *local,
-                devices,
-                init_group,
-                store,
-                placement.address,
-            )
+        if store := placement.store:
+            store = replace(store, prefix=f"{store.prefix}/{self._started}")
+        specs = [
+            RankSpec(info.name, rank, size, *local, devices, init_group, store, placement.address)
             for rank, local in enumerate(placement.local)
         ]
-        arguments = [{"seat": asdict(seat), "session": session} for seat in seats]
-        crew = Crew(placement.hosts, "shardcheck.rank.main", arguments, self._streams)
-        pool = self._warm[world] = Pool(crew, self._console, lease)
+        job = Job(placement.servers, self._module, [[s, *arguments] for s in specs], self._streams)
+        pool = self._warm[world] = Pool(job, self._console, lease)
         self._device_types[world] = info.device_type
-        verdict = judge(pool.step(None, timeout))
+        verdict = judge(pool.run(None, timeout))
         if verdict.outcome != "passed":
             self.kill(pool)
             raise CannotStart(verdict)
@@ -113,11 +110,11 @@ class Pools:
         pool.kill()
 
     def close(self, *pools: Pool) -> None:
-        """Let the ranks end their sessions, and kill those that do not."""
+        """Let the ranks exit, and kill those that do not."""
         deadline = time.monotonic() + 5
         for pool in pools:
-            pool.crew.tell(pool.crew.alive, "exit")
+            pool.job.send(Shutdown())
         for pool in pools:
-            while pool.crew.alive and pool.crew.receive(deadline - time.monotonic()):
+            while pool.job.alive and pool.job.receive(deadline - time.monotonic()):
                 pass
             self.kill(pool)

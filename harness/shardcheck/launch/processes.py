@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
+
+import psutil
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -31,22 +32,14 @@ def kill_group(leader: int) -> None:
 
 def kill_adopted(spare: set[int]) -> None:
     """Kill and reap every child of this process but those in `spare`."""
-    while adopted := _children() - spare:
+    while adopted := {child.pid for child in psutil.Process().children()} - spare:
         for pid in adopted:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 
 
-def _children() -> set[int]:
-    me = os.getpid()
-    with suppress(OSError):
-        return {int(pid) for pid in Path(f"/proc/{me}/task/{me}/children").read_text().split()}
-    found = set()
-    for stat in Path("/proc").glob("[0-9]*/stat"):  # Some kernels are built without that file.
-        with suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == me:
-                found.add(int(stat.parent.name))
-    return found
+def is_stopped(pid: int) -> bool:
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
 def describe_exit(code: int) -> str:

@@ -1,1 +1,1 @@
-"""The host reference that sharded training is held to."""
+"""Comparison with a reference on the host, and its tolerance. It knows no parallelism by name."""

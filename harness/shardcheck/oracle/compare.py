@@ -1,12 +1,12 @@
-"""Holding one rank's part of a tensor to the same part of a host reference."""
+"""Compares one rank's part of a tensor with the same part of a host reference."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from shardcheck import compat
-from shardcheck.oracle import scoring, shards
+from shardcheck.compat.modules import clean_name
+from shardcheck.oracle import shards, tolerance
 
 
 class ParityError(AssertionError):
@@ -46,7 +46,7 @@ class Expected:
     dtype: torch.dtype
     """The dtype that sets the tolerance, for the message."""
 
-    def mismatch(self, what: str, part: shards.Piece) -> str | None:
+    def mismatch(self, what: str, part: shards.LocalShard) -> str | None:
         """What is wrong with this part, if anything is."""
         got, spans = part["values"], part["bounds"]
         expected = self.values[shards.region(spans)]
@@ -61,9 +61,9 @@ class Expected:
         wide = torch.complex128 if got.is_complex() else torch.float64
         got, expected = got.to(wide), expected.to(wide)
         errors = (got - expected).abs()
-        worst, allowed = float(errors.max()), self.allowed * scoring.factor
+        worst, allowed = float(errors.max()), self.allowed * tolerance.current().factor
         if worst < float("inf") and (scale := largest(self.values)) > self.allowed > 0:
-            scoring.record(worst / scale, worst / self.allowed)
+            tolerance.current().record(worst / scale, worst / self.allowed)
         if worst <= allowed:
             return None
         wrong = ~(errors <= allowed)
@@ -98,7 +98,9 @@ def assert_matches(
         )
     values = reference.detach().cpu()
     allowed = 0.0 if exact else rounding(tensor.dtype) * largest(values)
-    if problem := Expected(values, allowed, tensor.dtype).mismatch(what, shards.piece(tensor)):
+    if problem := Expected(values, allowed, tensor.dtype).mismatch(
+        what, shards.local_shard(tensor)
+    ):
         rank = (
             f"rank {torch.distributed.get_rank()}: " if torch.distributed.is_initialized() else ""
         )
@@ -122,8 +124,8 @@ def assert_gradients_match(model: nn.Module, reference: nn.Module) -> None:
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {compat.clean_name(name): parameter for name, parameter in model.named_parameters()}
+    return {clean_name(name): parameter for name, parameter in model.named_parameters()}
 
 
 def buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {compat.clean_name(name): buffer for name, buffer in model.named_buffers()}
+    return {clean_name(name): buffer for name, buffer in model.named_buffers()}

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +11,9 @@ from torch import nn
 from shardcheck.oracle.randomness import seed_host
 
 
-class Copies:
+class ModelCopies:
+    """Builds the model as often as needed, always with the same values."""
+
     def __init__(self, factory: Callable[[], nn.Module], seed: int) -> None:
         if isinstance(factory, nn.Module) or not callable(factory):
             raise TypeError(
@@ -46,8 +49,8 @@ class Copies:
         model = self.make().to("cpu") if not self.on_meta else self.make()
         real: dict[int, torch.Tensor] = {}  # Not `to_empty`, which unties shared weights.
         for module in model.modules():
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is not None and tensor.is_meta:
+            for name, tensor in _own_tensors(module):
+                if tensor.is_meta:
                     zeros = torch.zeros_like(tensor, device="cpu")
                     if isinstance(tensor, nn.Parameter):
                         zeros = nn.Parameter(zeros, tensor.requires_grad)
@@ -61,6 +64,11 @@ class Copies:
 
 def tensors(model: nn.Module) -> list[torch.Tensor]:
     return [*model.parameters(), *model.buffers()]
+
+
+def _own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    options: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+    return [*module.named_parameters(**options), *module.named_buffers(**options)]
 
 
 def _parts(model: nn.Module) -> chain[object]:

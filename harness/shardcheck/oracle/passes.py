@@ -11,14 +11,16 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardcheck import compat
-from shardcheck.oracle.nests import map_tensors, tensors_in
+from shardcheck.compat import tensors
+from shardcheck.oracle.pytrees import map_tensors, tensors_in
 
 Loss = Callable[[Any, Any], torch.Tensor]
 
 
 @dataclass
 class Pass:
+    """What was observed in one forward and backward."""
+
     loss: torch.Tensor = field(default_factory=lambda: torch.zeros(()))
     ran_own_backward: bool = False
     calls: list[str] = field(default_factory=list)
@@ -31,7 +33,7 @@ def title(module_name: str) -> str:
     return module_name or "the root"
 
 
-def placed(batch: Any, device: torch.device | str, floats: torch.dtype | None = None) -> Any:
+def copy_batch(batch: Any, device: torch.device | str, floats: torch.dtype | None = None) -> Any:
     """A copy of the batch for one pass, which may change it."""
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,7 +46,7 @@ def placed(batch: Any, device: torch.device | str, floats: torch.dtype | None = 
 def run_on_host(model: nn.Module, loss: Loss, batch: Any, watched: Iterable[str]) -> Pass:
     model.zero_grad()
     with watching({name: model.get_submodule(name) for name in watched}) as seen:
-        value = checked(loss(model, batch))
+        value = require_scalar(loss(model, batch))
         seen.ran_own_backward = any(parameter.grad is not None for parameter in model.parameters())
         if not seen.ran_own_backward:
             if not value.requires_grad:
@@ -54,7 +56,7 @@ def run_on_host(model: nn.Module, loss: Loss, batch: Any, watched: Iterable[str]
     return seen
 
 
-def checked(loss: Any) -> torch.Tensor:
+def require_scalar(loss: Any) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         got = f"one of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
         raise TypeError(f"loss(model, batch) must return a tensor of one element, not {got:.200}")
@@ -73,14 +75,14 @@ def watching(modules: dict[str, nn.Module]) -> Iterator[Pass]:
 
     @torch.compiler.disable
     def before(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not compat.in_backward():  # A checkpoint's recomputation is not a call.
+        if not tensors.in_backward():  # A checkpoint's recomputation is not a call.
             times[name] += 1
             seen.calls.append(name)
             keep(name, "input", (args, kwargs))
 
     @torch.compiler.disable
     def after(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if not compat.in_backward():
+        if not tensors.in_backward():
             keep(name, "output", output)
 
     with ExitStack() as stack:

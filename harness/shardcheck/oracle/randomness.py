@@ -11,8 +11,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from shardcheck.oracle.nests import map_tensors, tensors_in
-from shardcheck.patching import patched
+from shardcheck.compat.patching import patched
+from shardcheck.oracle.pytrees import map_tensors, tensors_in
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")

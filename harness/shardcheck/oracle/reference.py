@@ -1,20 +1,18 @@
-"""The unsharded model on the host: once in float64 for the truth, once as the policies cast it.
+"""The unsharded model on the host: once in float64 for the truth, once in its own dtypes.
 
 How far the second lies from the first is the rounding that correct code shows on this very step.
 """
 
 import statistics
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, UnshardHandle
 
-from shardcheck.compat import Unit
 from shardcheck.oracle import randomness
 from shardcheck.oracle.compare import (
     Expected,
@@ -24,27 +22,36 @@ from shardcheck.oracle.compare import (
     parameters_of,
     rounding,
 )
-from shardcheck.oracle.copies import Copies
-from shardcheck.oracle.dataflow import Dataflow, lost_by_sharding
-from shardcheck.oracle.nests import map_tensors
-from shardcheck.oracle.passes import Loss, Pass, placed, run_on_host, title
+from shardcheck.oracle.copies import ModelCopies
+from shardcheck.oracle.passes import Loss, Pass, copy_batch, run_on_host
 
 _MASKED = 6e4
 """Larger activations are masks, whose value depends on the dtype."""
 
 
+class Parallelism(Protocol):
+    """What the reference must know of the way in which a model was parallelised."""
+
+    @property
+    def modules(self) -> list[str]:
+        """Those whose inputs and outputs are compared."""
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """Those to which it casts."""
+
+    def add_methods(self, model: nn.Module) -> None:
+        """Give a host copy whatever a loss may call on the parallel model."""
+
+    def add_casts(self, model: nn.Module) -> None:
+        """Make a host copy cast as the parallel model does."""
+
+    def find_hints(self, model: nn.Module, hints: list[str]) -> AbstractContextManager[None]:
+        """Watch a pass of a host copy, and add to `hints` what could go wrong in parallel."""
+
+
 @dataclass
-class Rounded:
-    """An input that a policy's cast changed by more than an activation's rounding."""
-
-    unit: str
-    before: float
-    after: float
-    whole_numbers: bool
-
-
-@dataclass
-class Outcome:
+class ReferenceStep:
     """The references' pass over this rank's batch."""
 
     exact: Pass
@@ -54,31 +61,23 @@ class Outcome:
     is_random: bool
     unreplayable: str = ""
     """Why two copies would not draw the same numbers."""
-    suspicions: list[str] = field(default_factory=list)
-    rounded: list[Rounded] = field(default_factory=list)
-
-
-def give_fsdp_methods(module: nn.Module) -> None:
-    """So that a loss may call `set_requires_gradient_sync` and the like on any copy."""
-    for method in vars(FSDPModule):
-        if not method.startswith("_"):
-            vars(module).setdefault(method, lambda *args, **kwargs: UnshardHandle())
+    hints: list[str] = field(default_factory=list)
 
 
 class Reference:
-    def __init__(self, copies: Copies, sharded: nn.Module, units: list[Unit], loss: Loss) -> None:
-        self._copies, self._units, self._loss = copies, units, loss
-        self._watched = [name for unit in units for name in unit.modules]
+    """The host's copies of the model, and what they expect of each step."""
+
+    def __init__(
+        self, copies: ModelCopies, sharded: nn.Module, parallelism: Parallelism, loss: Loss
+    ) -> None:
+        self._copies, self._parallelism, self._loss = copies, parallelism, loss
         self._like = parameters_of(sharded) | buffers_of(sharded)
-        self._rounded: list[Rounded] = []
         self._wide = torch.float64
         self.exact = self._plain().double()  # Not `to`, which would make complex buffers real.
         self._native = self._cast_as_sharded()
         self._replica: nn.Module | None = self._cast_as_sharded()
         dtypes = [t.dtype for t in parameters_of(sharded).values() if t.requires_grad]
-        for policy in (unit.policy for unit in units):
-            dtypes += filter(None, (policy.param_dtype, policy.reduce_dtype, policy.output_dtype))
-        self.dtype = max(dtypes, key=rounding, default=torch.float32)
+        self.dtype = max([*dtypes, *parallelism.dtypes], key=rounding, default=torch.float32)
         """The coarsest dtype in play."""
 
     def _plain(self) -> nn.Module:
@@ -88,38 +87,13 @@ class Reference:
             if (like := self._like.get(name)) is not None:
                 tensor.data = tensor.data.to(like.dtype)
                 tensor.requires_grad_(like.requires_grad)
-        for name in self._watched:
-            give_fsdp_methods(model.get_submodule(name))
+        self._parallelism.add_methods(model)
         return model
 
     def _cast_as_sharded(self) -> nn.Module:
         model = self._plain()
-        for unit in self._units:
-            dtype = unit.policy.param_dtype
-            for parameter in map(model.get_parameter, unit.parameters):
-                if dtype and parameter.is_floating_point():
-                    parameter.data = parameter.data.to(dtype)
-            for name in unit.modules:
-                module = model.get_submodule(name)
-                if dtype and unit.policy.cast_forward_inputs:
-                    cast = _casting(partial(self._cast_input, title(name), dtype))
-                    module.register_forward_pre_hook(cast, with_kwargs=True, prepend=True)
-                if output_dtype := unit.policy.output_dtype:
-                    module.register_forward_hook(partial(_cast_output, output_dtype))
+        self._parallelism.add_casts(model)
         return model
-
-    def _cast_input(self, unit: str, dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
-        cast = tensor.to(dtype)
-        values = tensor.detach().flatten().double()
-        change = (
-            (cast.detach().flatten() - values).abs().where((values > -1e4) & (values < 1e30), 0)
-        )
-        if largest(change) > 2**-5:
-            at, whole = change.argmax(), bool((values == values.round()).all())
-            self._rounded.append(
-                Rounded(unit, float(values[at]), float(cast.flatten()[at].detach()), whole)
-            )
-        return cast
 
     def load(self, values: dict[str, torch.Tensor]) -> None:
         """Start the next step from the sharded model's own parameters and buffers."""
@@ -130,12 +104,11 @@ class Reference:
                     if name in values and values[name].shape == tensor.shape:
                         tensor.copy_(values[name])
 
-    def run(self, batch: Any, seed: int) -> Outcome:
-        self._rounded = []
+    def run(self, batch: Any, seed: int) -> ReferenceStep:
         native, is_random = self._pass(self._native, batch, seed)
         after_native = torch.get_rng_state()
         exact = self._exact_pass(batch, seed)
-        outcome = Outcome(exact, native, {}, is_random, rounded=self._rounded[:])
+        outcome = ReferenceStep(exact, native, {}, is_random)
         if not torch.equal(after_native, torch.get_rng_state()):  # It would pass for rounding.
             outcome.unreplayable = "what the model draws depends on its dtype"
         natives = parameters_of(self._native)
@@ -167,12 +140,10 @@ class Reference:
                         buffer.copy_(self._like[name].cpu())
             return self._exact_pass(batch, seed)
 
-    def _study(self, replica: nn.Module, batch: Any, seed: int, outcome: Outcome) -> None:
-        """Run the first step once more: does it repeat, and can FSDP2 follow it?"""
-        dataflow = Dataflow(replica, {tuple(unit.modules): unit.parameters for unit in self._units})
-        before = {name: p.detach().clone() for name, p in parameters_of(replica).items()}
-        again, _ = self._pass(replica, batch, seed, watch=dataflow.watching)
-        outcome.suspicions = [*dataflow.suspicions.values(), *lost_by_sharding(replica, before)]
+    def _study(self, replica: nn.Module, batch: Any, seed: int, outcome: ReferenceStep) -> None:
+        """Run the first step once more: does it repeat, and what could go wrong in parallel?"""
+        watch = partial(self._parallelism.find_hints, replica, outcome.hints)
+        again, _ = self._pass(replica, batch, seed, watch=watch)
         drift = distance(again.loss, outcome.native.loss)
         if drift > rounding(torch.float32) / 100 * largest(again.loss):
             outcome.unreplayable = "two runs from one seed give different losses"
@@ -188,7 +159,9 @@ class Reference:
         randomness.seed_host(seed)
         before = torch.get_rng_state()
         with randomness.drawn_on_the_host() as used, watch():
-            seen = run_on_host(model, self._loss, placed(batch, "cpu", floats), self._watched)
+            seen = run_on_host(
+                model, self._loss, copy_batch(batch, "cpu", floats), self._parallelism.modules
+            )
         return seen, bool(used) or not torch.equal(before, torch.get_rng_state())
 
     def _allowed(self, scale: float, noise: float, dtype: torch.dtype | None = None) -> float:
@@ -223,14 +196,14 @@ class Reference:
             for name, (values, scale, noise) in totals.items()
         }
 
-    def expected_loss(self, outcome: Outcome, noise: float) -> Expected:
+    def expected_loss(self, outcome: ReferenceStep, noise: float) -> Expected:
         last = next(reversed(outcome.exact.activations.values()), outcome.exact.loss)
         # A loss near zero is a difference of larger terms, and carries their rounding.
         scale = max(largest(outcome.exact.loss), min(largest(last), _MASKED) / 10)
         return Expected(outcome.exact.loss, self._allowed(scale, noise), self.dtype)
 
     def expected_activation(
-        self, outcome: Outcome, name: str
+        self, outcome: ReferenceStep, name: str
     ) -> tuple[Expected, torch.Tensor] | None:
         """The value, with masks zeroed, and where it is not a mask."""
         exact, native = outcome.exact.activations.get(name), outcome.native.activations.get(name)
@@ -251,14 +224,3 @@ class Reference:
                 allowed = self._allowed(largest(exact), distance(exact, natives[name]), dtype)
                 expected[name] = Expected(exact, allowed if exact.is_floating_point() else 0, dtype)
         return expected
-
-
-def _casting(cast: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:
-    def hook(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return map_tensors(lambda t: cast(t) if t.is_floating_point() else t, (args, kwargs))
-
-    return hook
-
-
-def _cast_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:
-    return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, output)

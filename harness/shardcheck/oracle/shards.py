@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-Piece = dict[str, Any]
+LocalShard = dict[str, Any]
 """A rank's part of a tensor, as it travels between ranks: its `bounds` and its `values`."""
 
 
@@ -38,7 +38,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def piece(tensor: torch.Tensor) -> Piece:
+def local_shard(tensor: torch.Tensor) -> LocalShard:
     """A plain host copy of this rank's part."""
     part = local(tensor)
     values = torch.empty(part.shape, dtype=part.dtype, device="cpu")
@@ -46,7 +46,7 @@ def piece(tensor: torch.Tensor) -> Piece:
     return {"bounds": bounds(tensor), "values": values}
 
 
-def assemble(pieces: list[Piece], shape: torch.Size) -> torch.Tensor:
+def assemble(pieces: list[LocalShard], shape: torch.Size) -> torch.Tensor:
     whole = torch.zeros(shape, dtype=pieces[0]["values"].dtype, device="cpu")
     for part in reversed(pieces):
         if part["values"].numel():

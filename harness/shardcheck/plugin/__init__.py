@@ -1,4 +1,4 @@
-"""The pytest plugin. Until a distributed test is found, it imports no torch and starts nothing.
+"""The pytest plugin. In a project that does not use it, it imports no torch and starts nothing.
 
 PYTEST_DONT_REWRITE: a rank imports this before its pytest starts.
 """
@@ -7,13 +7,17 @@ import os
 
 import pytest
 
-from shardcheck.plugin import fixtures
-from shardcheck.plugin.collection import Parametrize, Selection
+from shardcheck.compat.pytest import fixture_names
+from shardcheck.plugin import items
 from shardcheck.plugin.options import Options, add_options
 from shardcheck.plugin.outcomes import Outcomes
+from shardcheck.plugin.parametrize import Parametrize
 from shardcheck.plugin.runtime import Runtime
-from shardcheck.plugin.workers import Workers, pytest_xdist_auto_num_workers
-from shardcheck.spec import on_rank
+from shardcheck.plugin.selection import Selection
+from shardcheck.plugin.snapshots import Snapshots
+from shardcheck.plugin.xdist import Workers, pytest_xdist_auto_num_workers
+from shardcheck.protocol.role import on_rank
+from shardcheck.rank import fixtures
 
 __all__ = ["pytest_addoption", "pytest_configure", "pytest_xdist_auto_num_workers"]
 
@@ -21,16 +25,12 @@ __all__ = ["pytest_addoption", "pytest_configure", "pytest_xdist_auto_num_worker
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
     # Later plugins and conftest files override our fixture. An earlier one's must survive too.
-    if not any(callable(getattr(plugin, "world", None)) for plugin in pluginmanager.get_plugins()):
+    if not any("world" in fixture_names(plugin) for plugin in pluginmanager.get_plugins()):
         pluginmanager.register(fixtures)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        "world(size, min_size, multiple_of, needs, timeout, fresh, init_group): "
-        "run the test on several ranks",
-    )
+    config.addinivalue_line("markers", items.MARKER)
     config.addinivalue_line(
         "markers", "covers(*upstream_ids): the PyTorch tests that this one ports"
     )
@@ -41,9 +41,10 @@ def pytest_configure(config: pytest.Config) -> None:
     runtime = Runtime(config, Options.read(config))
     for plugin in (runtime, Parametrize(runtime), Selection(runtime), Workers(runtime)):
         plugins.register(plugin)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        from shardcheck.plugin.torchrun import UnderTorchrun
+
+        plugins.register(UnderTorchrun(runtime))
     if not hasattr(config, "workerinput"):
         plugins.register(Outcomes(runtime))
-        if os.environ.get("EXPECTTEST_ACCEPT"):
-            from shardcheck.plugin.snapshots import Snapshots
-
-            plugins.register(Snapshots())
+        plugins.register(Snapshots())

@@ -6,12 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 
 import pytest
 
-from shardcheck.wording import count, name_ranks
+from shardcheck.protocol.wording import count, name_ranks
 
 _LONGEST_LINE = 1 << 16
 
 
 class Terminal:
+    """pytest's terminal, as the console of a pool."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.test = ""
         self._config = config
@@ -46,14 +48,14 @@ class Terminal:
             sys.stderr.write(text)
             sys.stderr.flush()
 
-    def converse(self, text: str, wants_line: bool) -> str:
+    def prompt(self, text: str, wants_input: bool) -> str:
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if capture:
             capture.suspend_global_capture(in_=True)
         try:
             sys.stdout.write(text)
             sys.stdout.flush()
-            if not wants_line:
+            if not wants_input:
                 return ""
             # This stops pytest-timeout.
             self._config.hook.pytest_enter_pdb(config=self._config, pdb=None)

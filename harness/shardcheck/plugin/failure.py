@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from shardcheck.compat.pytest import ungrouped_options
 from shardcheck.plugin.items import PLAN
 from shardcheck.plugin.options import Options
 from shardcheck.verdict.judge import Verdict
@@ -17,6 +18,8 @@ COMMAND = "SHARDCHECK_COMMAND"
 
 @dataclass
 class Crash:
+    """The one line that short summaries and JUnit show."""
+
     path: str
     lineno: int
     message: str
@@ -26,6 +29,8 @@ class Crash:
 
 
 class Failure:
+    """The `longrepr` of a distributed test that failed."""
+
     def __init__(self, item: pytest.Item, verdict: Verdict, options: Options) -> None:
         path, _, line = verdict.where.rpartition(":")
         self.reprcrash = Crash(path or str(item.path), int(line or 0), verdict.message)
@@ -62,8 +67,8 @@ def rerun_command(item: pytest.Item, options: Options) -> str:
 def _project_options(config: pytest.Config) -> list[str]:
     """What was given to the options that the project's conftest files define."""
     words = []
-    for option in config._parser._anonymous.options:
-        value, flag = getattr(config.option, option.dest, None), option.names()[-1]
+    for flag, destination in ungrouped_options(config).items():
+        value = getattr(config.option, destination, None)
         if flag not in {argument.partition("=")[0] for argument in config.invocation_params.args}:
             continue
         values = value if isinstance(value, list) else [value]

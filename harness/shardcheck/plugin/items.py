@@ -1,21 +1,22 @@
-"""What shardcheck knows about a collected test, and the names that it goes by."""
+"""Which tests are distributed, what is planned for each, and the names that it goes by."""
 
-import inspect
-import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import TypedDict
 
 import pytest
 
-from shardcheck.plugin import fixtures
-from shardcheck.spec import WorldId, WorldSpec
+from shardcheck.compat.pytest import fixture_definitions
+from shardcheck.plugin.options import is_configured
+from shardcheck.protocol.marker import WorldId, WorldSpec
+from shardcheck.protocol.messages import Address
+from shardcheck.rank.address import address_of
+from shardcheck.rank.fixtures import is_ours
 
+_ARGUMENTS = [argument.name for argument in fields(WorldSpec)]
+MARKER = f"world({', '.join(_ARGUMENTS)}): run the test on several ranks"
 PARAMETER = "_shardcheck_world"
-_PARAMETER_SET = type(pytest.param())
 SUITES = "shardcheck_suites"
-_relative = cache(os.path.relpath)
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Plan:
 
     world: WorldId
     spec: WorldSpec
-    address: tuple[str, str]
+    address: Address
     id: str
     """The portable one."""
     tolerance: float = 1.0
@@ -35,61 +36,55 @@ class Plan:
 PLAN = pytest.StashKey[Plan]()
 
 
-def is_ours(definition: pytest.FixtureDef[Any]) -> bool:
-    return definition.func.__module__ == fixtures.__name__
+class Notes(TypedDict, total=False):
+    """`report.world`, on each report of a distributed test. xdist carries plain values only."""
+
+    test: tuple[str, str, int]
+    """Its portable id, backend and size."""
+    cause: str
+    raising_rank: int | None
+    expectations: dict[str, str]
+    leaks: list[str]
+    snapshots: list[tuple[str, int, str, str]]
+    worst_error: float
+    tolerance_used: float
 
 
-def asks_for_world(node: pytest.Item) -> bool:
-    """Whether it has the marker or reaches our `world`, rather than a project's own."""
-    if node.get_closest_marker("world"):
-        return True
-    info = getattr(node, "_fixtureinfo", None)
-    definitions: Sequence[pytest.FixtureDef[Any]] = (
-        info.name2fixturedefs.get("world", ()) if info else ()
-    )
+def notes_of(report: pytest.TestReport) -> Notes | None:
+    """Another plugin may have an attribute of that name."""
+    notes = getattr(report, "world", None)
+    return notes if isinstance(notes, dict) and "expectations" in notes else None  # type: ignore[return-value]
+
+
+def asks_for_world(node: pytest.Item, nearer: Iterable[pytest.Mark] = ()) -> bool:
+    """Whether it reaches our fixture or has our marker, rather than a project's own."""
+    definitions = fixture_definitions(node, "world")
     for definition in reversed(definitions):
-        if is_ours(definition) or "world" not in definition.argnames:
-            return is_ours(definition)
-    return False
+        if is_ours(definition):
+            return True
+        if "world" not in definition.argnames:
+            break
+    return any(_is_our_marker(m, node.config, bool(definitions)) for m in _markers(node, nearer))
 
 
-def is_unittest_asking_for_world(item: pytest.Item) -> bool:
-    """pytest gives such a method no arguments, so its fixtures do not show the request."""
-    if not getattr(item, "nofuncargs", False):
-        return False
-    parameter = inspect.signature(item.function).parameters.get("world")  # type: ignore[attr-defined]
-    patched = hasattr(item.function, "__wrapped__")  # type: ignore[attr-defined]
-    return parameter is not None and parameter.default is parameter.empty and not patched
+def _is_our_marker(marker: pytest.Mark, config: pytest.Config, has_own_fixture: bool) -> bool:
+    """One sign of a project's own `world` may be a mistake of a user of ours. Two are not."""
+    names = (line.partition(":")[0].partition("(")[0].strip() for line in config.getini("markers"))
+    is_declared_twice = [*names].count("world") > 1
+    has_our_arguments = marker.kwargs and not marker.args and marker.kwargs.keys() <= {*_ARGUMENTS}
+    signs = has_own_fixture + is_declared_twice + (not has_our_arguments)
+    return signs < 2 or is_configured(config)
 
 
-def world_parameter(node: object) -> WorldId | None:
-    callspec = getattr(node, "callspec", None)
-    world = callspec.params.get(PARAMETER) if callspec else None
-    return world if isinstance(world, WorldId) else None
-
-
-def specs_of_cases(definition: pytest.Function) -> list[WorldSpec]:
-    """The function's own, and that of each `pytest.param` with a marker of its own."""
-    sources = [
-        m.args[1] if len(m.args) > 1 else m.kwargs.get("argvalues")
-        for m in definition.iter_markers("parametrize")
-    ]
-    sources += [
-        d.params for each in definition._fixtureinfo.name2fixturedefs.values() for d in each
-    ]
-    cases = [case for source in sources if isinstance(source, list | tuple) for case in source]
-    marks = [case.marks for case in cases if isinstance(case, _PARAMETER_SET)]
-    return [spec_of(definition), *(spec_of(definition, own) for own in marks if own)]
-
-
-def spec_of(node: pytest.Item, nearer: Iterable[Any] = ()) -> WorldSpec:
+def _markers(node: pytest.Item, nearer: Iterable[pytest.Mark]) -> list[pytest.Mark]:
     # pytest lists a parameter's marks after the function's.
     callspec = getattr(node, "callspec", None)
-    markers = [
-        m
-        for m in (*nearer, *(callspec.marks if callspec else ()), *node.iter_markers())
-        if m.name == "world"
-    ]
+    marks = (*nearer, *(callspec.marks if callspec else ()), *node.iter_markers("world"))
+    return [mark for mark in marks if mark.name == "world"]
+
+
+def spec_of(node: pytest.Item, nearer: Iterable[pytest.Mark] = ()) -> WorldSpec:
+    markers = _markers(node, nearer)
     for marker in markers:
         if marker.args:
             raise ValueError(
@@ -98,16 +93,15 @@ def spec_of(node: pytest.Item, nearer: Iterable[Any] = ()) -> WorldSpec:
     return WorldSpec.parse(marker.kwargs for marker in markers)
 
 
-def address_of(item: pytest.Item) -> tuple[str, str]:
-    """The file and the name in it. Ranks, too, read these before plugins modify the items."""
-    names = [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
-    return _relative(item.path, item.config.rootpath), "::".join(names)
+def world_parameter(item: pytest.Item) -> WorldId | None:
+    callspec = getattr(item, "callspec", None)
+    world = callspec.params.get(PARAMETER) if callspec else None
+    return world if isinstance(world, WorldId) else None
 
 
 def portable_id(item: pytest.Item, world: WorldId) -> str:
     """The same wherever the suites are installed, and for every backend and size."""
-    path, name = address_of(item)
-    name = name.replace(f"[{world}]", "").replace(f"[{world}-", "[")
-    name = name.replace(f"-{world}]", "]").replace(f"-{world}-", "-")
+    address = address_of(item)
+    name = address.name.replace(f"[{world}]", "").replace(f"[{world}-", "[")
     _, in_suites, relative = item.path.as_posix().rpartition(f"/{SUITES}/")
-    return f"{relative if in_suites else path}::{name}"
+    return f"{relative if in_suites else address.path}::{name}"

@@ -83,6 +83,8 @@ def _flag(name: str) -> str:
 
 @dataclass
 class Options:
+    """The value of each, from the command line or else the ini file."""
+
     backends: list[str]
     sizes: list[int]
     timeout: float
@@ -96,20 +98,16 @@ class Options:
     fresh: bool
     typed: dict[str, str]
     """What was given on the command line."""
-    configured: bool
-    """Whether any was given at all, which shows that the project uses shardcheck."""
 
     @classmethod
     def read(cls, config: pytest.Config) -> "Options":
-        values, typed, configured = {}, {}, False
+        values, typed = {}, {}
         for name, (_, default, parse, _) in _OPTIONS.items():
             text, source = config.getoption(f"shardcheck_{name}"), _flag(name)
             folder = config.invocation_params.dir
             if text is None:
                 source, folder = f"world_{name}", config.rootpath
-                text = _ini(config, source)
-                configured |= bool(text)
-                text = text or default
+                text = _ini(config, source) or default
             else:
                 typed[name] = text
             try:
@@ -119,7 +117,15 @@ class Options:
             if parse in (_path, _paths):
                 values[name] = [folder / path for path in values[name]]
         fresh = config.getoption("shardcheck_fresh") or config.getini("world_fresh")
-        return cls(**values, fresh=fresh, typed=typed, configured=configured or bool(typed))
+        return cls(**values, fresh=fresh, typed=typed)
+
+
+def is_configured(config: pytest.Config) -> bool:
+    """Whether any option or ini key of ours is set, which shows that the project uses us."""
+    return any(
+        config.getoption(f"shardcheck_{name}") or config.getini(f"world_{name}")
+        for name in (*_OPTIONS, "fresh")
+    )
 
 
 def _ini(config: pytest.Config, key: str) -> str:

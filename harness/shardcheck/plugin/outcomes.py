@@ -11,13 +11,16 @@ from typing import Any
 import pytest
 
 from shardcheck.plugin import summary
-from shardcheck.plugin.runtime import Facts, Runtime
+from shardcheck.plugin.items import Notes, notes_of
+from shardcheck.plugin.runtime import Collected, Runtime
+from shardcheck.protocol.wording import clip, first_line
 from shardcheck.results import gate
 from shardcheck.results.files import BAD, Result, Run, Writer
-from shardcheck.wording import clip, first_line
 
 
 class Outcomes:
+    """Gathers the reports of distributed tests into results."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._config = runtime, runtime.config
         self._run = Run(datetime.now(timezone.utc).isoformat(timespec="seconds"))
@@ -28,8 +31,8 @@ class Outcomes:
         self._announced = False
 
     def pytest_sessionstart(self) -> None:
-        launch = self._runtime.launch
-        if not self._config.option.collectonly and not (launch and launch.rank):
+        torchrun = self._runtime.torchrun
+        if not self._config.option.collectonly and not (torchrun and torchrun.rank):
             self._writers = [Writer(path) for path in self._runtime.options.results]
             try:
                 self._save()  # At once, so that an earlier run's file cannot pass for this one's.
@@ -49,29 +52,29 @@ class Outcomes:
                 reporter.write_line(line)
 
     def _announce(self) -> list[str]:
-        facts = self._runtime.facts
-        if facts is None or facts.error or self._announced or self._runtime.follows:
+        collected = self._runtime.collected
+        if collected is None or collected.error or self._announced or self._runtime.follows:
             return []
         self._announced = True
         self._save()
-        return summary.header(facts) if self._config.option.verbose >= 0 else []
+        return summary.header(collected) if self._config.option.verbose >= 0 else []
 
     def _save(self) -> None:
         if not self._writers:
             return
-        run, facts = self._run, self._runtime.facts or Facts()
+        run, collected = self._run, self._runtime.collected or Collected()
         run.versions = {name: version(name) for name in ("shardcheck", "pytest")}
         run.versions["python"] = platform.python_version()
         run.machine = {"platform": platform.platform(), "cores": os.cpu_count()}
-        run.backends = [asdict(info) for info in facts.found if info.name in facts.chosen]
+        run.backends = [asdict(info) for info in collected.backends]
         for info in run.backends:
             del info["expectations"], info["problem"], info["broken"]
-        run.planned = facts.planned
+        run.planned = collected.planned
         for writer in self._writers:
             writer.write(run)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        notes: dict[str, Any] | None = getattr(report, "world", None)
+        notes = notes_of(report)
         if notes is None:
             if report.nodeid in self._open and report.failed:  # Its xdist worker died.
                 lost = self._open[report.nodeid]
@@ -99,7 +102,7 @@ class Outcomes:
         for writer in self._writers:
             writer.append(result)
 
-    def _note_expectations(self, result: Result, notes: dict[str, Any]) -> None:
+    def _note_expectations(self, result: Result, notes: Notes) -> None:
         for entry, kind in notes["expectations"].items():
             if kind == "xfail" and result.reason.startswith("[XPASS"):
                 self._still_needed[f"{entry}: {result.id} now passes"] = False
@@ -109,28 +112,26 @@ class Outcomes:
                 self._still_needed[key] = self._still_needed.get(key, False) or needed
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        facts, option = self._runtime.facts, self._config.option
+        collected, option = self._runtime.collected, self._config.option
         self._run.complete = session.exitstatus in (
             pytest.ExitCode.OK,
             pytest.ExitCode.TESTS_FAILED,
         )
         self._save()
-        if facts is None or facts.error or self._runtime.follows:
+        if collected is None or collected.error or self._runtime.follows:
             return
         runs_tests = not (option.collectonly or option.setuponly)
         if runs_tests and session.exitstatus != pytest.ExitCode.INTERRUPTED:
-            self._runtime.complaints += gate.shortfalls(
-                self._runtime.options.require, self._run.tests
-            )
-            self._runtime.complaints += self._idle_backends(facts, bool(session.shouldfail))
-        if self._runtime.complaints and session.exitstatus == pytest.ExitCode.OK:
+            self._runtime.errors += gate.shortfalls(self._runtime.options.require, self._run.tests)
+            self._runtime.errors += self._idle_backends(collected, bool(session.shouldfail))
+        if self._runtime.errors and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def _idle_backends(self, facts: Facts, stopped_early: bool) -> list[str]:
+    def _idle_backends(self, collected: Collected, stopped_early: bool) -> list[str]:
         """A run that was asked for a device and executed nothing on it is not green."""
         from shardcheck.backend.registry import base_name
 
-        found = {info.name: info for info in facts.found}
+        found = collected.found
         named = self._runtime.options.backends if "backends" in self._runtime.options.typed else []
         asked = [name for name in named if name != "auto"]
         if stopped_early or self._config.getoption("lf", False):
@@ -139,32 +140,32 @@ class Outcomes:
         for word in _wanted_words(self._config.option.keyword):
             if word in found and word not in map(base_name, tried):
                 asked.append(word)
-        complaints = []
+        errors = []
         for name in dict.fromkeys(asked):
             if name in tried:
                 continue
             why = "no test for it was selected"
             if found[name].problem:
                 why = f"it is unavailable: {found[name].problem}"
-            elif name not in facts.chosen:
+            elif name not in collected.chosen:
                 why = f"it runs only when named: add --world-backends {name}"
             elif any(test.backend == name for test in self._run.tests):
                 why = "every test for it was skipped"
-            complaints.append(f"{name} was asked for, but nothing ran on it, because {why}")
-        return complaints
+            errors.append(f"{name} was asked for, but nothing ran on it, because {why}")
+        return errors
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        facts = self._runtime.facts
-        if facts is None or facts.error or self._config.option.collectonly:
+        collected = self._runtime.collected
+        if collected is None or collected.error or self._config.option.collectonly:
             return
-        self._run.planned = facts.planned
-        stale = [f"{entry} matches no test" for entry in facts.unmatched]
+        self._run.planned = collected.planned
+        stale = [f"{entry} matches no test" for entry in collected.unmatched]
         stale += [entry for entry, needed in self._still_needed.items() if not needed]
-        if lines := summary.summary(facts, self._run.results(), self._leaks, stale):
+        if lines := summary.summary(collected, self._run.results(), self._leaks, stale):
             terminalreporter.write_sep("=", "shardcheck")
             terminalreporter.write_line("\n".join(lines))
-        for complaint in self._runtime.complaints:
-            terminalreporter.write_line(f"FAILED: {complaint}", red=True, bold=True)
+        for error in self._runtime.errors:
+            terminalreporter.write_line(f"FAILED: {error}", red=True, bold=True)
 
 
 def _update(result: Result, report: pytest.TestReport, cause: str) -> None:

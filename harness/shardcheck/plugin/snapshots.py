@@ -2,22 +2,29 @@
 
 from typing import Any
 
-import expecttest
 import pytest
+
+from shardcheck.plugin.items import notes_of
 
 
 class Snapshots:
+    """Gathers what the ranks saw at each `assert_expected_inline`."""
+
     def __init__(self) -> None:
         self._seen: dict[tuple[str, int], dict[str, str]] = {}
         self._old: dict[tuple[str, int], str] = {}
         self._lines: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for path, line, actual, expected in getattr(report, "world", {}).get("snapshots", ()):
+        for path, line, actual, expected in (notes_of(report) or {}).get("snapshots", ()):
             self._seen.setdefault((path, line), {}).setdefault(actual, report.nodeid)
             self._old[path, line] = expected
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self._seen:
+            return
+        import expecttest
+
         # From the bottom up, so that no rewrite moves a line that is still to come.
         for place, values in sorted(self._seen.items(), reverse=True):
             position = expecttest.PositionInfo(*place)

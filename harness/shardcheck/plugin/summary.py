@@ -3,10 +3,10 @@
 from collections import Counter
 from importlib.metadata import version
 
-from shardcheck.backend.registry import BackendInfo
-from shardcheck.plugin.runtime import Facts
+from shardcheck.plugin.runtime import Collected
+from shardcheck.protocol.messages import BackendInfo
+from shardcheck.protocol.wording import count, first_line, table
 from shardcheck.results.files import OUTCOMES, Result
-from shardcheck.wording import count, first_line, table
 
 
 def describe(info: BackendInfo) -> str:
@@ -22,25 +22,27 @@ def describe(info: BackendInfo) -> str:
     return text
 
 
-def header(facts: Facts) -> list[str]:
-    rows = [[f"  {info.name}", first_line(describe(info))] for info in facts.found]
+def header(collected: Collected) -> list[str]:
+    rows = [[f"  {info.name}", first_line(describe(info))] for info in collected.found.values()]
     return [f"shardcheck {version('shardcheck')}, backends:", *table(rows)]
 
 
 def summary(
-    facts: Facts, results: list[Result], leaks: dict[str, list[str]], stale: list[str]
+    collected: Collected, results: list[Result], leaks: dict[str, list[str]], stale: list[str]
 ) -> list[str]:
     lines = []
     if results:
         counts = Counter((result.backend, result.outcome) for result in results)
         seen = {outcome for _, outcome in counts} | {"passed", "failed", "skipped"}
         outcomes = [outcome for outcome in OUTCOMES if outcome in seen]
-        rows = [[name, *(str(counts[name, o]) for o in outcomes)] for name in facts.chosen]
+        rows = [[name, *(str(counts[name, o]) for o in outcomes)] for name in collected.chosen]
         lines += table([["backend", *outcomes], *rows])
     skips = Counter((r.backend, r.reason) for r in results if r.outcome == "skipped")
     for (backend, reason), number in sorted(skips.items(), key=lambda s: (s[0][0], -s[1])):
         lines.append(f"{backend} skipped {number}: {first_line(reason)}")
-    lines += [f"{info.name} is {describe(info)}" for info in facts.found if info.broken]
+    lines += [
+        f"{info.name} is {describe(info)}" for info in collected.found.values() if info.broken
+    ]
     for test, what in leaks.items():
         listed = ", ".join(what[:5]) + ", ..." * (len(what) > 5)
         lines.append(f"LEAK: {test} {listed}; its ranks were replaced")

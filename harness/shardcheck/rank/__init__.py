@@ -1,1 +1,1 @@
-"""What runs in a rank: joining the world, a pytest session, and staying clean between tests."""
+"""What runs in a rank. `fixtures` and `address` import no torch, as the plugin needs them too."""

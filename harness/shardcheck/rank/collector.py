@@ -7,14 +7,17 @@ from typing import Any
 
 import pytest
 
-from shardcheck.plugin.items import address_of
+from shardcheck.protocol.messages import Address
+from shardcheck.rank.address import address_of
 
 
 class NotCollected(Exception):
-    pass
+    """This rank does not have the test that the controller asked for."""
 
 
 class Collector:
+    """Finds a test by its address, and collects no more than the path to it."""
+
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
         self._roots: list[Any] | None = None
@@ -36,8 +39,8 @@ class Collector:
                         self._expand(child)
         return (yield)
 
-    def find(self, path: str, name: str) -> pytest.Item:
-        items = self.collect(path)
+    def find(self, address: Address) -> pytest.Item:
+        items, name = self.collect(address.path), address.name
         if name not in items:
             stem = name.partition("[")[0]
             others = [other for other in items if other.partition("[")[0] == stem] or list(items)
@@ -50,14 +53,16 @@ class Collector:
 
     def collect(self, path: str) -> dict[str, pytest.Item]:
         if self._roots is None:
-            self._session.perform_collect(genitems=False)
+            # Whole files: an id on the command line may name a world that is not this rank's.
+            files = [argument.partition("::")[0] for argument in self._session.config.args]
+            self._session.perform_collect(list(dict.fromkeys(files)), genitems=False)
         if path not in self._files:
             self._errors.clear()
             absolute = Path(os.path.normpath(self._session.config.rootpath / path))
             items = list(self._walk(self._roots or [], absolute))
             if self._errors:
                 raise NotCollected(f"could not collect what pytest did:\n{self._errors[0]}")
-            self._files[path] = {address_of(item)[1]: item for item in items}
+            self._files[path] = {address_of(item).name: item for item in items}
             config = self._session.config
             config.hook.pytest_collection_modifyitems(
                 session=self._session, config=config, items=items

@@ -1,51 +1,56 @@
-"""pdb on a rank, with pytest's terminal as its console."""
+"""pdb on a rank, with the controller's terminal as its console."""
 
 import io
 import pdb
-import sys
+from functools import wraps
 from types import TracebackType
 from typing import Any
 
-from shardcheck.protocol import Channel
+from shardcheck.protocol.channel import Channel
+from shardcheck.protocol.messages import DebuggerInput, DebuggerOutput
 
 
-class Terminal(io.TextIOBase):
+class RemoteTerminal(io.TextIOBase):
+    """A file that writes to and reads from the controller's terminal."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
     def write(self, text: str) -> int:
-        self._channel.send("debugger", text=text, wants_line=False)
+        self._channel.send(DebuggerOutput(text, wants_input=False))
         return len(text)
 
     def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
-        self._channel.send("debugger", text="", wants_line=True)
-        return str(self._channel.receive()["text"])
+        self._channel.send(DebuggerOutput("", wants_input=True))
+        return self._channel.expect(DebuggerInput).text
 
 
-class Debugger:
-    def __init__(self, channel: Channel, rank: int) -> None:
-        self._terminal = Terminal(channel)
-        self._rank = rank
+def connect_debuggers(channel: Channel, rank: int) -> None:
+    """A rank has no terminal, so any `Pdb`, as that of `dist.breakpoint`, would quit at once."""
+    original, terminal = pdb.Pdb.__init__, RemoteTerminal(channel)
 
-    def post_mortem(self, traceback: TracebackType) -> None:
-        debugger = self._open()
-        debugger.reset()
-        debugger.interaction(None, traceback)
+    @wraps(original)
+    def initialise(debugger: pdb.Pdb, *args: Any, **options: Any) -> None:
+        if len(args) > 1 or options.get("stdin") or options.get("stdout"):
+            return original(debugger, *args, **options)  # It has a console of its own.
+        options.update(stdin=terminal, stdout=terminal)
+        original(debugger, *args, **options)
+        debugger.prompt = f"(Pdb rank {rank}) "
 
-    def set_trace(self, *args: Any, **kwargs: Any) -> None:
-        self._open().set_trace(sys._getframe(1))
-
-    def _open(self) -> pdb.Pdb:
-        terminal: Any = self._terminal
-        debugger = _Pdb(stdin=terminal, stdout=terminal, nosigint=True)
-        debugger.prompt = f"(Pdb rank {self._rank}) "
-        return debugger
+    pdb.Pdb.__init__ = initialise  # type: ignore[method-assign, assignment]
 
 
-class _Pdb(pdb.Pdb):
+def post_mortem(traceback: TracebackType) -> None:
+    debugger = _PostMortem(nosigint=True)
+    debugger.reset()
+    debugger.interaction(None, traceback)
+
+
+class _PostMortem(pdb.Pdb):
+    """Starts in the innermost frame that does not hide itself."""
+
     def get_stack(self, frame: Any, traceback: Any) -> Any:
-        """After a failure, start in the innermost frame that does not hide itself."""
         stack, index = super().get_stack(frame, traceback)
-        while frame is None and index and stack[index][0].f_locals.get("__tracebackhide__"):
+        while index and stack[index][0].f_locals.get("__tracebackhide__"):
             index -= 1
         return stack, index

@@ -1,4 +1,4 @@
-"""A rank's life: join the world, then run a pytest session that takes orders."""
+"""A rank's life: join the world, then run a pytest session that serves the controller."""
 
 import faulthandler
 import os
@@ -11,39 +11,39 @@ from typing import NoReturn
 
 import pytest
 
-from shardcheck import spec
-from shardcheck.protocol import Endpoints, Message, Report, Seat
-from shardcheck.rank import preload
+from shardcheck.protocol.channel import Endpoints
+from shardcheck.protocol.messages import RankSpec, Report, SessionSpec
+from shardcheck.protocol.role import become_rank
 from shardcheck.rank.join import join
-from shardcheck.rank.logs import capture_logs_quickly
-from shardcheck.rank.quiet import Quiet
+from shardcheck.rank.options import RankOptions
 from shardcheck.rank.session import RankSession
-from shardcheck.trace import Recorder
+
+# The fork server imported some plugins, so pytest cannot rewrite their own asserts.
+_PRELOADED = "-Wignore:Module already imported so:pytest.PytestAssertRewriteWarning"
 
 
-def main(endpoints: Endpoints, seat: Message, session: Message) -> None:
-    spec.become_rank()
+def main(endpoints: Endpoints, spec: RankSpec, session: SessionSpec) -> None:
+    become_rank()
     _leave_a_stack_on_exit(endpoints.stacks)
     with suppress(AttributeError, OSError):
         # Otherwise gloo's threads preempt each other, and a collective takes three times as long.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
-        world, store = join(Seat(**seat), endpoints.folder)
+        world, store = join(spec, endpoints.folder)
     except BaseException as error:
         message = traceback.format_exception_only(error)[-1]
-        report = Report("failed", message, traceback=traceback.format_exc())
-        endpoints.channel.send("report", report=report.as_message())
+        endpoints.channel.send(Report("failed", message, traceback=traceback.format_exc()))
         endpoints.channel.receive()  # Stay, so that the other ranks see no error of our making.
         return
-    session["basetemp"] = session["basetemp"] or endpoints.folder
+    basetemp = Path(session.basetemp or endpoints.folder)
     with suppress(FileNotFoundError):  # Another machine may keep the project elsewhere.
-        os.chdir(session["folder"])
-    rank = RankSession(endpoints, world, store, Recorder(endpoints.journal), session)
-    sys.argv[:] = session["argv"]
-    preload.share_rewritten_modules(Path(endpoints.folder).parent)
-    capture_logs_quickly()
-    with preload.quick_plugin_search():
-        status = pytest.main(session["arguments"], plugins=[Quiet(world.rank, session), rank])
+        os.chdir(session.folder)
+    sys.argv[:] = session.argv
+    rank = RankSession(endpoints, world, store, basetemp, session.xdist_worker)
+    options = RankOptions(world.rank, session, basetemp)
+    end = [*session.arguments, "--"].index("--")  # The last filter wins.
+    arguments = [*session.arguments[:end], _PRELOADED, *session.arguments[end:]]
+    status = pytest.main(arguments, plugins=[options, rank])
     if not rank.began:
         sys.stderr.write(f"the rank's pytest session could not start: {status!r}\n")
     if not rank.began or status == pytest.ExitCode.INTERNAL_ERROR:
@@ -54,6 +54,7 @@ _exit = os._exit
 
 
 def _leave_a_stack_on_exit(stacks: int) -> None:
+    """Without one, the verdict on `os._exit` or SIGTERM could name no line."""
     pid = os.getpid()
 
     def exit_with_stack(status: int) -> NoReturn:

@@ -1,29 +1,27 @@
 """Notices patched attributes of torch's modules and of `nn.Module` classes."""
 
-import ctypes
-import gc
 import sys
-from types import MappingProxyType, ModuleType
+from types import ModuleType
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 
+from shardcheck.compat import c10d, fsdp
+
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
 
-_UNWATCHED = ("torch.ao", "torch.onnx", "torch.fx", "torch.export", "torch.testing._internal")
+_UNWATCHED = ("torch.ao", "torch.onnx", "torch.fx", "torch.export", "torch.testing.")
 _FSDP = "torch.distributed.fsdp."
+# The first follows the default dtype, and the others are filled when a device is first used.
+_SET_BY_TORCH = {(torch, "Storage"), *((d, "default_generators") for d in (torch.cuda, torch.xpu))}
 
 
-class Patches:
-    """Keeps a copy of each watched namespace, and looks only at those that have been written to."""
+class Watcher:
+    """Keeps a copy of each watched namespace, to compare it with."""
 
     def __init__(self) -> None:
         self._copies: dict[Any, dict[str, Any]] = {}
-        self._owners: list[Any] = []
-        self._counters: list[Any] = []
-        self._counts = b""
         self._modules_seen = 0
         self._known: set[str] = set()
 
@@ -37,21 +35,19 @@ class Patches:
         modules = [sys.modules[name] for name in names if _is_watched(name, sys.modules[name])]
         classes = [torch.Tensor, torch.optim.Optimizer, *_module_classes()]
         for module in modules:
-            if module.__name__.startswith(f"{_FSDP}_fully_shard"):
+            if module.__name__.startswith(fsdp.IMPLEMENTATION):
                 classes += [value for value in vars(module).values() if _defined_in(module, value)]
         for owner in (*modules, *classes):
             if owner not in self._copies:
                 self._copies[owner] = dict(vars(owner))
-                if _COUNTS_WRITES:
-                    self._owners.append(owner)
-                    self._counters.append(_write_counter(vars(owner)))
-                    self._counts += bytes(self._counters[-1])
 
     def changes(self) -> dict[tuple[Any, str], tuple[Any, Any]]:
         """The old and new value of what was patched since the last call."""
         found = {}
-        for owner in self._written_to():
-            now, copy = dict(vars(owner)), self._copies[owner]
+        for owner, copy in self._copies.items():
+            if not _differs(vars(owner), copy):
+                continue
+            now = dict(vars(owner))
             assigned = [name for name, value in now.items() if copy.get(name, ABSENT) is not value]
             for name in (*assigned, *copy.keys() - now.keys()):
                 old, new = copy.get(name, ABSENT), now.get(name, ABSENT)
@@ -59,30 +55,6 @@ class Patches:
                     found[owner, name] = old, new
             self._copies[owner] = now
         return found
-
-    def _written_to(self) -> list[Any]:
-        if not _COUNTS_WRITES:
-            return [owner for owner, copy in self._copies.items() if _differs(vars(owner), copy)]
-        before, self._counts = self._counts, b"".join(self._counters)  # All in one call.
-        moved = numpy.frombuffer(before, "Q") != numpy.frombuffer(self._counts, "Q")
-        return [self._owners[index] for index in moved.nonzero()[0]]
-
-
-def _write_counter(namespace: Any) -> ctypes.c_uint64:
-    """The version tag of a dict (PEP 509). Reading it is far quicker than comparing."""
-    if isinstance(namespace, MappingProxyType):
-        [namespace] = gc.get_referents(namespace)
-    return ctypes.c_uint64.from_address(id(namespace) + object.__basicsize__ + 8)
-
-
-def _dicts_count_writes() -> bool:
-    """CPython dropped the tag in 3.14."""
-    if sys.implementation.name != "cpython" or sys.version_info >= (3, 14):
-        return False
-    sample = {"name": 0}
-    before = _write_counter(sample).value
-    sample["name"] = 1
-    return _write_counter(sample).value != before
 
 
 def _differs(namespace: Any, copy: dict[str, Any]) -> bool:
@@ -92,14 +64,13 @@ def _differs(namespace: Any, copy: dict[str, Any]) -> bool:
         return True
 
 
-_COUNTS_WRITES = _dicts_count_writes()
-watcher = Patches()
+watcher = Watcher()
 
 
 def _is_watched(name: str, module: Any) -> bool:
     if type(module) is not ModuleType or name.partition(".")[0] != "torch":
         return False
-    if name.startswith(_FSDP) or name == "torch.distributed._functional_collectives":
+    if name.startswith(_FSDP) or name == c10d.FUNCTIONAL_MODULE:
         return True
     return "._" not in name and not name.startswith(_UNWATCHED)
 
@@ -115,7 +86,7 @@ def _module_classes() -> list[type]:
         queue += type.__subclasses__(cls)
     lasting = (cls for cls in found if "<locals>" not in cls.__qualname__)
     return [
-        cls for cls in lasting if not cls.__module__.startswith((*_UNWATCHED, _FSDP + "_fully"))
+        cls for cls in lasting if not cls.__module__.startswith((*_UNWATCHED, fsdp.IMPLEMENTATION))
     ]
 
 
@@ -123,7 +94,7 @@ def _is_patch(owner: Any, name: str, old: Any, new: Any) -> bool:
     """Not a submodule's import, a private cache or a counter."""
     if old is ABSENT and isinstance(new, ModuleType):
         return False
-    if owner is torch and name == "Storage":  # It follows the default dtype.
+    if (owner, name) in _SET_BY_TORCH:
         return False
     is_module = isinstance(owner, ModuleType)
     if is_module and name.startswith("__"):  # dynamo keeps its code among a module's globals.

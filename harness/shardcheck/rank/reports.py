@@ -1,6 +1,6 @@
-"""From pytest's report of a phase on this rank to the message that pytest's own process gets."""
+"""From pytest's report of a phase on this rank to the message that the controller gets."""
 
-import io
+import os
 import traceback
 import warnings
 from pathlib import Path
@@ -8,30 +8,33 @@ from typing import Any
 
 import pytest
 
-from shardcheck.protocol import Message, Report
-from shardcheck.wording import clip
+from shardcheck.protocol.messages import RecordedWarning, Report
+from shardcheck.protocol.wording import clip
 
 _LONGEST = 64 * 1024
 _STRICT = "[XPASS(strict)] "
+_THIS_PACKAGE = f"{Path(__file__).parent}{os.sep}"
 
 
 def summarise(item: pytest.Item, call: pytest.CallInfo[Any], made: pytest.TestReport) -> Report:
+    """What the verdict needs, beside the report itself."""
     report = Report(made.outcome)
     if hasattr(made, "wasxfail"):
-        report.outcome, report.message = "xpassed" if made.passed else "xfailed", made.wasxfail
+        report = Report("xpassed" if made.passed else "xfailed", made.wasxfail)
     elif made.skipped and isinstance(made.longrepr, tuple):
         path, line, reason = made.longrepr
-        report.where, report.message = f"{path}:{line}", reason.removeprefix("Skipped: ")
+        report = Report("skipped", reason.removeprefix("Skipped: "), f"{path}:{line}")
     elif isinstance(made.longrepr, str) and made.longrepr.startswith(_STRICT):
-        report.outcome, report.message = "xpassed_strict", made.longrepr.removeprefix(_STRICT)
+        report = Report("xpassed_strict", made.longrepr.removeprefix(_STRICT))
     elif made.failed:
         report = failure(made, call.excinfo, item.path)
-    report.sections = [
-        [title, clip(text, _LONGEST)]
+    made.sections = [
+        (title, clip(text, _LONGEST))
         for title, text in made.sections
         if title.endswith(call.when) or not title.startswith("Captured")
     ]
-    report.properties = [list(pair) for pair in item.user_properties]
+    config = item.config
+    report.pytest_report = config.hook.pytest_report_to_serializable(config=config, report=made)
     return report
 
 
@@ -41,7 +44,7 @@ def failure(
     crash = getattr(made.longrepr, "reprcrash", None)
     message = crash.message if crash else str(made.longrepr)
     where = f"{crash.path}:{crash.lineno}" if crash else ""
-    if where.startswith(str(Path(__file__).parent)):
+    if where.startswith(_THIS_PACKAGE):
         where, message = "", message.removeprefix("Failed: ")
     if raised:
         frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(raised.tb)]
@@ -52,23 +55,12 @@ def failure(
         elif isinstance(raised.value, pytest.FixtureLookupError):
             message = f"fixture {raised.value.argname!r} not found"
     stops = raised is not None and isinstance(raised.value, pytest.exit.Exception)
-    text = clip(_render(made), _LONGEST)
+    text = clip(made.longreprtext, _LONGEST)
     return Report("failed", clip(message, 4096), where, text, stops_session=stops)
 
 
-def _render(made: pytest.TestReport) -> str:
-    from _pytest._io import TerminalWriter
-
-    writer = TerminalWriter(text := io.StringIO())
-    writer.hasmarkup = False
-    made.toterminal(writer)
-    return text.getvalue().strip("\n")
-
-
-def describe_warning(warning: warnings.WarningMessage) -> Message:
-    return {
-        "message": clip(str(warning.message), 4096),
-        "category": warning.category.__name__,
-        "filename": warning.filename,
-        "lineno": warning.lineno,
-    }
+def describe_warning(warning: warnings.WarningMessage) -> RecordedWarning:
+    """pytest has no hook that serialises one."""
+    classes = [f"{c.__module__}:{c.__name__}" for c in warning.category.__mro__]
+    text = clip(str(warning.message), 4096)
+    return RecordedWarning(text, classes, warning.filename, warning.lineno)

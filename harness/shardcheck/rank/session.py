@@ -1,61 +1,71 @@
-"""The rank's pytest session: each phase of a test runs when pytest's own process says so."""
+"""The rank's pytest session: each phase of a test runs when the controller says so."""
 
 import faulthandler
-import pdb
 import warnings
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import pytest
 import torch.distributed as dist
 
-from shardcheck import compat
-from shardcheck.launch.scratch import temporary_folders_in
-from shardcheck.oracle import scoring
-from shardcheck.plugin.fixtures import SHARED_FOLDER, WORLD
-from shardcheck.protocol import Endpoints, Message, Report
-from shardcheck.rank import reports, snapshots
+from shardcheck.compat.pytest import forget_run, prepare_to_run, tear_down_until
+from shardcheck.compat.tensors import print_freed_tensors_safely
+from shardcheck.oracle import tolerance
+from shardcheck.protocol.channel import Endpoints
+from shardcheck.protocol.messages import (
+    Address,
+    Collect,
+    Message,
+    PostMortem,
+    RecordedWarning,
+    Release,
+    Report,
+    RunTest,
+    SetUp,
+    Shutdown,
+    Snapshot,
+    TearDown,
+)
+from shardcheck.rank import debugger, reports, snapshots
 from shardcheck.rank.collector import Collector, NotCollected
-from shardcheck.rank.debugger import Debugger
-from shardcheck.rank.hygiene import Hygiene
-from shardcheck.trace import Recorder, other_threads
+from shardcheck.rank.fixtures import SHARED_FOLDER, WORLD
+from shardcheck.rank.isolation import Isolation
 from shardcheck.world import World
+from shardcheck.world.recorder import Recorder
+from shardcheck.world.threads import busy_threads
 
-Phase = Literal["setup", "call", "teardown"]
+_When = Literal["setup", "call", "teardown"]
 
 
 class RankSession:
+    """A pytest plugin that takes the place of collection and of the loop over tests."""
+
     def __init__(
         self,
         endpoints: Endpoints,
         world: World,
         store: dist.Store,
-        recorder: Recorder,
-        plan: Message,
+        basetemp: Path,
+        xdist_worker: dict[str, Any],
     ) -> None:
         self.began = False
         self._endpoints, self._channel = endpoints, endpoints.channel
-        self._world, self._store, self._recorder = world, store, recorder
-        self._basetemp = Path(plan["basetemp"])
-        self._worker = plan["worker"]
-        self._debugger = Debugger(self._channel, world.rank)
+        self._world, self._store = world, store
+        self._basetemp, self._xdist_worker = basetemp, xdist_worker
+        self._recorder = Recorder(endpoints.journal)
         self._raised: pytest.ExceptionInfo[Any] | None = None
-        self._last = Report("passed")
+        self._teardown = Report("passed")
         self._failed_subtest: Report | None = None
-        self._warnings: list[Message] = []
-        self._snapshots: list[list[Any]] = []
+        self._warnings: list[RecordedWarning] = []
+        self._snapshots: list[Snapshot] = []
         snapshots.intercept(self._snapshots)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_load_initial_conftests(self) -> Generator[None]:
-        with temporary_folders_in(self._endpoints.folder):
-            return (yield)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         session.config.stash[WORLD] = self._world
-        if self._worker:  # For xdist's `worker_id` and `testrun_uid` fixtures.
-            session.config.workerinput = self._worker  # type: ignore[attr-defined]
+        if self._xdist_worker:  # For xdist's `worker_id` and `testrun_uid` fixtures.
+            session.config.workerinput = self._xdist_worker  # type: ignore[attr-defined]
         self._session = session
         self._collector = Collector(session)
 
@@ -67,93 +77,87 @@ class RankSession:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self.began = True
         faulthandler.enable(self._endpoints.stacks)  # A vendor or a conftest may have moved it.
-        pdb.set_trace = self._debugger.set_trace
-        compat.print_freed_tensors_safely()
-        self._hygiene = Hygiene(self._world, self._store)
-        session.config.pluginmanager.register(self._hygiene)
+        debugger.connect_debuggers(self._channel, self._world.rank)
+        print_freed_tensors_safely()
+        self._isolation = Isolation(self._world, self._store)
+        session.config.pluginmanager.register(self._isolation)
         self._send(Report("passed"))
-        while (order := self._next_order())["kind"] != "exit":
-            match order["kind"]:
-                case "collect":
-                    self._send(self._collect(order["paths"]))
-                case "setup":
-                    self._run(order)
-                case "release":
-                    self._send(self._release(order["next"]))
-        return True
+        while True:
+            match self._next_request():
+                case Collect(paths):
+                    self._send(self._collect(paths))
+                case SetUp() as request:
+                    self._send(self._run(request))
+                case Release(next_test):
+                    self._send(self._release(next_test))
+                case Shutdown():
+                    return True
 
-    def _next_order(self) -> Message:
-        while (order := self._channel.receive())["kind"] == "debug":
+    def _next_request(self) -> Message:
+        while isinstance(request := self._channel.receive(), PostMortem):
             if self._raised:
-                self._debugger.post_mortem(self._raised.tb)
+                debugger.post_mortem(self._raised.tb)
             self._send(Report("passed"))
-        return order
+        return request
 
     def _send(self, report: Report) -> None:
-        report.threads = other_threads()
-        self._channel.send("report", report=report.as_message())
+        report.threads = len(busy_threads())
+        self._channel.send(report)
 
     def _collect(self, paths: list[str]) -> Report:
         """A file that fails here is reported by the tests that need it."""
         for path in paths:
-            with (
-                self._hygiene.importing(path),
-                temporary_folders_in(self._endpoints.folder),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore")  # pytest's own process has shown these.
-                try:
+            with self._isolation.importing(path), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The controller has shown these.
+                with suppress(NotCollected, pytest.UsageError):
                     self._collector.collect(path)
-                except (NotCollected, pytest.UsageError):
-                    continue
         return Report("passed")
 
-    def _find(self, address: list[str] | None) -> pytest.Item | None:
-        try:
-            return self._collector.find(*address) if address else None
-        except (NotCollected, pytest.UsageError):
-            return None
+    def _find(self, address: Address | None) -> pytest.Item | None:
+        with suppress(NotCollected, pytest.UsageError):
+            return self._collector.find(address) if address else None
+        return None
 
-    def _run(self, order: Message) -> None:
+    def _run(self, request: SetUp) -> Report:
+        """Returns the report of the teardown; the earlier phases send their own."""
         try:
-            item = self._collector.find(*order["test"])
+            item = self._collector.find(request.test)
         except (NotCollected, pytest.UsageError) as error:
-            self._send(Report("uncollected", str(error)))
-            return
-        item.config.stash[SHARED_FOLDER] = self._basetemp / f"shared{order['serial']}"
-        scoring.begin(order["tolerance"])
-        self._hygiene.before(order["test"][0], order["serial"])
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=self._find(order["next"]))
-        report = self._last
+            return Report("uncollected", str(error))
+        item.config.stash[SHARED_FOLDER] = self._basetemp / f"shared{request.serial}"
+        self._isolation.before(request.test.path, request.serial)
+        following = self._find(request.next_test)
+        with tolerance.scaled(request.tolerance) as allowed:
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        report = self._teardown
         self._recorder.forget()
-        report.leaks = self._hygiene.after()
+        report.leaks = self._isolation.after()
         report.warnings, self._warnings = self._warnings, []
-        report.worst_error, report.tolerance_used = scoring.worst()
-        self._send(report)
+        report.worst_error, report.tolerance_used = allowed.worst_error, allowed.used
+        return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Function, nextitem: pytest.Item | None) -> bool:
+        prepare_to_run(item)
         hooks = item.ihook
-        if not item._request:  # It has run here before.
-            item._initrequest()
         hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         self._send(self._phase(item, hooks, "setup"))
-        if (order := self._next_order())["kind"] == "call":
+        if isinstance(request := self._next_request(), RunTest):
             self._send(self._phase(item, hooks, "call"))
-            order = self._next_order()
-        following = nextitem if order["keep"] else None
-        self._last = self._phase(item, hooks, "teardown", nextitem=following)
-        item._request, item.funcargs = False, None  # type: ignore[assignment]
-        item._report_sections.clear()
+            request = self._next_request()
+        following = nextitem if request == TearDown(keep_fixtures=True) else None
+        self._teardown = self._phase(item, hooks, "teardown", nextitem=following)
+        forget_run(item)
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
-    def _phase(self, item: pytest.Item, hooks: Any, when: Phase, **arguments: Any) -> Report:
+    def _phase(self, item: pytest.Item, hooks: Any, when: _When, **arguments: Any) -> Report:
         hook = getattr(hooks, f"pytest_runtest_{when}")
         call = pytest.CallInfo.from_call(lambda: hook(item=item, **arguments), when)
         made = hooks.pytest_runtest_makereport(item=item, call=call)
         report = reports.summarise(item, call, made)
         if self._failed_subtest and report.outcome != "failed":
+            self._failed_subtest.pytest_report = report.pytest_report
             report = self._failed_subtest
         self._failed_subtest, self._raised = None, call.excinfo if made.failed else None
         report.snapshots, self._snapshots[:] = self._snapshots[:], []
@@ -169,14 +173,13 @@ class RankSession:
 
     pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
 
-    def _release(self, address: list[str] | None) -> Report:
+    def _release(self, next_test: Address | None) -> Report:
         """Tear down what was kept for a test that will not come."""
-        state = self._session._setupstate
         call = pytest.CallInfo.from_call(
-            lambda: state.teardown_exact(self._find(address)), "teardown"
+            lambda: tear_down_until(self._session, self._find(next_test)), "teardown"
         )
         if call.excinfo is None:
-            return Report("passed", leaks=self._hygiene.after())
+            return Report("passed", leaks=self._isolation.after())
         text = str(call.excinfo.getrepr(style="short", chain=True))
         return Report("failed", call.excinfo.exconly(), traceback=text)
 

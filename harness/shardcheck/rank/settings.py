@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardcheck import compat
+from shardcheck.compat import dynamo, torch_state
 
 
 class Setting(NamedTuple):
+    """How to read one, and how to write back what was read."""
+
     read: Callable[[], Any]
     write: Callable[[Any], object]
 
@@ -21,7 +23,7 @@ def settings(device_type: str) -> dict[str, Setting]:
     backends, future = torch.backends, torch.__future__
     found = {
         "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
-        "default device": Setting(compat.default_device, compat.set_default_device),
+        "default device": Setting(torch_state.default_device, torch_state.set_default_device),
         "grad mode": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
         "threads": Setting(torch.get_num_threads, torch.set_num_threads),
         "anomaly mode": Setting(
@@ -38,8 +40,11 @@ def settings(device_type: str) -> dict[str, Setting]:
         ),
         "autocast nesting": Setting(_autocast_nesting, _set_autocast_nesting),
         "print options": Setting(
-            lambda: dict(vars(torch._tensor_str.PRINT_OPTS)),
-            vars(torch._tensor_str.PRINT_OPTS).update,
+            torch_state.print_options().copy, torch_state.print_options().update
+        ),
+        "validation": Setting(
+            torch_state.validates_distributions,
+            torch.distributions.Distribution.set_default_validate_args,
         ),
         "swap on conversion": Setting(
             future.get_swap_module_params_on_conversion, future.set_swap_module_params_on_conversion
@@ -48,7 +53,7 @@ def settings(device_type: str) -> dict[str, Setting]:
             future.get_overwrite_module_params_on_conversion,
             future.set_overwrite_module_params_on_conversion,
         ),
-        "precision": Setting(compat.precision, compat.set_precision),
+        "precision": Setting(torch_state.precision, torch_state.set_precision),
         "mkldnn": _attribute(backends.mkldnn, "enabled"),
         "working directory": Setting(_working_directory, os.chdir),
         "import path": Setting(lambda: sys.path[:], partial(_replace_items, sys.path)),
@@ -71,8 +76,8 @@ def settings(device_type: str) -> dict[str, Setting]:
             with suppress(RuntimeError):  # Not every device has autocast.
                 read(kind)
                 found[f"{kind} {name}"] = Setting(partial(read, kind), partial(write, kind))
-    for module in ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config"):
-        found[module] = Setting(*compat.compiler_settings(module))
+    for module in dynamo.CONFIG_MODULES:
+        found[module] = Setting(*dynamo.overrides(module))
     return found
 
 

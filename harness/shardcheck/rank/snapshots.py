@@ -4,8 +4,10 @@ import os
 import sys
 from typing import Any
 
+from shardcheck.protocol.messages import Snapshot
 
-def intercept(seen: list[list[Any]]) -> None:
+
+def intercept(seen: list[Snapshot]) -> None:
     if not os.environ.get("EXPECTTEST_ACCEPT"):
         return
     import expecttest
@@ -15,6 +17,7 @@ def intercept(seen: list[list[Any]]) -> None:
             actual = expecttest.replace_many(options["expect_filters"], actual)
         caller, position = sys._getframe(1 + skip), options.get("pos")
         path = position.filename if position else caller.f_code.co_filename
-        seen.append([path, position.lineno if position else caller.f_lineno, actual, expect])
+        line = position.lineno if position else caller.f_lineno
+        seen.append(Snapshot(path, line, actual, expect))
 
     expecttest.assert_expected_inline = note  # type: ignore[assignment]

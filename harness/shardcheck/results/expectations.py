@@ -10,11 +10,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
+from shardcheck.protocol.wording import unknown
 from shardcheck.results.files import BAD, Run
-from shardcheck.wording import unknown
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,11 +28,13 @@ _KEYS = ("tests", "reason", "torch", "sizes", "backends")
 
 
 class ExpectationsError(Exception):
-    pass
+    """The file cannot be used. The message names it, the entry and the fix."""
 
 
 @dataclass(frozen=True)
 class Expectation:
+    """One pattern of one entry."""
+
     origin: str
     """The file and entry, for messages."""
     kind: str
@@ -147,23 +150,17 @@ def draft(runs: Iterable[Run]) -> str:
                 release = ".".join(run.torch_version(test.backend).split(".")[:2])
                 entry = test.id, test.backend, release, test.reason
                 sizes.setdefault(entry, set()).add(test.size)
-    lines = [
-        "# Drafted from a run. Confirm each cause, and rewrite its reason.",
-        f"version = {VERSION}",
+    entries = [
+        {"tests": _printable(test_id), "backends": [backend], "sizes": sorted(failed)}
+        | ({"torch": f"=={release}.*"} if re.fullmatch(r"\d+\.\d+", release) else {})
+        | {"reason": _printable(reason or "it failed")}
+        for (test_id, backend, release, reason), failed in sorted(sizes.items())
     ]
-    for (test_id, backend, release, reason), failed in sorted(sizes.items()):
-        lines += [
-            "",
-            "[[xfail]]",
-            f"tests = {_quoted(test_id)}",
-            f"backends = [{_quoted(backend)}]",
-        ]
-        lines += [f"sizes = {sorted(failed)}"]
-        lines += [f'torch = "=={release}.*"'] if re.fullmatch(r"\d+\.\d+", release) else []
-        lines += [f"reason = {_quoted(reason or 'it failed')}"]
-    return "\n".join(lines) + "\n"
+    # With no failure it has no key `xfail`, after which an entry could not be added.
+    document = {"version": VERSION} | ({"xfail": entries} if entries else {})
+    heading = "# Drafted from a run. Confirm each cause, and rewrite its reason.\n"
+    return heading + tomli_w.dumps(document)
 
 
-def _quoted(text: str) -> str:
-    printable = text.encode(errors="replace").decode()
-    return json.dumps(printable, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()

@@ -13,11 +13,13 @@ _CLOSING = b"\n]}\n"
 
 
 class ResultsError(Exception):
-    pass
+    """The file cannot be read. The message names it and says why."""
 
 
 @dataclass(slots=True)
 class Result:
+    """How one test went on one backend and world size."""
+
     id: str
     """Relative to the suites, and without the backend and size."""
     backend: str
@@ -36,6 +38,8 @@ class Result:
 
 @dataclass
 class Run:
+    """The content of one results file."""
+
     started: str = ""
     complete: bool = False
     versions: dict[str, str] = field(default_factory=dict)
@@ -56,6 +60,8 @@ class Run:
 
 
 class Writer:
+    """Keeps a results file up to date while its run goes on."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._empty = True

@@ -15,6 +15,8 @@ _RANK = {o: n for n, o in enumerate(("not run", "skipped", "passed", "xpassed", 
 
 
 class Column(NamedTuple):
+    """A backend on one release of torch."""
+
     backend: str
     torch: str
 
@@ -35,6 +37,8 @@ def area_of(test_id: str) -> str:
 
 
 class Matrix:
+    """The results of many runs, by column and test."""
+
     def __init__(self, runs: Iterable[Run]) -> None:
         columns: dict[Column, dict[Test, Result]] = defaultdict(dict)
         self.hardware: dict[Column, set[str]] = defaultdict(set)

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 
+from shardcheck.protocol.wording import count, first_line, table
 from shardcheck.results.files import BAD, OUTCOMES
 from shardcheck.results.matrix import Matrix, label
-from shardcheck.wording import count, first_line, table
 
 Sections = dict[str, list[str]]
 _MOST_LISTED = 50

@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from shardcheck.protocol import Report
+from shardcheck.protocol.messages import Report
+from shardcheck.protocol.wording import first_line, name_ranks, table
 from shardcheck.verdict import stacks, waits
-from shardcheck.verdict.ledger import Pending
+from shardcheck.verdict.matching import Pending
+from shardcheck.verdict.phase import Phase
 from shardcheck.verdict.stacks import short_path
-from shardcheck.verdict.step import Step
-from shardcheck.wording import first_line, name_ranks, table
 
 _Key = TypeVar("_Key", bound=Hashable)
 _INDUCED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
@@ -20,12 +20,14 @@ _MOST_TRACEBACKS = 3
 
 @dataclass
 class Verdict:
+    """The outcome of one phase, for all ranks together."""
+
     outcome: str
     message: str = ""
     """One line: the cause of a failure, or the reason for a skip."""
     where: str = ""
     evidence: list[str] = field(default_factory=list)
-    culprit: int | None = None
+    raising_rank: int | None = None
     """The rank whose exception is the cause."""
 
     @property
@@ -33,34 +35,37 @@ class Verdict:
         return "\n".join([self.message, *self.evidence])
 
 
-def judge(step: Step) -> Verdict:
+def judge(phase: Phase) -> Verdict:
     for rule in (
         _uncollected,
         _mismatch,
-        _death,
+        _crash,
         _exception,
-        _desertion,
+        _missing_partner,
         _deadlock,
         _time_out,
         _split_skip,
+        _split_snapshot,
     ):
-        if verdict := rule(step):
+        if verdict := rule(phase):
             return verdict
-    reports = list(step.reports().values())
+    reports = list(phase.reports().values())
     report = next((report for report in reports if report.outcome != "passed"), reports[0])
     return Verdict(report.outcome, report.message, report.where)
 
 
-def _uncollected(step: Step) -> Verdict | None:
-    lacking = {r: report for r, report in step.reports().items() if report.outcome == "uncollected"}
+def _uncollected(phase: Phase) -> Verdict | None:
+    lacking = {
+        r: report for r, report in phase.reports().items() if report.outcome == "uncollected"
+    }
     if not lacking:
         return None
     cause, *details = next(iter(lacking.values())).message.splitlines()
-    return Verdict("uncollected", f"{_of(step, list(lacking))}: {cause}", evidence=details)
+    return Verdict("uncollected", f"{_of(phase, list(lacking))}: {cause}", evidence=details)
 
 
-def _mismatch(step: Step) -> Verdict | None:
-    calls = step.ledger.mismatch()
+def _mismatch(phase: Phase) -> Verdict | None:
+    calls = phase.matcher.mismatch()
     if not calls:
         return None
     rows = [
@@ -78,26 +83,28 @@ def _mismatch(step: Step) -> Verdict | None:
     else:
         message = f"ranks entered {' and '.join(ops)} with arguments that do not match"
     message += f", in the group of {name_ranks(first.members)}"
-    return Verdict("failed", message, first.where, [*table(rows), *_aftermath(step, waiters=False)])
+    return Verdict(
+        "failed", message, first.where, [*table(rows), *_other_ranks(phase, waiters=False)]
+    )
 
 
-def _death(step: Step) -> Verdict | None:
-    dead = [rank for rank in step.troubled if step.ranks[rank].exit]
+def _crash(phase: Phase) -> Verdict | None:
+    dead = [rank for rank in phase.failed_ranks if phase.ranks[rank].exit]
     if not dead:
         return None
-    state = step.ranks[dead[0]]
+    state = phase.ranks[dead[0]]
     where = stacks.innermost(state.stack)
     alike = [
         r
         for r in dead
-        if (step.ranks[r].exit, stacks.innermost(step.ranks[r].stack)) == (state.exit, where)
+        if (phase.ranks[r].exit, stacks.innermost(phase.ranks[r].stack)) == (state.exit, where)
     ]
     how, _, details = state.exit.partition("\n")
     how = how.replace("was ", "were ", 1) if len(alike) > 1 else how
     evidence = details.splitlines()
     if where:
         evidence += ["its last Python stack:", *stacks.render(state.stack)]
-    elif last := step.ledger.last.get(dead[0]):
+    elif last := phase.matcher.last.get(dead[0]):
         evidence.append(
             f"it left no Python stack; its last collective was {last} {_at(last.where)}"
         )
@@ -105,93 +112,93 @@ def _death(step: Step) -> Verdict | None:
         evidence.append("it left no Python stack")
     if printed := "".join(state.output.values()).strip().splitlines():
         evidence += ["its last output:", *(f"  {line[-500:]}" for line in printed[-10:])]
-    message = f"{_of(step, alike)} {how}{', ' + _at(where) if where else ''}"
-    return Verdict("failed", message, where, evidence + _aftermath(step, told=alike))
+    message = f"{_of(phase, alike)} {how}{', ' + _at(where) if where else ''}"
+    return Verdict("failed", message, where, evidence + _other_ranks(phase, told=alike))
 
 
-def _exception(step: Step) -> Verdict | None:
-    reports = step.reports()
-    failed = [rank for rank in step.troubled if reports[rank].outcome == "failed"]
+def _exception(phase: Phase) -> Verdict | None:
+    reports = phase.reports()
+    failed = [rank for rank in phase.failed_ranks if reports[rank].outcome == "failed"]
     if not failed:
-        if step.troubled:
-            report = reports[step.troubled[0]]
+        if phase.failed_ranks:
+            report = reports[phase.failed_ranks[0]]
             return Verdict("xfailed", report.message, report.where)
         return None
     first = reports[failed[0]]
     alike = [rank for rank in failed if _identity(reports[rank]) == _identity(first)]
-    verb = "failed" if len(alike) == len(step.ranks) else "failed first"
+    verb = "failed" if len(alike) == len(phase.ranks) else "failed first"
     at = f", {_at(first.where)}" if first.where else ""
-    message = f"{_of(step, alike)} {verb}{at}: {first_line(first.message)}"
-    evidence = [first.traceback, *_aftermath(step, told=alike, shown={first.where})]
-    return Verdict("failed", message, first.where, evidence, culprit=failed[0])
+    message = f"{_of(phase, alike)} {verb}{at}: {first_line(first.message)}"
+    evidence = [first.traceback, *_other_ranks(phase, told=alike, shown={first.where})]
+    return Verdict("failed", message, first.where, evidence, raising_rank=failed[0])
 
 
-def _desertion(step: Step) -> Verdict | None:
-    if not step.ledger.pending():
+def _missing_partner(phase: Phase) -> Verdict | None:
+    if not phase.matcher.pending():
         return None
-    gone = step.gone()
-    calls = [wait for wait in step.stuck() if wait.missing & gone] or step.abandoned()
+    gone = phase.gone()
+    calls = [wait for wait in phase.deadlocked() if wait.missing & gone] or phase.unmatchable()
     if not calls:
         return None
     first = calls[0]
-    left = sorted(first.missing - {*step.working()})
+    left = sorted(first.missing - {*phase.working()})
     who = name_ranks(sorted({call.rank for call in calls if call.call.op == first.call.op}))
-    report = step.ranks[left[0]].report
+    report = phase.ranks[left[0]].report
     skipped = report is not None and report.outcome == "skipped"
     did = f"skipped ({report.message})" if report and skipped else "finished"
-    if first.rank in step.working():
+    if first.rank in phase.working():
         message = f"{name_ranks(left)} {did} while {who} waited in {first.call.op}"
     else:
         message = f"{who} left an unmatched {first.call.op} that {name_ranks(left)} never joined"
-    evidence = _waiting(step.stuck() or calls)
+    evidence = _waiting(phase.deadlocked() or calls)
     return Verdict("failed", f"{message}, {_at(first.call.where)}", first.call.where, evidence)
 
 
-def _deadlock(step: Step) -> Verdict | None:
-    ring = waits.cycle(step.stuck())
+def _deadlock(phase: Phase) -> Verdict | None:
+    ring = waits.cycle(phase.deadlocked())
     if not ring:
         return None
     message = f"deadlock: ranks wait for each other in a cycle, {_ring(ring)}"
-    return Verdict("failed", message, ring[0].call.where, _waiting(step.stuck()))
+    return Verdict("failed", message, ring[0].call.where, _waiting(phase.deadlocked()))
 
 
-def _time_out(step: Step) -> Verdict | None:
-    if not step.working():
+def _time_out(phase: Phase) -> Verdict | None:
+    if not phase.working():
         return None
-    odd = _by_stack(step)[0]
-    where = stacks.innermost(step.ranks[odd[0]].stack)
-    doing = "stopped by a signal" if step.ranks[odd[0]].stopped else "still running"
-    message = f"timed out after {step.timeout:g} s: {name_ranks(odd)} {doing}"
+    odd = _by_stack(phase)[0]
+    where = stacks.innermost(phase.ranks[odd[0]].stack)
+    doing = "stopped by a signal" if phase.ranks[odd[0]].stopped else "still running"
+    message = f"timed out after {phase.timeout:g} s: {name_ranks(odd)} {doing}"
     message += f", {_at(where)}" if where else ""
-    if ring := waits.cycle(step.ledger.pending()):
+    if ring := waits.cycle(phase.matcher.pending()):
         message += f"; the unmatched collectives form a cycle, {_ring(ring)}"
     advice = "if it is only slow, raise --world-timeout or mark it world(timeout=SECONDS)"
-    return Verdict("failed", message, where, [*whereabouts(step), advice])
+    return Verdict("failed", message, where, [*all_stacks(phase), advice])
 
 
-def whereabouts(step: Step) -> list[str]:
+def all_stacks(phase: Phase) -> list[str]:
     """Every stack, grouped, with the odd rank first."""
     lines = []
-    for ranks in _by_stack(step):
-        frames = stacks.render(step.ranks[ranks[0]].stack) or ["  no Python stack could be had"]
+    for ranks in _by_stack(phase):
+        frames = stacks.render(phase.ranks[ranks[0]].stack) or ["  no Python stack could be had"]
         lines += [f"{name_ranks(ranks)}:", *frames]
-    lines += _waiting(step.ledger.pending())
-    return lines + ([f"{name_ranks(step.reports())} had finished"] if step.reports() else [])
+    lines += _waiting(phase.matcher.pending())
+    return lines + ([f"{name_ranks(phase.reports())} had finished"] if phase.reports() else [])
 
 
-def _by_stack(step: Step) -> list[list[int]]:
+def _by_stack(phase: Phase) -> list[list[int]]:
     """The odd one out is a rank that waits for nobody, and then the one least like the others."""
-    waiting = {call.rank for call in step.ledger.pending()}
+    waiting = {call.rank for call in phase.matcher.pending()}
 
     def state(rank: int) -> Hashable:
-        return step.ranks[rank].stopped, stacks.parse(step.ranks[rank].stack)
+        return phase.ranks[rank].stopped, stacks.parse(phase.ranks[rank].stack)
 
-    groups = _grouped(step.working(), state).values()
-    return sorted(groups, key=lambda r: (not step.ranks[r[0]].stopped, r[0] in waiting, len(r)))
+    groups = _grouped(phase.working(), state).values()
+    return sorted(groups, key=lambda r: (not phase.ranks[r[0]].stopped, r[0] in waiting, len(r)))
 
 
-def _split_skip(step: Step) -> Verdict | None:
-    reports = step.reports()
+def _split_skip(phase: Phase) -> Verdict | None:
+    reports = phase.reports()
     skipped = [rank for rank, report in reports.items() if report.outcome == "skipped"]
     if len(skipped) in (0, len(reports)):
         return None
@@ -203,16 +210,30 @@ def _split_skip(step: Step) -> Verdict | None:
     return Verdict("failed", message, first.where)
 
 
-def _aftermath(
-    step: Step, told: Iterable[int] = (), shown: Iterable[str] = (), waiters: bool = True
+def _split_snapshot(phase: Phase) -> Verdict | None:
+    seen: dict[str, dict[str, set[int]]] = {}
+    for rank, report in phase.reports().items():
+        for snapshot in report.snapshots:
+            values = seen.setdefault(f"{snapshot.path}:{snapshot.line}", {})
+            values.setdefault(snapshot.actual, set()).add(rank)
+    for where, values in seen.items():
+        if len(values) > 1:
+            message = f"the snapshot at {where} was not rewritten, because ranks disagree"
+            evidence = [f"{name_ranks(ranks)} saw:\n{text}" for text, ranks in values.items()]
+            return Verdict("failed", message, where, evidence)
+    return None
+
+
+def _other_ranks(
+    phase: Phase, told: Iterable[int] = (), shown: Iterable[str] = (), waiters: bool = True
 ) -> list[str]:
     """What became of the ranks that are not the cause."""
     lines, shown = [], set(shown)
-    others = [rank for rank in step.troubled if rank not in told]
-    dead = [rank for rank in others if step.ranks[rank].exit]
-    for how, ranks in _grouped(dead, lambda rank: step.ranks[rank].exit).items():
+    others = [rank for rank in phase.failed_ranks if rank not in told]
+    dead = [rank for rank in others if phase.ranks[rank].exit]
+    for how, ranks in _grouped(dead, lambda rank: phase.ranks[rank].exit).items():
         lines.append(f"then {name_ranks(ranks)} {first_line(how)}")
-    failed = {r: report for r, report in step.reports().items() if r in others and r not in dead}
+    failed = {r: report for r, report in phase.reports().items() if r in others and r not in dead}
     induced = [rank for rank, report in failed.items() if _INDUCED.search(report.message)]
     if induced:
         lines.append(
@@ -227,10 +248,12 @@ def _aftermath(
             shown.add(report.where)
             lines.append(report.traceback)
     if waiters:
-        blocked = [call for call in step.ledger.pending() if call.rank in step.working()]
+        blocked = [call for call in phase.matcher.pending() if call.rank in phase.working()]
         lines += _waiting(blocked, "stopped while waiting")
-        busy = {*step.working()} - {call.rank for call in blocked}
-        for where, ranks in _grouped(busy, lambda r: stacks.innermost(step.ranks[r].stack)).items():
+        busy = {*phase.working()} - {call.rank for call in blocked}
+        for where, ranks in _grouped(
+            busy, lambda r: stacks.innermost(phase.ranks[r].stack)
+        ).items():
             lines.append(f"{name_ranks(ranks)} stopped while running {_at(where)}".rstrip())
     return lines
 
@@ -263,8 +286,8 @@ def _ring(ring: list[Pending]) -> str:
     return " -> ".join(f"rank {wait.rank}" for wait in [*ring, ring[0]])
 
 
-def _of(step: Step, ranks: list[int]) -> str:
-    return f"{name_ranks(ranks)} of {len(step.ranks)}"
+def _of(phase: Phase, ranks: list[int]) -> str:
+    return f"{name_ranks(ranks)} of {len(phase.ranks)}"
 
 
 def _at(where: str) -> str:

@@ -4,14 +4,20 @@ import linecache
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_RUNNER = re.compile(r"/(_pytest|pluggy|shardcheck/(rank|launch))/|/shardcheck/trace\.py|^<")
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+)/(?!.*shardcheck_suites)")
+_HARNESS = f"{Path(__file__).parents[1]}{os.sep}"
+_RUNNER = re.compile(
+    rf"^<|-packages/(_pytest|pluggy)/|^{re.escape(_HARNESS)}(rank|launch|compat|world/recorder)"
+)
 
 
 @dataclass(frozen=True)
 class Frame:
+    """One line of a stack."""
+
     path: str
     line: int
     function: str
@@ -19,6 +25,10 @@ class Frame:
     @property
     def where(self) -> str:
         return short_path(f"{self.path}:{self.line}")
+
+
+def is_harness(path: str) -> bool:
+    return path.startswith(_HARNESS)
 
 
 def short_path(where: str) -> str:
@@ -37,7 +47,7 @@ def parse(dump: str) -> tuple[tuple[Frame, ...], ...]:
 def innermost(dump: str) -> str:
     """Where the main thread is in the user's own code."""
     frames = next(iter(parse(dump)), ())
-    own = [f for f in frames if not _LIBRARY.search(f.path) and "/shardcheck/" not in f.path]
+    own = [f for f in frames if not _LIBRARY.search(f.path) and not is_harness(f.path)]
     return (own or frames)[-1].where if frames else ""
 
 

@@ -2,27 +2,27 @@
 
 from collections.abc import Iterable, Set
 
-from shardcheck.verdict.ledger import Pending
+from shardcheck.verdict.matching import Pending
 
 
-def in_vain(pending: Iterable[Pending], gone: Set[int]) -> list[Pending]:
+def deadlocked(pending: Iterable[Pending], gone: Set[int]) -> list[Pending]:
     """The waits that can never end: on a rank that is `gone`, in a cycle, or behind either.
 
     A wait on a rank that is still working is not among them, however slow that rank is.
     """
     stuck = {wait.rank: wait for wait in pending if wait.blocked and wait.rank not in gone}
-    while hopeful := [w.rank for w in stuck.values() if not _hopeless(w, stuck.keys() | gone)]:
+    while hopeful := [w.rank for w in stuck.values() if not _needs_any_of(w, stuck.keys() | gone)]:
         for rank in hopeful:
             del stuck[rank]
     return list(stuck.values())
 
 
-def abandoned(pending: Iterable[Pending], gone: Set[int]) -> list[Pending]:
+def unmatchable(pending: Iterable[Pending], gone: Set[int]) -> list[Pending]:
     """Calls, waited for or not, whose partner is gone."""
-    return [call for call in pending if _hopeless(call, gone)]
+    return [call for call in pending if _needs_any_of(call, gone)]
 
 
-def _hopeless(wait: Pending, lost: Set[int]) -> bool:
+def _needs_any_of(wait: Pending, lost: Set[int]) -> bool:
     return wait.missing <= lost if wait.needs_only_one else bool(wait.missing & lost)
 
 

@@ -1,0 +1,30 @@
+"""The private names of torch that adding a device takes. torch's own guide to it uses them."""
+
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["tree_map_only"]  # Its public twin needs the package optree.
+
+AUTOCAST = torch._C._dispatch_key_parse("AutocastPrivateUse1")
+
+
+def outside_device() -> str | None:
+    """The name of the device that holds torch's one slot for outsiders."""
+    name = torch._C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+def register_device_module(name: str, module: ModuleType) -> None:
+    torch._register_device_module(name, module)
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(AUTOCAST))
+
+
+def autocast_has_fallback() -> bool:
+    return torch._C._dispatch_has_backend_fallback(AUTOCAST)

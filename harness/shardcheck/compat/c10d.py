@@ -1,0 +1,74 @@
+"""Process groups and their ops. torch has no public list of groups, and no hook on making one."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import wraps
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from shardcheck.compat.patching import patched
+
+FUNCTIONAL_MODULE = "torch.distributed._functional_collectives"
+FUNCTIONAL_OPS = "_c10d_functional"
+"""The namespace of `wait_tensor`, in which a functional collective blocks."""
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+def groups() -> dict[dist.ProcessGroup, None]:
+    """Every live group, oldest first."""
+    return dict.fromkeys(c10d._world.pg_names)
+
+
+def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
+    """None for a group that is fake, or unknown to `torch.distributed`."""
+    ranks = c10d._world.pg_group_ranks.get(group)
+    if ranks is None or c10d._world.pg_map[group][0] == "fake":
+        return None
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def name_new_groups_apart(store: dist.Store, serial: int) -> None:
+    """Give the groups of this test names and store keys that no earlier test has used."""
+    default = c10d._get_default_group()
+    library, _ = c10d._world.pg_map[default]
+    c10d._world.pg_map[default] = library, dist.PrefixStore(f"test{serial}", store)
+    c10d._world.group_count = serial * 1000
+
+
+def around_new_groups(
+    watch: Callable[[str, str, list[int]], AbstractContextManager[None]],
+) -> AbstractContextManager[None]:
+    """Make each real group inside `watch(op, name, ranks)`: its members wait for each other."""
+    original = c10d._new_process_group_helper
+
+    @wraps(original)
+    def new_group(size: int, rank: int | None, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        library, _, name = args[:3]
+        if rank is None or library == "fake":
+            return original(size, rank, ranks, *args, **kwargs)
+        op = "new_group" if ranks else "init_process_group"
+        with watch(op, name, list(ranks or range(size))):
+            return original(size, rank, ranks, *args, **kwargs)
+
+    return patched(c10d, "_new_process_group_helper", new_group)
+
+
+def argument_names(op: torch._ops.OpOverload) -> list[str]:
+    """A kernel gets its arguments by position only."""
+    return [argument.name for argument in op._schema.arguments]
+
+
+def reduce_op_name(boxed: Any) -> str:
+    if hasattr(boxed, "op"):
+        return _REDUCE_OPS[boxed.op()]
+    # Older releases hide it from Python, so read the caller's, if it has one.
+    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 8):
+        if frame.f_code.co_filename == c10d.__file__ and "opts" in frame.f_locals:
+            return str(frame.f_locals["opts"].reduceOp.op.name)
+    return ""

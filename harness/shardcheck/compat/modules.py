@@ -1,0 +1,15 @@
+"""`nn.Module`s: the wrappers that rename their children, and classes with no public name."""
+
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+__all__ = ["NormBase", "checkpoint_wrapper", "clean_name"]
+
+NormBase = nn.modules.batchnorm._NormBase
+"""Every layer that keeps running statistics."""
+_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+
+
+def clean_name(name: str) -> str:
+    """A module's or parameter's name without the parts that checkpointing and compiling add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

@@ -1,0 +1,42 @@
+"""The standard library's private names. `multiprocessing` uses most of them for the same ends."""
+
+import atexit
+import subprocess
+import threading
+import weakref
+from types import FrameType
+from typing import Any
+
+
+def interpreter_flags() -> list[str]:
+    """The options, such as `-O` and `-X dev`, that give another interpreter this one's ways."""
+    return list(subprocess._args_from_interpreter_flags())  # type: ignore[attr-defined]
+
+
+def forget_exit_handlers() -> None:
+    """In a forked child: the inherited ones would remove what the parent still needs."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+
+
+def run_exit_handlers() -> None:
+    """For a process that ends by `os._exit`, as a fork must."""
+    atexit._run_exitfuncs()
+
+
+def is_foreign(thread: threading.Thread) -> bool:
+    """Whether C++ started it. Python lists such a thread for ever."""
+    return isinstance(thread, threading._DummyThread)
+
+
+def thread_module(thread: threading.Thread) -> str:
+    """The module whose code the thread was started on."""
+    return getattr(getattr(thread, "_target", None) or type(thread), "__module__", None) or ""
+
+
+def is_idle_executor(innermost: FrameType) -> bool:
+    """Whether this is the frame in which a thread pool's worker waits for work."""
+    return innermost.f_code.co_name == "_worker" and "futures" in innermost.f_code.co_filename

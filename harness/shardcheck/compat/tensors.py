@@ -1,0 +1,46 @@
+"""What torch knows about a tensor or the running backward, and has no public reader for."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["tree_leaves", "tree_map"]  # Their public twins need the package optree.
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unlike the address, it tells apart storages that are empty or freed."""
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def print_freed_tensors_safely() -> None:
+    """FSDP frees a parameter's storage in place. Printing it, as a traceback does, segfaults."""
+    describe = torch._tensor_str._str
+
+    def describe_safely(tensor: torch.Tensor, **options: Any) -> str:
+        with suppress(RuntimeError):  # Some kinds of tensor have no storage to ask.
+            plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+            if plain and tensor.numel() and not tensor.untyped_storage().nbytes():
+                return f"tensor(<freed storage>, size={tuple(tensor.shape)}, dtype={tensor.dtype})"
+        return str(describe(tensor, **options))
+
+    torch._tensor_str._str = describe_safely  # type: ignore[assignment]

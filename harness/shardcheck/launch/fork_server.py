@@ -1,0 +1,106 @@
+"""The controller's handle on a fork server, whether on this machine or across a socket."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from shardcheck.launch.child import python_command
+from shardcheck.protocol.channel import Channel
+from shardcheck.protocol.messages import FromChild, ImportFailed, Inheritance, Message, Ready
+
+_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class ForkServer:
+    """A process that has imported torch, and forks children on request."""
+
+    def __init__(self, channel: Channel, name: str = "this machine") -> None:
+        self.channel = channel
+        self.name = name
+        self.ready = False
+        self.lost = ""
+        """Why it can start nothing more."""
+        self.last_heard = time.monotonic()
+        self.inboxes: dict[str, deque[FromChild]] = {}
+        """By job. One server serves many, so whoever reads its channel delivers to all."""
+
+    def send(self, message: Message) -> None:
+        with suppress(OSError):  # Its loss shows when we next read.
+            self.channel.send(message)
+
+    def read(self) -> None:
+        """Take in what it has sent. This blocks unless its channel is readable."""
+        self.last_heard = time.monotonic()
+        try:
+            self.channel.fill()
+        except EOFError:
+            self.lost = self.lost or f"the fork server on {self.name} ended\n{self.log()}".strip()
+        while self.channel.inbox:
+            match self.channel.inbox.popleft():
+                case Ready():
+                    self.ready = True
+                case ImportFailed(traceback):
+                    self.lost = f"torch could not be imported on {self.name}:\n{traceback}"
+                case FromChild(job) as message if job in self.inboxes:
+                    self.inboxes[job].append(message)
+
+    def inheritance(self) -> Inheritance | None:
+        return inheritance()
+
+    def log(self) -> str:
+        """The end of its own output, where that can be had."""
+        return ""
+
+    def close(self) -> None:
+        self.channel.close()
+
+
+class LocalForkServer(ForkServer):
+    """Starts one on this machine, and does not wait for it."""
+
+    def __init__(self, preload: Sequence[str] = ()) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="shardcheck-"))
+        ours, theirs = socket.socketpair()
+        super().__init__(Channel(ours))
+        arguments = (theirs.fileno(), str(self._scratch), os.getpid(), preload)
+        with theirs, (self._scratch / "server.log").open("wb") as log:
+            self._process = subprocess.Popen(
+                python_command("shardcheck.launch.server_main", "main", *arguments),
+                # One broken vendor package must not take `import torch` down for all backends.
+                env={**inheritance().environment, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C goes to the controller, which ends ranks in order.
+            )
+
+    def log(self) -> str:
+        with suppress(OSError):
+            return (self._scratch / "server.log").read_text(errors="replace")[-4000:]
+        return ""
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.channel.connection.shutdown(socket.SHUT_RDWR)
+        super().close()
+        self._process.terminate()  # It may still be importing, and not listening.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def inheritance() -> Inheritance:
+    environment = {**dict.fromkeys(_ONE_THREAD, "1"), **os.environ}
+    environment.pop("PYTEST_CURRENT_TEST", None)
+    return Inheritance(environment, os.getcwd(), sys.path)

@@ -1,0 +1,1 @@
+"""FSDP2, that is `fully_shard`."""

@@ -1,0 +1,57 @@
+"""The default wrapping: each repeated block that is safe as a unit, and the root."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from shardcheck.oracle.copies import ModelCopies
+from shardcheck.oracle.passes import Loss, copy_batch, run_on_host
+from shardcheck.oracle.randomness import seed_host
+from shardcheck.parallelisms.fsdp2.dataflow import Dataflow
+from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods
+from shardcheck.world import World
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def choose_blocks(world: World, copies: ModelCopies, batch: Any, loss: Loss) -> list[str]:
+    """Watch one unsharded pass, and leave to the root what FSDP2 could not follow as a unit."""
+    model = copies.make_on_host()
+    add_fsdp_methods(model)
+    aliases: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(id(parameter), []).append(name)
+    blocks = {}
+    for name, block in _blocks(model, ""):
+        names = [alias for parameter in block.parameters() for alias in aliases[id(parameter)]]
+        if names and all(alias.startswith(f"{name}.") for alias in names):
+            blocks[name] = names
+    dataflow = Dataflow(model, {(name,): names for name, names in blocks.items()})
+    seed_host(world.rank)
+    with dataflow.watching():
+        calls = run_on_host(model, loss, copy_batch(batch, "cpu"), blocks).calls
+    safe = [name for name in blocks if name in calls and (name,) not in dataflow.hints]
+    ranks = world.exchange({"safe": safe, "calls": calls})
+    if any(rank["calls"] != calls for rank in ranks):
+        return []
+    return [name for name in safe if all(name in rank["safe"] for rank in ranks)]
+
+
+def shard_blocks(blocks: list[str], **options: Any) -> Callable[[nn.Module, DeviceMesh], None]:
+    def shard(model: nn.Module, mesh: DeviceMesh) -> None:
+        for name in [*blocks, ""]:
+            fully_shard(model.get_submodule(name), mesh=mesh, **options)
+
+    return shard
+
+
+def _blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """The members of the outermost containers."""
+    for name, child in module.named_children():
+        if isinstance(module, _CONTAINERS) and type(child).forward is not nn.Module.forward:
+            yield prefix + name, child
+        else:
+            yield from _blocks(child, f"{prefix}{name}.")

@@ -1,0 +1,1 @@
+"""`check_parity`: trains a parallel model, and has the oracle judge every step."""

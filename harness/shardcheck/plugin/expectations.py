@@ -1,0 +1,60 @@
+"""Applies expectations files to the collected tests."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from shardcheck.plugin.items import PLAN, SUITES
+from shardcheck.plugin.runtime import Collected, Runtime
+from shardcheck.results.expectations import Expectation, load
+
+
+def apply_expectations(runtime: Runtime, collected: Collected, items: list[pytest.Item]) -> None:
+    ids = {item: item.stash[PLAN].id for item in items}
+    suites = next((p for item in items for p in item.path.parents if p.name == SUITES), None)
+    given = [entry for path in runtime.options.expectations for entry in load(path)]
+    if suites and (suites / "expectations.toml").exists():
+        given += load(suites / "expectations.toml")
+    matched: dict[Expectation, bool] = {}
+    for info in collected.backends:
+        shipped = load(Path(info.expectations)) if info.expectations and suites else []
+        own = [item for item in items if item.stash[PLAN].world.backend == info.name]
+        for entry in (*shipped, *given):
+            if entry.applies(info.name, info.versions["torch"]):
+                named = [item for item in own if entry.names(ids[item])]
+                matched[entry] = matched.get(entry, False) or bool(named)
+                for item in named:
+                    _apply(entry, item)
+
+    files = {test_id.partition("::")[0] for test_id in ids.values()}
+    collected.unmatched = [
+        str(entry)
+        for entry, found in matched.items()
+        if not found and not _was_left_out(entry, files, suites, runtime.config)
+    ]
+
+
+def _apply(entry: Expectation, item: pytest.Item) -> None:
+    plan = item.stash[PLAN]
+    if entry.sizes and plan.world.size not in entry.sizes:
+        return
+    plan.expectations[str(entry)] = entry.kind
+    if entry.kind == "tolerance":
+        plan.tolerance = entry.factor
+    elif entry.kind == "skip":
+        item.add_marker(pytest.mark.skip(reason=entry.reason))
+    else:
+        item.add_marker(pytest.mark.xfail(reason=entry.reason, strict=True), append=False)
+
+
+def _was_left_out(
+    entry: Expectation, collected: set[str], suites: Path | None, config: pytest.Config
+) -> bool:
+    """Whether it may name tests that exist, but that this run was not asked to collect."""
+    if any("::" in argument for argument in config.args) or config.getoption("lf", False):
+        return True
+    root = suites or config.rootpath
+    in_file = replace(entry, pattern=entry.pattern.partition("::")[0])
+    on_disk = {path.relative_to(root).as_posix() for path in root.rglob("test_*.py")}
+    return any(map(in_file.names, on_disk - collected))

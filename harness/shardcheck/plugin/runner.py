@@ -1,0 +1,144 @@
+"""Runs each phase of a distributed test on its ranks, in place of running it here.
+
+The rest of pytest's protocol is untouched, so skip marks, reruns and reporters work as ever.
+"""
+
+import itertools
+from collections.abc import Generator
+from functools import partial
+
+import pytest
+
+from shardcheck.launch.pools import CannotStart
+from shardcheck.plugin.attempt import ATTEMPT, Attempt
+from shardcheck.plugin.console import Terminal
+from shardcheck.plugin.debugging import PostMortems
+from shardcheck.plugin.items import PLAN
+from shardcheck.plugin.reporting import Reporting, raise_as_outcome
+from shardcheck.plugin.runtime import Runtime
+from shardcheck.plugin.schedule import Schedule
+from shardcheck.plugin.sessions import PoolSession, Sessions
+from shardcheck.protocol.messages import Address, Release, RunTest, SetUp, TearDown
+from shardcheck.verdict.judge import Verdict
+
+
+def run_on_ranks(runtime: Runtime, items: list[pytest.Item]) -> None:
+    config, terminal = runtime.config, Terminal(runtime.config)
+    schedule, sessions = Schedule(config, runtime.options.fresh), Sessions(runtime, terminal)
+    runner = Runner(runtime, schedule, sessions, terminal)
+    for item in items:
+        item.setup = partial(runner.set_up, item)  # type: ignore[method-assign]
+        item.runtest = partial(runner.call, item)  # type: ignore[method-assign]
+    for plugin in (schedule, sessions, runner, Reporting(runtime.options)):
+        config.pluginmanager.register(plugin)
+    if pdb := config.pluginmanager.get_plugin("pdbinvoke"):
+        config.pluginmanager.unregister(pdb)
+        config.pluginmanager.register(PostMortems(pdb, terminal))
+
+
+class Runner:
+    """Sends a test's phases to its pool, and then decides whether the pool may serve another."""
+
+    def __init__(
+        self, runtime: Runtime, schedule: Schedule, sessions: Sessions, terminal: Terminal
+    ) -> None:
+        self._runtime, self._options = runtime, runtime.options
+        self._schedule, self._sessions, self._terminal = schedule, sessions, terminal
+        self._attempt: Attempt | None = None
+        self._serials = itertools.count(1)
+        self._interrupted = False
+
+    def set_up(self, item: pytest.Item) -> None:
+        self._end_attempt()
+        self._terminal.test = item.nodeid
+        try:
+            verdict = self._set_up(item)
+        except CannotStart as error:
+            verdict = error.verdict
+        self._conclude(item, verdict)
+
+    def _set_up(self, item: pytest.Item) -> Verdict:
+        plan, following = item.stash[PLAN], self._schedule.next_on_pool(item)
+        session = self._sessions.ready_for(item, following, self._schedule.needs_own_pool(item))
+        timeout = (plan.spec.timeout or self._options.timeout) * self._options.timeout_scale
+        attempt = self._begin_attempt(item, session, timeout)
+        session.kept_for = following
+        request = SetUp(plan.address, _address(following), next(self._serials), plan.tolerance)
+        verdict = attempt.run("setup", request)
+        if verdict.outcome == "uncollected":
+            self._sessions.not_collected(item, session, verdict)
+        return verdict
+
+    def call(self, item: pytest.Item) -> None:
+        self._conclude(item, item.stash[ATTEMPT].run("call", RunTest()))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        try:
+            yield
+        finally:
+            if PLAN in item.stash:
+                self._tear_down(item)
+
+    def _tear_down(self, item: pytest.Item) -> None:
+        attempt, following = item.stash.get(ATTEMPT, None), self._schedule.next_on_pool(item)
+        if item.session.shouldfail or item.session.shouldstop:
+            following = None
+        if attempt is None:
+            self._release_after_skip(item, following)
+        elif attempt.session.pool.job.alive:
+            session, lease = attempt.session, attempt.session.pool.lease
+            if attempt.failed or following is None or (lease and lease.is_overdue()):
+                session.kept_for = None
+            self._conclude(item, attempt.run("teardown", TearDown(session.kept_for is not None)))
+
+    def _release_after_skip(self, item: pytest.Item, following: pytest.Item | None) -> None:
+        """It was skipped here, but the ranks may have kept fixtures for it."""
+        session = self._sessions.warm(item.stash[PLAN].world)
+        if session and session.kept_for is item:
+            attempt = self._begin_attempt(item, session, self._runtime.start_timeout)
+            session.kept_for = following
+            if following is None or following.parent is not item.parent:
+                self._conclude(item, attempt.run("teardown", Release(_address(following))))
+
+    def _conclude(self, item: pytest.Item, verdict: Verdict) -> None:
+        self._terminal.finish_lines()
+        raise_as_outcome(item, verdict)
+
+    def _begin_attempt(self, item: pytest.Item, session: PoolSession, timeout: float) -> Attempt:
+        self._attempt = item.stash[ATTEMPT] = Attempt(item, session, timeout, self._options.logs)
+        return self._attempt
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logfinish(self) -> None:
+        self._end_attempt()
+
+    def _end_attempt(self) -> None:
+        """End the last test's pool, unless it is provably clean and can be kept."""
+        attempt, self._attempt = self._attempt, None
+        if attempt is None:
+            return
+        del attempt.item.stash[ATTEMPT]
+        session, pool = attempt.session, attempt.session.pool
+        if attempt.failed:
+            self._sessions.pools.kill(pool)
+        elif attempt.notes["leaks"] and session.kept_for:
+            self._sessions.release(session)
+            self._sessions.pools.kill(pool)
+        elif (
+            attempt.notes["leaks"]
+            or self._schedule.needs_own_pool(attempt.item)
+            or (pool.lease and not session.kept_for)
+        ):
+            self._sessions.pools.close(pool)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._interrupted = excinfo.type is KeyboardInterrupt
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._sessions.close(in_order=not (self._interrupted or self._attempt))
+
+
+def _address(item: pytest.Item | None) -> Address | None:
+    return item.stash[PLAN].address if item else None

@@ -1,0 +1,153 @@
+"""Decides which distributed tests can run, and in what order."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from shardcheck.plugin import items
+from shardcheck.plugin.items import PLAN, Plan
+from shardcheck.plugin.parametrize import named_worlds
+from shardcheck.plugin.runtime import Collected, Runtime
+from shardcheck.protocol.marker import WorldId
+from shardcheck.protocol.messages import BackendInfo
+from shardcheck.protocol.wording import count
+from shardcheck.rank.address import address_of
+
+_CANNOT_RUN = (
+    "{} cannot run on ranks, because pytest cannot parametrise it by backend and size. "
+    "Write it as a function or a plain class, and ask for `world`."
+)
+
+
+class Selection:
+    """Plans each distributed test as it is collected, and hands the selected ones to the ranks."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._distributed: list[pytest.Item] = []
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_itemcollected(self, item: pytest.Item) -> Generator[None]:
+        yield
+        if world := items.world_parameter(item):
+            names = address_of(item), items.portable_id(item, world)
+            item.stash[PLAN] = Plan(world, items.spec_of(item), *names)
+            self._distributed.append(item)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        runtime = self._runtime
+        if "backends" in runtime.options.typed or runtime.options.require:
+            _ = (
+                runtime.default_backends
+            )  # Even with no test for them, so that the run is not green.
+        if runtime.collected and not runtime.collected.error:
+            runtime.collected.error = self._prepare(runtime.collected)
+        if runtime.collected and runtime.collected.error:
+            if not hasattr(runtime.config, "workerinput"):
+                raise pytest.UsageError(runtime.collected.error)
+            items.clear()  # xdist's own process says it, once.
+        yield
+        self._take_share(items)
+        _group_by_world(items)
+
+    def _prepare(self, collected: Collected) -> str:
+        """Mark what cannot run, and hand the rest to the ranks. Returns what stops the run."""
+        from shardcheck.launch.limits import why_too_large
+        from shardcheck.plugin.runner import run_on_ranks
+
+        runtime = self._runtime
+        if runtime.torchrun and hasattr(runtime.config, "workerinput"):
+            return "torchrun already runs the tests in parallel; leave out -n"
+        if runtime.options.sizes and (problem := why_too_large(max(runtime.options.sizes))):
+            return f"--world-sizes: {problem}"
+        for item in self._distributed:
+            if reason := self._why_skipped(item, collected.found[item.stash[PLAN].world.backend]):
+                item.add_marker(pytest.mark.skip(reason=reason))
+        in_suites = any(items.SUITES in item.path.parts for item in self._distributed)
+        if in_suites or runtime.options.expectations:  # Otherwise, spare the parsers' import.
+            from shardcheck.plugin.expectations import apply_expectations
+            from shardcheck.results.expectations import ExpectationsError
+
+            try:
+                apply_expectations(runtime, collected, self._distributed)
+            except ExpectationsError as error:
+                return str(error)
+        run_on_ranks(runtime, self._distributed)
+        return ""
+
+    def _why_skipped(self, item: pytest.Item, info: BackendInfo) -> str:
+        plan, torchrun = item.stash[PLAN], self._runtime.torchrun
+        size, spec = plan.world.size, plan.spec
+        if torchrun and size != torchrun.size:
+            return f"needs {spec.demands()}, and torchrun launched {count(torchrun.size, 'rank')}"
+        if not (torchrun or spec.sizes(self._runtime.options.sizes) or named_worlds(item)):
+            return f"needs {spec.demands()}, which none of the world sizes asked for is"
+        for capability in spec.needs:
+            if capability in info.lacks:
+                return f"needs {capability}: {info.lacks[capability]}"
+        wanted = torchrun.local_size if torchrun else size
+        if info.devices is not None and info.devices < wanted and not info.shares_devices:
+            hint = "; with cuda:gloo, ranks share a device" if info.collectives == "nccl" else ""
+            return f"needs {wanted} devices, and {info.name} has {info.devices}{hint}"
+        return ""
+
+    def _take_share(self, selected: list[pytest.Item]) -> None:
+        """Take every n-th test, in an order that no shuffling plugin changes."""
+        job, jobs = self._runtime.options.split
+        if jobs > 1:
+            ordered = sorted(selected, key=lambda item: (str(_world_of(item)), item.nodeid))
+            ours = set(ordered[job - 1 :: jobs])
+            self._runtime.config.hook.pytest_deselected(
+                items=[i for i in selected if i not in ours]
+            )
+            selected[:] = [item for item in selected if item in ours]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if self._runtime.collected:
+            plans = [item.stash[PLAN] for item in session.items if PLAN in item.stash]
+            self._runtime.collected.planned = [[p.id, p.world.backend, p.world.size] for p in plans]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if PLAN in item.stash or item.get_closest_marker("skip"):
+            return
+        if items.asks_for_world(item):
+            kind = "this kind of test, or one whose marker was added after collection,"
+            if _is_unittest(item):
+                kind = "a unittest.TestCase"
+            pytest.fail(_CANNOT_RUN.format(kind), pytrace=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
+        """pytest gives a unittest method no arguments, so only its failure shows the request."""
+        report = yield
+        if _is_unittest(item) and call.excinfo and call.excinfo.type is TypeError:
+            lacks_world = "required positional argument: 'world'" in str(call.excinfo.value)
+            if lacks_world and hasattr(report.longrepr, "addsection"):
+                report.longrepr.addsection("shardcheck", _CANNOT_RUN.format("a unittest.TestCase"))
+        return report
+
+
+def _is_unittest(item: pytest.Item) -> bool:
+    return getattr(item, "nofuncargs", False)
+
+
+def _world_of(item: pytest.Item) -> WorldId | None:
+    return item.stash[PLAN].world if PLAN in item.stash else None
+
+
+def _group_by_world(selected: list[pytest.Item]) -> None:
+    """Bring each pool's tests together. Ordinary tests keep their places."""
+    places = [place for place, item in enumerate(selected) if PLAN in item.stash]
+    groups: dict[WorldId | None, list[pytest.Item]] = {}
+    for place in places:
+        groups.setdefault(_world_of(selected[place]), []).append(selected[place])
+    for place, item in zip(
+        places, (item for group in groups.values() for item in group), strict=True
+    ):
+        selected[place] = item

@@ -1,0 +1,1 @@
+"""What all processes share: typed messages, the journal's format, the marker, and wording."""

@@ -1,0 +1,80 @@
+"""The journal's format: what a rank appends as it communicates, one JSON line for each event."""
+
+import json
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass
+class Call:
+    """One collective, send or receive, as one rank issued it."""
+
+    op: str
+    group: str
+    members: list[int]
+    """The group's global ranks."""
+    dtype: str = ""
+    shapes: list[list[int]] = field(default_factory=list)
+    """This rank's contribution; for a receive, its buffer."""
+    options: str = ""
+    """The reduce op or root, as shown to people."""
+    contract: str = ""
+    """What must be equal on every rank that takes part."""
+    sends: list[int] = field(default_factory=list)
+    receives: list[int] = field(default_factory=list)
+    """For an all-to-all, the number of elements to and from each member."""
+    peer: int | None = None
+    tag: int = 0
+    unit: str = ""
+    """The `fully_shard` unit that issued it, if any."""
+    where: str = ""
+    handling: str = ""
+    """The exception that was in flight, for a call in an `except` or `finally` block."""
+
+    def __str__(self) -> str:
+        tensors = self.dtype + "".join(map(str, self.shapes))
+        return f"{self.op}({', '.join(filter(None, [tensors, self.options]))})"
+
+
+class Issued(NamedTuple):
+    """The rank made a call. Later events name it by its number."""
+
+    number: int
+    call: Call
+
+
+class Refused(NamedTuple):
+    """The library raised, so the call needs no partner."""
+
+    number: int
+
+
+class Waiting(NamedTuple):
+    """The rank blocks until the call completes."""
+
+    number: int
+    threads: int
+    """Its other threads that may yet issue a collective."""
+
+
+class Resumed(NamedTuple):
+    """The wait is over."""
+
+    number: int
+
+
+Event = Issued | Refused | Waiting | Resumed
+_EVENTS = {event.__name__: event for event in (Refused, Waiting, Resumed)}
+
+
+def encode(event: Event) -> bytes:
+    fields = [event.number, *vars(event.call).values()] if isinstance(event, Issued) else event
+    return f"{json.dumps([type(event).__name__, *fields])}\n".encode()
+
+
+def decode(lines: str) -> list[Event]:
+    # One parse for all lines, because the next phase waits for this.
+    return [
+        Issued(number, Call(*rest)) if name == "Issued" else _EVENTS[name](number, *rest)
+        for name, number, *rest in json.loads(f"[{','.join(lines.splitlines())}]")
+    ]

@@ -1,0 +1,333 @@
+"""Everything that the controller, the fork server and its children say to each other.
+
+The controller is the process that launches ranks, such as pytest's own.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+KINDS: dict[str, type["Message"]] = {}
+
+
+class Message:
+    """A dataclass that can cross a `Channel`. Its fields hold JSON values and other messages."""
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.__name__] = cls
+
+
+# From the controller to the fork server.
+
+
+@dataclass
+class Inheritance(Message):
+    """What a child would have inherited, had the controller started it just now."""
+
+    environment: dict[str, str]
+    cwd: str
+    path: list[str]
+
+
+@dataclass
+class Start(Message):
+    """Start a child that runs `module.main(endpoints, *arguments)`."""
+
+    job: str
+    index: int
+    module: str
+    arguments: list[Any]
+    inheritance: Inheritance | None
+    """None on its way to another machine, which fills in its own."""
+    spawn: bool
+    """Whether it gets a fresh interpreter."""
+    streams: bool
+    """Whether its output is passed on as it comes, as under `-s`."""
+
+
+@dataclass
+class ToChildren(Message):
+    """A request that concerns some children of one job."""
+
+    job: str
+    indices: list[int]
+    request: Message
+    """The fork server acts on `Poll`, `DumpStacks` and `Kill`, and passes on any other."""
+
+
+@dataclass
+class Poll(Message):
+    """Send what the child has added to its journal."""
+
+
+@dataclass
+class DumpStacks(Message):
+    """Have the child write the stack of each thread."""
+
+
+@dataclass
+class Kill(Message):
+    """Kill the child and its descendants."""
+
+
+# From the fork server to the controller.
+
+
+@dataclass
+class Ready(Message):
+    """The fork server has finished its imports."""
+
+
+@dataclass
+class ImportFailed(Message):
+    """The fork server could not import torch."""
+
+    traceback: str
+
+
+@dataclass
+class FromChild(Message):
+    """A message from or about a child, with what it has written since the last one."""
+
+    job: str
+    index: int
+    message: Message
+    journal: str = ""
+    output: dict[str, str] = field(default_factory=dict)
+    """By stream."""
+
+
+@dataclass
+class Alive(Message):
+    """The answer to `Poll`."""
+
+
+@dataclass
+class Stacks(Message):
+    """The answer to `DumpStacks`."""
+
+    dump: str
+    stopped: bool
+    """Whether a signal had stopped the child."""
+
+
+@dataclass
+class Printed(Message):
+    """Output of a child that streams."""
+
+    stream: str
+    text: str
+
+
+@dataclass
+class Exited(Message):
+    """The child has ended, or its machine is lost."""
+
+    how: str
+    stack: str = ""
+
+
+# Between the controller and a probe.
+
+
+@dataclass
+class BackendInfo(Message):
+    """What a probe found out, for the process that must not touch a device."""
+
+    name: str
+    device_type: str = ""
+    collectives: str = ""
+    problem: str = ""
+    """Why it is unavailable; empty if it is available."""
+    broken: bool = False
+    """Whether the vendor's software is there but failed."""
+    simulated: bool = False
+    devices: int | None = None
+    shares_devices: bool = False
+    device_name: str = ""
+    lacks: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    expectations: str | None = None
+
+
+# From the controller to a rank.
+
+
+@dataclass
+class StoreAddress(Message):
+    """The TCP store that torchrun serves."""
+
+    host: str
+    port: int
+    prefix: str
+
+
+@dataclass
+class RankSpec(Message):
+    """One rank's place in its pool."""
+
+    backend: str
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    devices: list[int]
+    init_group: bool = True
+    store: StoreAddress | None = None
+    """By default, a file in the pool's folder."""
+    address: str = "127.0.0.1"
+    """Where the others can reach rank 0."""
+
+
+@dataclass
+class SessionSpec(Message):
+    """What a rank needs to run a pytest session like the controller's."""
+
+    arguments: list[str]
+    argv: list[str]
+    folder: str
+    basetemp: str | None
+    xdist_worker: dict[str, Any]
+    coverage: dict[str, Any] | None
+    """The arguments of `coverage.Coverage`, under pytest-cov."""
+
+
+@dataclass(frozen=True)
+class Address(Message):
+    """A test's file, relative to pytest's root, and its name in that file."""
+
+    path: str
+    name: str
+
+
+@dataclass
+class Collect(Message):
+    """Import these test files."""
+
+    paths: list[str]
+
+
+@dataclass
+class SetUp(Message):
+    """Begin a test."""
+
+    test: Address
+    next_test: Address | None
+    serial: int
+    """Counts the run's tests, so that each gets names of its own."""
+    tolerance: float
+
+
+@dataclass
+class RunTest(Message):
+    """Call the test that was set up."""
+
+
+@dataclass
+class TearDown(Message):
+    """End the test."""
+
+    keep_fixtures: bool
+    """Whether those that the next test shares stay."""
+
+
+@dataclass
+class Release(Message):
+    """Tear down the fixtures that were kept, but for those that this test needs."""
+
+    next_test: Address | None
+
+
+@dataclass
+class PostMortem(Message):
+    """Open a debugger on the last exception."""
+
+
+@dataclass
+class DebuggerInput(Message):
+    """A line that the user typed."""
+
+    text: str
+
+
+@dataclass
+class Shutdown(Message):
+    """End the session, and exit."""
+
+
+# From a rank to the controller.
+
+
+@dataclass
+class DebuggerOutput(Message):
+    """What a debugger shows."""
+
+    text: str
+    wants_input: bool
+
+
+@dataclass
+class RecordedWarning(Message):
+    """A warning that pytest caught on a rank."""
+
+    text: str
+    classes: list[str]
+    """Its class and that class's bases, nearest first, each as `module:name`."""
+    filename: str
+    lineno: int
+
+
+@dataclass
+class Snapshot(Message):
+    """What one `assert_expected_inline` saw."""
+
+    path: str
+    line: int
+    actual: str
+    expected: str
+
+
+Outcome = Literal[
+    "passed", "failed", "skipped", "xfailed", "xpassed", "xpassed_strict", "uncollected"
+]
+
+
+@dataclass
+class Report(Message):
+    """How one phase went on one rank."""
+
+    outcome: Outcome
+    message: str = ""
+    """The exception, or the reason for a skip or xfail."""
+    where: str = ""
+    traceback: str = ""
+    pytest_report: dict[str, Any] | None = None
+    """As `pytest_report_to_serializable` gave it."""
+    warnings: list[RecordedWarning] = field(default_factory=list)
+    leaks: list[str] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
+    worst_error: float | None = None
+    tolerance_used: float | None = None
+    threads: int = 0
+    """Other threads that may yet issue a collective."""
+    stops_session: bool = False
+
+
+# Between the processes that torchrun launched.
+
+
+@dataclass
+class Hello(Message):
+    """A follower offers its fork server to the leader."""
+
+    token: str
+    machine: str
+    rank: int
+    local_rank: int
+    local_size: int
+
+
+@dataclass
+class Finished(Message):
+    """The leader's run is over."""
+
+    status: int

@@ -1,0 +1,16 @@
+"""The name by which the controller and the ranks know one test."""
+
+import os
+from functools import cache
+
+import pytest
+
+from shardcheck.protocol.messages import Address
+
+_relative = cache(os.path.relpath)
+
+
+def address_of(item: pytest.Item) -> Address:
+    """Both sides read it before plugins modify the items."""
+    names = [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
+    return Address(_relative(item.path, item.config.rootpath), "::".join(names))

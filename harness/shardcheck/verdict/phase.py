@@ -1,0 +1,71 @@
+"""Everything observed while the ranks ran one phase: a start, a set-up, a call or a teardown."""
+
+from dataclasses import dataclass, field
+
+from shardcheck.protocol.messages import Report
+from shardcheck.verdict import waits
+from shardcheck.verdict.matching import Matcher, Pending
+
+
+@dataclass
+class RankState:
+    """What is known of one rank in this phase."""
+
+    report: Report | None = None
+    exit: str = ""
+    """How its process ended, if it did."""
+    stack: str = ""
+    stopped: bool = False
+    output: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Phase:
+    """What the ranks have reported so far, and which of their collectives are unmatched."""
+
+    ranks: list[RankState]
+    matcher: Matcher
+    timeout: float
+    must_match_all: bool = True
+    """Whether every collective must have found its partners by the end of this phase."""
+    absent: set[int] = field(default_factory=set)
+    """Ranks that were killed in an earlier phase."""
+    failed_ranks: list[int] = field(default_factory=list)
+    """Ranks that failed or died, in the order that we heard of it."""
+    seconds: float = 0.0
+
+    def reported(self, rank: int, report: Report) -> None:
+        self.ranks[rank].report = report
+        if report.outcome in ("failed", "xfailed", "uncollected"):
+            self.failed_ranks.append(rank)
+
+    def exited(self, rank: int, how: str, stack: str) -> None:
+        self.ranks[rank].exit, self.ranks[rank].stack = how, stack
+        if rank not in self.failed_ranks:
+            self.failed_ranks.append(rank)
+
+    def reports(self) -> dict[int, Report]:
+        return {rank: state.report for rank, state in enumerate(self.ranks) if state.report}
+
+    def working(self) -> list[int]:
+        ended = (state.report or state.exit for state in self.ranks)
+        return [rank for rank, end in enumerate(ended) if not end and rank not in self.absent]
+
+    def gone(self) -> set[int]:
+        """Ranks that will issue no more collectives in this phase."""
+        lively = {rank for rank, report in self.reports().items() if report.threads}
+        return set(range(len(self.ranks))) - {*self.working()} - (lively - {*self.failed_ranks})
+
+    def deadlocked(self) -> list[Pending]:
+        return waits.deadlocked(self.matcher.pending(), self.gone())
+
+    def unmatchable(self) -> list[Pending]:
+        gone = self.gone() if self.working() else set(range(len(self.ranks)))
+        return waits.unmatchable(self.matcher.pending(), gone) if self.must_match_all else []
+
+    def all_are_deadlocked(self) -> bool:
+        return {*self.working()} <= {wait.rank for wait in self.deadlocked()}
+
+    def stall(self) -> object:
+        """Something true, and equal from one look to the next, while the phase cannot succeed."""
+        return self.matcher.mismatch() or self.deadlocked() or self.unmatchable()[:1]

@@ -1,0 +1,107 @@
+"""Observes what this rank asks of its collective library, and what it waits for.
+
+A kernel on each `c10d` op sees every call, under whichever Python name and from C++ too, and
+costs other ops nothing.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardcheck.compat import c10d
+from shardcheck.compat.patching import patched
+from shardcheck.compat.tensors import storage_id
+from shardcheck.protocol.journal import Refused
+from shardcheck.world import signatures
+from shardcheck.world.journal import journal
+from shardcheck.world.trace import add_to_open_traces
+
+
+class Recorder:
+    """Feeds the journal and the open traces, for as long as it is held."""
+
+    def __init__(self, descriptor: int) -> None:
+        journal.descriptor = descriptor
+        os.register_at_fork(after_in_child=lambda: setattr(journal, "descriptor", None))
+        # Holding a `Work` would keep its tensors alive, so only the newest is held: its Python
+        # object must last until the caller gets it.
+        self._works: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._newest = threading.local()
+        self._outputs: dict[int, int] = {}
+        self._libraries = [torch.library.Library(n, "IMPL") for n in ("c10d", c10d.FUNCTIONAL_OPS)]
+        for name in signatures.OPS:
+            if hasattr(torch.ops.c10d, name):
+                self._intercept(self._libraries[0], name, self._collective)
+        self._intercept(self._libraries[1], "wait_tensor", self._functional_wait)
+        # No op sees these two, and without them a rank that waits there would seem to be working.
+        self._patches = ExitStack()
+        self._patches.enter_context(patched(dist.Work, "wait", self._wait(dist.Work.wait)))
+        self._patches.enter_context(c10d.around_new_groups(journal.blocking))
+
+    def forget(self) -> None:
+        self._newest.work = None
+        self._outputs.clear()
+
+    def _intercept(self, library: Any, name: str, observe: Callable[..., Any]) -> None:
+        op = getattr(getattr(torch.ops, library.ns), name).default
+        names = c10d.argument_names(op)
+        key = torch.DispatchKey.BackendSelect
+
+        @torch.compiler.disable
+        def kernel(keys: Any, *args: Any) -> Any:
+            def run() -> Any:
+                return op.redispatch(keys.remove(key), *args)
+
+            if keys.has(torch.DispatchKey.Meta):
+                return run()
+            return observe(name, dict(zip(names, args, strict=False)), run)
+
+        library.impl(name, kernel, key.name, with_keyset=True)
+
+    def _collective(self, name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        members = c10d.ranks_of(group)
+        if members is None:
+            return run()
+        call = signatures.describe(name, arguments, group.group_name, members)
+        number = journal.issue(call)
+        try:
+            result = run()
+        except BaseException:
+            journal.write(Refused(number))
+            raise
+        add_to_open_traces(call)
+        boxed = result[-1] if isinstance(result, tuple) else result
+        self._newest.work = work = signatures.unbox_work(boxed)
+        if work is not None:
+            self._works[work] = number
+        for tensor in signatures.flatten(next(iter(arguments.values()))):
+            if not tensor.is_sparse:
+                self._outputs[storage_id(tensor)] = number
+        return result
+
+    def _functional_wait(self, name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        self._newest.work = None
+        number = self._outputs.pop(storage_id(arguments["tensor"]), None)
+        if number is None:
+            return run()
+        with journal.waiting(number):
+            return run()
+
+    def _wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @torch.compiler.disable
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            self._newest.work = None
+            number = self._works.get(work)
+            if number is None or any((*args, *kwargs.values())):  # A wait with a time-out ends.
+                return original(work, *args, **kwargs)
+            with journal.waiting(number):
+                return original(work, *args, **kwargs)
+
+        return wait

@@ -1,0 +1,31 @@
+"""Hunt for bugs with drawn models, wrappings and call sequences.
+
+Each new kind of failure is shrunk and printed as a test. Exits with 1 if there was one.
+"""
+
+import argparse
+
+from shardcheck.cli import CommandError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--minutes", type=float, default=5, help="how long (default: 5)")
+    parser.add_argument("--backend", default="cpu", help="default: cpu")
+    parser.add_argument(
+        "--world-size", type=int, action="append", metavar="N", help="default: 1 to 4"
+    )
+    parser.add_argument(
+        "--seed", type=int, default=1000, help="the first of the seeds (default: 1000)"
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    sizes = options.world_size or [1, 2, 3, 4]
+    if min(sizes) < 1 or "," in options.backend or options.backend == "auto":
+        raise CommandError("name one backend, and world sizes of 1 or more")
+    from shardcheck_suites.generated import hunt  # It imports torch, which --help should not.
+
+    try:
+        return int(hunt.hunt(options.backend, sizes, options.minutes * 60, options.seed) > 0)
+    except hunt.CannotRun as error:
+        raise CommandError(str(error)) from None
