@@ -14,9 +14,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-PRELUDE = (
-    "import os, sys, time, signal, pytest, torch, shardcheck; import torch.distributed as dist\n"
-)
+STANDINS = Path(__file__).parent / "standins"
+# Importing torch in pytest's own process too would make each launch half as long again.
+PRELUDE = """\
+import os, sys, time, signal, pytest, shardcheck
+if shardcheck.on_rank(): import torch, torch.distributed as dist
+"""
 
 
 @dataclass
@@ -82,9 +85,9 @@ class Project:
         paths = [str(self.folder / "site"), self.environment.get("PYTHONPATH")]
         self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
-    def start(self, *command, **variables):
+    def start(self, *command, python=(), **variables):
         return subprocess.Popen(
-            [sys.executable, "-m", *map(str, command)] if command[0] != "ip" else command,
+            [sys.executable, *python, "-m", *map(str, command)] if command[0] != "ip" else command,
             cwd=self.folder,
             env=self.environment | variables,
             stdin=subprocess.DEVNULL,
@@ -115,6 +118,11 @@ class Project:
         options = [] if shuffles else ["-p", "no:randomly"]
         options += ["-o", "world_backends=cpu", "--junitxml=junit.xml", "--basetemp=base"]
         return self.finish(self.start("pytest", *options, *arguments, **variables))
+
+    def dry_pytest(self, *arguments):
+        """For what is decided before a rank starts. Backends are made up, and torch is not loaded."""
+        paths = filter(None, [str(STANDINS), self.environment.get("PYTHONPATH")])
+        return self.pytest("-p", "no_probes", *arguments, PYTHONPATH=os.pathsep.join(paths))
 
     def processes(self):
         """Every live process that descends from a command of this project."""
@@ -166,6 +174,12 @@ def project(tmp_path):
 def shared_project(tmp_path_factory):
     """For a module whose tests all read one run."""
     return Project(tmp_path_factory.mktemp("shared"))
+
+
+@pytest.fixture(scope="module")
+def new_project(tmp_path_factory):
+    """For a module with several such runs."""
+    return lambda: Project(tmp_path_factory.mktemp("shared"))
 
 
 @pytest.fixture

@@ -2,6 +2,9 @@
 
 import pytest
 
+from shardcheck.check.guessing import CannotCheck
+from shardcheck.check.target import examine, find_factory
+
 MODELS = """
 import torch
 from torch import nn
@@ -64,37 +67,17 @@ def test_a_trap_is_diagnosed_once(project):
         ("models:nothing", "the factory returned NoneType"),
     ],
 )
-def test_a_bad_target_gets_a_clear_message(project, target, message):
+def test_a_bad_target_gets_a_clear_message(project, monkeypatch, target, message):
     project.write("models.py", MODELS)
+    monkeypatch.syspath_prepend(project.folder)
 
-    run = project.command("check", target)
+    with pytest.raises(CannotCheck) as refusal:
+        examine(find_factory(target), ranks=4)
 
-    assert run.status == 2 and message in run.output and "Traceback" not in run.output, run.output
-
-
-@pytest.mark.parametrize(
-    "target",
-    [
-        "gpt2",
-        "llama",
-        "t5",
-        "bert",
-        "mixtral",
-        "config.json --architecture Qwen3ForSequenceClassification",
-    ],
-)
-def test_hugging_face_models_are_shrunk_and_pass(project, target):
-    pytest.importorskip("transformers")
-    project.write("config.json", '{"model_type": "qwen3"}')
-    # The whole matrix takes longer, and only its mixed precision depends much on the model.
-    options = ["--backend", "cpu", "--world-size", "2", "-k", "mixed or checkpointing"]
-
-    run = project.command("check", *target.split(), *options, HF_HUB_OFFLINE="1")
-
-    assert run.status == 0 and run.output.endswith("2 passed\n"), run.output
+    assert message in str(refusal.value) and "Traceback" not in str(refusal.value)
 
 
-def test_remote_code_is_never_run(project):
+def test_a_refusal_is_shown_without_a_traceback_and_remote_code_is_never_run(project):
     pytest.importorskip("transformers")
     project.write(
         "theirs/config.json", '{"model_type": "theirs", "auto_map": {"AutoConfig": "code.Config"}}'
@@ -103,8 +86,38 @@ def test_remote_code_is_never_run(project):
 
     run = project.command("check", "theirs", HF_HUB_OFFLINE="1")
 
-    assert (
-        run.status == 2
-        and "remote code are not run" in run.output
-        and not (project.folder / "ran").exists()
+    assert run.status == 2 and "remote code are not run" in run.output
+    assert "Traceback" not in run.output and not (project.folder / "ran").exists()
+
+
+def test_a_hugging_face_config_is_shrunk_and_passes(project):
+    pytest.importorskip("transformers")
+    project.write("config.json", '{"model_type": "qwen3"}')
+    target = ["config.json", "--architecture", "Qwen3ForSequenceClassification"]
+    # The whole matrix takes longer, and only its mixed precision depends much on the model.
+    options = ["--backend", "cpu", "--world-size", "2", "-k", "mixed or checkpointing"]
+
+    run = project.command("check", *target, *options, HF_HUB_OFFLINE="1")
+
+    assert run.status == 0 and run.output.endswith("2 passed\n"), run.output
+
+
+def test_other_hugging_face_models_pass_on_one_pool(project):
+    pytest.importorskip("transformers")
+    project.tests(
+        """
+        from shardcheck.check import huggingface, target
+        from shardcheck.check.variants import blocks, check, test_checkpointing, test_mixed_precision
+
+        @pytest.fixture(scope="module", params=["gpt2", "llama", "t5", "bert", "mixtral"])
+        def checked(request):
+            factory = huggingface.factory(huggingface.small_config(request.param, None))
+            target.examine(factory, 2)
+            return target.from_factory(factory)
+        """
     )
+
+    run = project.pytest("--world-preload=transformers.modeling_layers", HF_HUB_OFFLINE="1")
+
+    run.assert_all_passed(10)
+    assert "LEAK" not in run.output

@@ -7,8 +7,6 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
 ONE_TEST = "fsdp2/test_state.py::test_deepcopy_is_refused"
 
@@ -24,28 +22,40 @@ def run_python(*arguments, **options):
 def install(project, source):
     target = project.folder / "site"
     run_python(
-        "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", target, source
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-compile",
+        "--no-build-isolation",
+        "--target",
+        target,
+        source,
     )
     project.environment["PYTHONPATH"] = str(target)
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_the_installed_suites_run_outside_the_checkout(project, tmp_path, source):
-    if source == "git":
-        copy = tmp_path / "copy"
-        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
-        for command in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "copy"],
-        ):
-            subprocess.run(["git", *command], cwd=copy, check=True, capture_output=True)
-        install(project, f"git+{copy.as_uri()}")
-    else:
-        run_python(
-            "-m", "build", "--no-isolation", f"--{source}", "--outdir", tmp_path / "dist", ROOT
-        )
-        install(project, *(tmp_path / "dist").iterdir())
+def installed_files(project):
+    site = project.folder / "site"
+    paths = (path for path in site.glob("shardcheck*/**/*") if path.is_file())
+    skipped = ("__pycache__", "RECORD", "direct_url.json")
+    return {str(p.relative_to(site)): p.read_bytes() for p in paths if not {*p.parts} & {*skipped}}
+
+
+def test_the_installed_suites_run_outside_the_checkout(project, new_project, tmp_path):
+    copy = tmp_path / "copy"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "copy"],
+    ):
+        subprocess.run(["git", *command], cwd=copy, check=True, capture_output=True)
+    run_python("-m", "build", "--no-isolation", "--wheel", "--sdist", "-o", tmp_path, ROOT)
+    install(project, *tmp_path.glob("*.whl"))
+    for source in (*tmp_path.glob("*.tar.gz"), f"git+{copy.as_uri()}"):
+        install(other := new_project(), source)
+        assert installed_files(other) == installed_files(project)
     project.write("pytest.ini", "[pytest]\naddopts = --no-such-option")
 
     run = project.command(
@@ -77,16 +87,13 @@ def test_the_example_backend_is_short_and_passes_the_smoke_tests(project):
     )
     install(project, example)
 
-    run = project.command(
-        "run", "--backend", "acme", "-k", "ws2", "-m", "smoke", "--world-require", "acme=15"
-    )
-    shipped = project.command("run", "--backend", "acme", "fsdp1", "-k", "unsafe")
-    delayed = project.command("run", "--backend", "acme", "-k", "slow_stream and plain-all_gather")
+    keywords = "(ws2 and smoke) or (fsdp1 and unsafe) or (slow_stream and plain-all_gather)"
+
+    run = project.command("run", "--backend", "acme", "-k", keywords, "--world-require", "acme=16")
 
     assert run.status == 0 and "no AVG, so gradients are reduced by sum" in run.output, run.output
-    assert "acme skipped 6: Acme supports FSDP2 only" in shipped.output
-    assert "\nfsdp2/test_streams.py ." in delayed.output
-    assert delayed.status == 0 and "1 passed" in delayed.output, delayed.output
+    assert "acme skipped 6: Acme supports FSDP2 only" in run.output
+    assert re.search(r"^fsdp2/test_streams.py \. ", run.output, re.M), run.output
 
 
 def test_a_capability_that_is_claimed_and_does_not_work_fails(project):
@@ -119,14 +126,16 @@ def test_a_capability_that_is_claimed_and_does_not_work_fails(project):
 
 
 def test_backends_says_what_is_missing_and_can_try_a_collective(project):
-    listed, tried = project.command("backends"), project.command("backends", "cpu", "--try")
+    listed = project.command("backends", "auto", "cpu:nothing", "hpu")
+    tried = project.command("backends", "cpu", "--try")
 
     assert (
         "hpu: unavailable: habana_frameworks.torch is not installed; it needs a Gaudi card"
         in listed.output
     )
     assert "    lacks streams: its streams are placeholders" in listed.output
-    assert (listed.status, tried.status) == (0, 0) and "1 passed" in tried.output
+    assert "has no collective library 'nothing'" in listed.output
+    assert (listed.status, tried.status) == (2, 0) and "1 passed" in tried.output
 
 
 def test_no_name_in_the_suites_holds_a_backends_name(project):

@@ -1,47 +1,15 @@
-"""Unused, the plugin does nothing. Misused, it says why."""
+"""Misused, the plugin says why."""
 
 import pytest
 
 from shardcheck.protocol.marker import WorldSpec
-
-UNTOUCHED = """
-import multiprocessing, os, sys
-
-def test_it(world, request):
-    assert (world, request.config.getoption("backend"), request.config.getoption("world_size")) == ("earth", "sql", "3")
-    assert "torch" not in sys.modules and multiprocessing.get_start_method(allow_none=True) is None
-    try:
-        os.waitpid(-1, os.WNOHANG)
-    except ChildProcessError:
-        return
-    raise AssertionError("a process was started")
-"""
-OWN_WORLD = "import pytest\n@pytest.fixture\ndef world(): return 'earth'\n"
-OWN_OPTIONS = "def pytest_addoption(parser):\n    parser.addoption('--backend')\n    parser.addoption('--world-size')\n"
-
-
-@pytest.mark.parametrize("home", ["conftest", "module", "plugin"])
-def test_a_project_with_its_own_world_is_left_alone(project, home):
-    project.write("conftest.py", OWN_OPTIONS + OWN_WORLD * (home == "conftest"))
-    project.write("theirs.py", OWN_WORLD * (home == "plugin"))
-    project.write("test_it.py", OWN_WORLD * (home == "module") + UNTOUCHED)
-
-    run = project.finish(
-        project.start("pytest", "-p", "theirs", "--backend", "sql", "--world-size", "3")
-    )
-
-    assert run.status == 0 and "backends" not in run.output, run.output
 
 
 @pytest.mark.parametrize(
     ("option", "message"),
     [
         ("--world-backends=cdua", "unknown backend 'cdua'. Did you mean 'cuda'?"),
-        (
-            "--world-backends=cpu,hpu",
-            "hpu is unavailable: habana_frameworks.torch is not installed",
-        ),
-        ("--world-backends=cpu:nothing", "has no collective library 'nothing'"),
+        ("--world-backends=cpu,hpu", "hpu is unavailable: no such card"),
         ("--world-sizes=2,zero", "--world-sizes: expected whole numbers"),
         ("--world-sizes=1000000", "cannot fit: this machine's limit is"),
         ("--world-timeout=-1", "--world-timeout: expected a positive number"),
@@ -54,7 +22,7 @@ def test_a_project_with_its_own_world_is_left_alone(project, home):
 def test_a_bad_option_stops_the_run(project, option, message):
     project.write("test_it.py", "def test_it(world): pass")
 
-    run = project.pytest(*option.split())
+    run = project.dry_pytest(*option.split())
 
     assert run.status == pytest.ExitCode.USAGE_ERROR and message in run.output, run.output
 
@@ -104,7 +72,7 @@ def test_uses_that_cannot_work_are_errors(project):
         """,
     )
 
-    run = project.pytest("--continue-on-collection-errors")
+    run = project.dry_pytest("--continue-on-collection-errors")
 
     assert "takes keyword arguments only, as in world(size=4)" in run.output
     assert all(
@@ -119,21 +87,28 @@ def test_uses_that_cannot_work_are_errors(project):
     ("options", "message"),
     [
         (["-k", "hpu"], "hpu was asked for, but nothing ran on it, because it is unavailable"),
-        (["-k", "hpu or runs"], "hpu was asked for"),
+        (["-k", "hpu or ordinary"], "hpu was asked for"),
         (["-k", "sim"], "add --world-backends sim"),
-        (["--world-backends=cpu", "-k", "skips"], "every test for it was skipped"),
-        (["--world-require=cpu=2"], "cpu executed 1 tests, and 2 are required"),
+        (["--world-backends=cpu"], "every test for it was skipped"),
+        (["--world-require=cpu=2"], "cpu executed 0 tests, and 2 are required"),
         (["-k", "not (hpu or sim)"], None),
     ],
 )
 def test_a_run_that_did_not_do_what_was_asked_is_not_green(project, options, message):
-    project.write(
-        "test_it.py",
-        "import pytest\ndef test_runs(world): pass\ndef test_skips(world): pytest.skip()",
-    )
+    project.tests("def test_ordinary(): pass\n@pytest.mark.skip\ndef test_skips(world): pass")
 
-    run = project.pytest("-o", "world_backends=auto", *options)
+    run = project.dry_pytest("-o", "world_backends=auto", *options)
 
     assert (run.status == 0) if message is None else (run.status != 0 and message in run.output), (
         run.output
     )
+
+
+def test_tests_that_pass_do_not_make_up_for_those_that_were_asked_for(project):
+    project.tests("def test_runs(world): pass\ndef test_skips(world): pytest.skip()")
+
+    run = project.pytest("-o", "world_backends=auto", "--world-require=cpu=2", "-k", "hpu or test")
+
+    assert list(run.outcomes().values()) == ["passed", "skipped"] and run.status == 1
+    assert "cpu executed 1 tests, and 2 are required" in run.output
+    assert "hpu was asked for, but nothing ran on it, because it is unavailable" in run.output

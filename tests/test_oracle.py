@@ -1,6 +1,8 @@
 """`check_parity` fails when it should, says why, and raises no false alarm. These run on ranks."""
 
+import collections
 import copy
+import dataclasses
 import random
 from functools import partial
 
@@ -13,6 +15,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param
 from torch.utils.checkpoint import checkpoint
 
 from shardcheck import ParityError, assert_gradients_match, assert_matches, check_parity
+from shardcheck.oracle.pytrees import map_tensors, tensors_in
 from shardcheck_suites.support.models import MLP, Stack, Transformer
 from shardcheck_suites.support.training import BF16, as_one, by_block, by_child, units
 
@@ -400,10 +403,10 @@ class Recurrent(nn.Module):
 
 class Noisy(Stack):
     def forward(self, x):
+        scale = 1 + random.random()  # Outside the checkpoint, which replays only torch's draws.
+
         def block(x):
-            return self.blocks[0](
-                nn.functional.dropout(x + torch.randn_like(x) * random.random() ** 0, 0.3)
-            )
+            return self.blocks[0](nn.functional.dropout(x + torch.randn_like(x) * scale, 0.3))
 
         return checkpoint(block, self.stem(x), use_reentrant=False)
 
@@ -513,3 +516,28 @@ def test_the_plain_assertions_can_fail(world):
     reference.loss(reference.example()).backward()
     with fails("up.weight has no gradient"):
         assert_gradients_match(model, reference)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    tokens: object
+    made: list = dataclasses.field(default_factory=list)
+
+    def __post_init__(self):
+        self.made.append(1)
+
+
+def test_tensors_are_found_and_replaced_in_containers_that_torch_does_not_know():
+    class Rows(list):
+        pass
+
+    pair = collections.namedtuple("Pair", "a b")
+    one = torch.ones(1)
+    tree = Batch(
+        collections.UserDict(x=Rows([one, "text"]), y=pair(collections.deque([one]), one.shape))
+    )
+
+    doubled = map_tensors(lambda tensor: tensor * 2, tree)
+
+    assert [[t.item() for t in tensors_in(each)] for each in (tree, doubled)] == [[1, 1], [2, 2]]
+    assert (type(doubled.tokens["x"]), doubled.tokens["y"].b, doubled.made) == (Rows, (1,), [1])

@@ -49,12 +49,11 @@ def test_workers_lease_disjoint_devices_among_the_visible_ones(project):
 
     project.environment["CARDS_VISIBLE"] = "10,11,12,13,14,15,16,17"
 
-    project.pytest("-n4", "--world-backends=cards", "-k", "small").assert_all_passed(4)
-    project.pytest("-n2", "--world-backends=cards").assert_all_passed(5)
+    project.pytest("-n4", "--world-backends=cards").assert_all_passed(5)
 
 
 def test_a_large_world_is_not_starved_and_a_dead_holders_lease_is_freed(tmp_path, wait):
-    program = f"import time; from shardcheck.launch.leases import *; lease = Lease(Path({str(tmp_path)!r}), 'card', 2, 4); print(flush=True); time.sleep(600)"
+    program = f"import time; from shardcheck.launch.leases import Lease, Path; lease = Lease(Path({str(tmp_path)!r}), 'card', 2, 4); print(flush=True); time.sleep(600)"
     holder = subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE)
     holder.stdout.readline()
     order = []
@@ -79,7 +78,7 @@ def test_a_large_world_is_not_starved_and_a_dead_holders_lease_is_freed(tmp_path
 def test_n_auto_counts_ranks(project):
     project.write("test_it.py", "def test_it(world): pass")
 
-    run = project.pytest("-n", "auto", "--world-sizes", "2")
+    run = project.dry_pytest("-n", "auto", "--world-sizes", "2", "-k", "nothing")
 
     assert (
         f"created: {(workers := max(1, len(os.sched_getaffinity(0)) // 2))}/{workers} worker"

@@ -29,7 +29,7 @@ def module_wide(session_wide, request):
     log(f"{request.module.__name__} down")
 """
 SOURCE = """
-import logging, random, warnings, numpy
+import gc, logging, random, warnings, numpy
 
 def test_world(world):
     assert (world.rank, world.size) == (dist.get_rank(), dist.get_world_size()) and world.group is dist.group.WORLD
@@ -94,6 +94,7 @@ def test_smallest_size(world): pass
 
 def test_ordinary():
     assert not shardcheck.on_rank()
+    assert gc.isenabled() and gc.get_freeze_count() < 1000  # Python 3.12 freezes a few itself.
 """
 
 
@@ -169,7 +170,57 @@ def test_stopping_early_and_rerunning_the_last_failure(project):
     assert project.pytest("--lf").outcomes() == {"test_second[cpu-ws2]": "passed"}
 
 
-def test_uncaptured_lines_carry_their_rank_and_warnings_can_be_errors(project):
+@pytest.fixture(scope="module")
+def unusual(new_project):
+    """One run with the settings that few projects have, and a file for each."""
+    project = new_project()
+    project.write("pytest.ini", "[pytest]\npython_functions = test_* check_*")
+    project.write(
+        "conftest.py",
+        """
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                item.name = item.name.encode().decode("unicode_escape")
+        """,
+    )
+    project.tests(
+        """
+        import pathlib
+
+        @pytest.mark.parametrize("word", ["größe", "größer"])
+        def test_renamed(world, word): assert shardcheck.on_rank()
+
+        def check_root(world, pytestconfig): assert pytestconfig.rootpath.name == "project"
+
+        @pytest.mark.world(init_group=False)
+        def test_own_group(world):
+            assert not dist.is_initialized() and os.environ["MASTER_ADDR"] == "127.0.0.1"
+            dist.init_process_group("gloo")
+            dist.all_reduce(x := torch.ones(1))
+            assert x.item() == 2
+            port = f":{int(os.environ['MASTER_PORT']):04X}"
+            sockets = [line.split() for name in ("tcp", "tcp6") for line in pathlib.Path("/proc/net", name).read_text().splitlines()]
+            assert [s[1] for s in sockets if s[3] == "0A" and s[1].endswith(port)] == ["0100007F" + port]
+        def test_usual_group(world): dist.barrier()
+        """
+    )
+    project.tests(
+        """
+        from expecttest import assert_expected_inline
+        def test_agree(world):
+            with shardcheck.record_collectives() as trace:
+                dist.all_reduce(torch.ones(3))
+                dist.barrier()
+            assert_expected_inline(str(trace), '''old''')
+            assert_expected_inline("second", '''old''')
+        def test_ranks_differ(world):
+            assert_expected_inline(f"rank {world.rank}", '''rank 0''')
+        @pytest.mark.parametrize("case", "ab")
+        def test_cases_differ(world, case):
+            assert_expected_inline(case, '''a''')
+        """,
+        "test_snapshots.py",
+    )
     project.tests(
         """
         import warnings
@@ -181,15 +232,50 @@ def test_uncaptured_lines_carry_their_rank_and_warnings_can_be_errors(project):
             yield
             raise OSError("the last teardown")
         def test_last(bad_ending): pass
-        """
+        """,
+        "test_warnings.py",
     )
+    (elsewhere := project.folder.with_name("elsewhere")).mkdir()
+    (elsewhere / "pytest.ini").touch()
+    options = ["-s", "-W", "error"]
+    run = project.pytest(*options, "--world-results", elsewhere / "r.json", EXPECTTEST_ACCEPT="1")
+    return project, run
 
-    run = project.pytest("-s", "-W", "error")
+
+def test_uncaptured_lines_carry_their_rank_and_warnings_can_be_errors(unusual):
+    _, run = unusual
 
     assert "[rank 0] from 0\n" in run.output and "[rank 1] from 1\n" in run.output
-    assert list(run.outcomes().values()) == ["passed", "failed", "error"]
+    outcomes = [run[name].outcome for name in ("test_prints", "test_warns", "test_last")]
+    assert outcomes == ["passed", "failed", "error"]
     assert "the last teardown" in run["test_last"].message
     assert run["test_warns"].text.endswith("-W error")
+
+
+def test_snapshots_are_rewritten_once_and_only_where_all_agree(unusual):
+    project, run = unusual
+    source = (project.folder / "test_snapshots.py").read_text()
+
+    assert "because ranks disagree" in run["test_ranks_differ"].message
+    assert "test_cases_differ[cpu-ws2-b] disagree" in run.output
+    assert source.count("all_reduce(float32[3], SUM)\nbarrier()\n'''") == 1
+    assert all(text in source for text in ("'''second'''", "'''rank 0'''", "'''a'''"))
+
+
+def test_a_test_can_start_its_own_group(unusual):
+    _, run = unusual
+
+    assert (run["test_own_group"].outcome, run["test_usual_group"].outcome) == ("passed",) * 2
+
+
+def test_a_conftest_may_rename_tests_once_they_are_collected(unusual):
+    outcomes = unusual[1].outcomes()
+
+    assert [outcomes[name] for name in outcomes if "renamed" in name] == ["passed"] * 2
+
+
+def test_a_result_file_outside_the_project_does_not_move_the_ranks_root(unusual):
+    assert unusual[1]["check_root"].outcome == "passed"
 
 
 def test_sizes_and_shares_select_without_starting_ranks(project):
@@ -207,7 +293,7 @@ def test_sizes_and_shares_select_without_starting_ranks(project):
     )
 
     def collected(*options):
-        output = project.pytest("--collect-only", "-q", "--world-sizes=3,4", *options).output
+        output = project.dry_pytest("--collect-only", "-q", "--world-sizes=3,4", *options).output
         return {line.partition("::test_")[2] for line in output.splitlines() if "::" in line}
 
     halves = collected("--world-split=1/2"), collected("--world-split=2/2")
@@ -260,6 +346,9 @@ def test_the_debugger_opens_on_the_rank_that_failed(project):
             if world.rank == 0:
                 breakpoint()
             dist.barrier()
+        def test_torchs_breakpoint(world):
+            secret = 20 + world.rank
+            dist.breakpoint(rank=1)
         def test_fails(world):
             secret = 41 + world.rank
             assert world.rank == 0
@@ -275,79 +364,51 @@ def test_the_debugger_opens_on_the_rank_that_failed(project):
     terminal.sendline("import time; time.sleep(3)")
     terminal.expect_exact("(Pdb rank 0)")
     terminal.sendline("continue")
+    for command in ("up", "p secret * 3", "continue"):
+        terminal.expect_exact("(Pdb rank 1)")
+        assert command != "continue" or b"63" in terminal.before
+        terminal.sendline(command)
     terminal.expect_exact("(Pdb rank 1)")
     terminal.sendline("p secret * 2")
     terminal.expect_exact("84")
     terminal.sendline("continue")
-    terminal.expect_exact("1 failed, 1 passed")
+    terminal.expect_exact("1 failed, 2 passed")
     terminal.expect(pexpect.EOF)
 
 
-def test_snapshots_are_rewritten_once_and_only_where_all_agree(project):
-    path = project.tests(
+def test_pasted_rerun_lines_find_their_tests_whatever_the_options_say(project):
+    project.tests(
         """
-        from expecttest import assert_expected_inline
-        def test_agree(world):
-            with shardcheck.record_collectives() as trace:
-                dist.all_reduce(torch.ones(3))
-                dist.barrier()
-            assert_expected_inline(str(trace), '''old''')
-            assert_expected_inline("second", '''old''')
-        def test_ranks_differ(world):
-            assert_expected_inline(f"rank {world.rank}", '''rank 0''')
-        @pytest.mark.parametrize("case", "ab")
-        def test_cases_differ(world, case):
-            assert_expected_inline(case, '''a''')
+        def test_a(world): assert (str(world.backend), world.size) == ("cpu", 2)
+        class TestB:
+            @pytest.mark.parametrize("n", [1, 2])
+            def test_b(self, world, n): assert (str(world.backend), world.size) == ("cpu", 4)
+        def test_c(world): assert (str(world.backend), world.size) == ("sim", 1)
         """
     )
+    ids = ["test_a[cpu-ws2]", "TestB::test_b[cpu-ws4-2]", "test_c[sim-ws1]"]
 
-    run = project.pytest(EXPECTTEST_ACCEPT="1")
+    run = project.pytest(*(f"test_it.py::{name}" for name in ids), "--world-sizes", "4")
 
-    assert "because ranks disagree" in run["test_ranks_differ"].message
-    assert "test_cases_differ[cpu-ws2-b] disagree" in run.output
-    assert path.read_text().count("all_reduce(float32[3], SUM)\nbarrier()\n'''") == 1
-    assert all(text in path.read_text() for text in ("'''second'''", "'''rank 0'''", "'''a'''"))
+    run.assert_all_passed(3)
+
+
+def test_an_id_adds_its_world_to_its_own_test_only(project):
+    for name in ("test_a.py", "test_b.py"):
+        project.tests("def test_it(world): pass\ndef test_other(world): pass", name)
+
+    run = project.dry_pytest("--collect-only", "-q", "test_a.py::test_it[sim-ws3]", "test_b.py")
+    unknown = project.dry_pytest("test_a.py::test_it[cdua-ws3]")
+
+    assert [line for line in run.output.splitlines() if "::" in line] == [
+        "test_a.py::test_it[sim-ws3]",
+        "test_b.py::test_it[cpu-ws2]",
+        "test_b.py::test_other[cpu-ws2]",
+    ]
+    assert unknown.status == pytest.ExitCode.USAGE_ERROR and "mean 'cuda'?" in unknown.output
 
 
 def test_fresh_interpreters_can_stand_in_for_forks(project):
     project.tests("def test_it(world): dist.barrier()")
 
     project.pytest(SHARDCHECK_SPAWN="1").assert_all_passed(1)
-
-
-def test_a_test_can_start_its_own_group(project):
-    project.tests(
-        """
-        @pytest.mark.world(init_group=False)
-        def test_own(world):
-            assert not dist.is_initialized() and os.environ["MASTER_ADDR"] == "127.0.0.1"
-            dist.init_process_group("gloo")
-            dist.all_reduce(x := torch.ones(1))
-            assert x.item() == 2
-            port = f":{int(os.environ['MASTER_PORT']):04X}"
-            sockets = [line.split() for name in ("tcp", "tcp6") for line in open(f"/proc/net/{name}")]
-            assert [s[1] for s in sockets if s[3] == "0A" and s[1].endswith(port)] == ["0100007F" + port]
-        def test_usual(world): dist.barrier()
-        """
-    )
-
-    project.pytest().assert_all_passed(2)
-
-
-def test_a_conftest_may_rename_tests_once_they_are_collected(project):
-    project.write(
-        "conftest.py",
-        """
-        def pytest_collection_modifyitems(items):
-            for item in items:
-                item.name = item.name.encode().decode("unicode_escape")
-        """,
-    )
-    project.tests(
-        """
-        @pytest.mark.parametrize("word", ["größe", "größer"])
-        def test_it(world, word): assert shardcheck.on_rank()
-        """
-    )
-
-    project.pytest().assert_all_passed(2)

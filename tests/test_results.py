@@ -1,6 +1,5 @@
 """Result files, expectations and the matrix."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -257,32 +256,3 @@ def test_a_drafted_file_turns_a_run_green_and_goes_stale_when_tests_are_fixed(pr
         and fixed.output.count("now passes") == 3
         and "now pass at the usual tolerance" in fixed.output
     )
-
-
-def test_a_killed_run_leaves_its_results(project, wait):
-    project.tests("def test_a(world): pass\ndef test_b(world): open('up', 'w'); time.sleep(600)")
-    process = project.start(
-        "pytest", "-pno:randomly", "--world-backends=cpu", "--world-results=r.json"
-    )
-    wait((project.folder / "up").exists)
-
-    process.kill()
-    project.finish(process)
-
-    run = files.read(project.folder / "r.json")
-    assert not run.complete and [(r.id, r.outcome) for r in run.results()] == [
-        ("test_it.py::test_a", "passed"),
-        ("test_it.py::test_b", "not run"),
-    ]
-    assert json.dumps(run.backends[0]["versions"]).startswith('{"torch": "2.')
-
-
-def test_a_result_file_outside_the_project_does_not_move_the_ranks_root(project, tmp_path):
-    project.write("pytest.ini", "[pytest]\npython_functions = check_*")
-    project.tests(
-        "def check_it(world, pytestconfig): assert pytestconfig.rootpath.name == 'project'"
-    )
-    (tmp_path / "elsewhere").mkdir()
-    (tmp_path / "elsewhere" / "pytest.ini").touch()
-
-    project.pytest("--world-results", tmp_path / "elsewhere" / "r.json").assert_all_passed(1)

@@ -1,10 +1,12 @@
 """Every way to fail, in one run. A test that must pass follows each, on the next pool."""
 
+from functools import partial
+
 import pytest
 
+FILE = "shardcheck/rank/test_it.py"  # Named like our folders, whose frames are left out of stacks.
 SOURCE = """
 import ctypes, subprocess, threading
-from torch.distributed._functional_collectives import all_reduce as functional_all_reduce
 
 def ones(*shape, **options):
     return torch.ones(*shape or (2,), **options)
@@ -66,7 +68,7 @@ def test_leaves(world, how):
 
 def test_leaves_functional(world):
     if world.rank == 1:
-        functional_all_reduce(ones(), "sum", world.group).wait()
+        dist._functional_collectives.all_reduce(ones(), "sum", world.group).wait()
 
 def test_leaves_new_group(world):
     if world.rank == 1:
@@ -153,6 +155,21 @@ def test_subtest(world, subtests):
     with subtests.test():
         assert world.rank == 0  # in a subtest
 
+def use(weight):
+    raise ValueError("the cause")
+
+def test_freed_storage(world):
+    weight = torch.ones(3, 5)
+    assert "1., 1." in repr(weight) and "indices" in repr(weight.to_sparse())
+    weight.untyped_storage().resize_(0)
+    use(weight)
+
+def test_crash_inside_torch(world):
+    layer = torch.nn.Identity()
+    layer.forward = os.abort
+    world.rank and layer()  # calls torch
+    dist.barrier()
+
 def test_fine_slow_rank(world):
     time.sleep(1.5 * world.rank)
     dist.barrier()
@@ -192,13 +209,13 @@ def test_fine_fake_group(world):
 
 @pytest.fixture(scope="module")
 def run(shared_project):
-    shared_project.tests(SOURCE)
+    shared_project.tests(SOURCE, FILE)
     return shared_project.pytest()
 
 
 @pytest.fixture
 def line(shared_project):
-    return shared_project.line
+    return partial(shared_project.line, name=FILE)
 
 
 def test_one_ranks_assert_is_shown_with_introspection_and_who_waited(run, line, shared_project):
@@ -330,7 +347,7 @@ def test_what_is_legitimate_passes_after_all_those_failures(run, name):
 def test_every_failure_ends_with_its_command(run, shared_project):
     for name, case in run.cases.items():
         if case.outcome in ("failed", "error"):
-            assert case.text.endswith(f"rerun: pytest 'test_it.py::{name}' --world-backends cpu"), (
+            assert case.text.endswith(f"rerun: pytest '{FILE}::{name}' --world-backends cpu"), (
                 case.text
             )
 
@@ -339,20 +356,12 @@ def test_nothing_is_left(run, shared_project):
     shared_project.assert_nothing_is_left()
 
 
-def test_a_traceback_can_show_a_tensor_whose_storage_is_freed(project):
-    project.tests(
-        """
-        def use(weight):
-            raise ValueError("the cause")
-        def test_it(world):
-            weight = torch.ones(3, 5)
-            assert "1., 1." in repr(weight) and "indices" in repr(weight.to_sparse())
-            weight.untyped_storage().resize_(0)
-            use(weight)
-        """
-    )
-
-    case = project.pytest("--tb=long")["test_it"]
+def test_a_traceback_can_show_a_tensor_whose_storage_is_freed(run):
+    case = run["test_freed_storage"]
 
     assert "ValueError: the cause" in case.message
     assert "weight = tensor(<freed storage>, size=(3, 5), dtype=torch.float32)" in case.text
+
+
+def test_a_crash_inside_torch_is_blamed_on_the_line_that_called_it(run, line):
+    assert run["test_crash_inside_torch"].message.endswith(f"at {line('# calls torch')}")

@@ -55,8 +55,8 @@ class Branches(Model):
 @pytest.mark.parametrize(
     "how",
     [
-        buggy("one_unit", "rank-branches", raises=None),
-        buggy("two_units", "rank-branches", raises=None),
+        buggy("one_unit", "rank-branches"),
+        buggy("two_units", "rank-branches"),
         pytest.param("reduce_unused", marks=reduces_unused),
     ],
 )
@@ -376,8 +376,8 @@ POLICIES = {
     "policy",
     [
         "none",
-        buggy("bfloat16", "thawed-dtype", raises=None),
-        buggy("wide", "thawed-dtype", raises=None),
+        buggy("bfloat16", "thawed-dtype", raises=RuntimeError),
+        buggy("wide", "thawed-dtype", raises=RuntimeError),
     ],
 )
 def test_training_after_a_first_forward_with_everything_frozen(world, policy):

@@ -1,5 +1,6 @@
 """FSDP2 on one slice of a larger mesh."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 from expecttest import assert_expected_inline
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.nn.functional import mse_loss
 
-from shardcheck import record_collectives
+from shardcheck import assert_gradients_match, record_collectives
 from shardcheck_suites.support import internals
 from shardcheck_suites.support.models import MLP, Model, Stack
 from shardcheck_suites.support.parallel import Mixtures, shard_experts_apart, split_layers
@@ -64,11 +67,25 @@ def test_fsdp_with_tensor_parallelism(world, width, reshard, how):
 @pytest.mark.covers(
     "test_fully_shard_training.py::TestFullyShardNDTraining::test_2d_mlp_with_nd_mesh"
 )
-@pytest.mark.world(size=8)
+@pytest.mark.world(size=8, needs="send_recv")
 def test_two_pipeline_stages_shard_apart(world):
-    shard = split_and_shard(world.mesh(dp=2, pp=2, tp=2), "dp", True, "none")
+    mesh = world.mesh(dp=2, pp=2, tp=2)
+    replica, index, _ = mesh.get_coordinate()
+    stages = nn.Sequential(Stack(5, 10, 1), Stack(5, 10, 1))
+    batches, targets = torch.randn(2, 2, 4, 5)  # The same on every rank; each replica takes one.
+    reference = copy.deepcopy(stages).double()
+    mse_loss(reference(batches.double()), targets.double()).backward()
+    model = stages[index].to(world.device)
+    split_and_shard(mesh, "dp", True, "none")(model, None)
+    stage = PipelineStage(model, index, 2, world.device, group=mesh.get_group("pp"))
+    schedule = ScheduleGPipe(stage, n_microbatches=2, loss_fn=mse_loss)
 
-    train(world, partial(Stack, 5, 10, 1), shard, tp=4, steps=2)
+    if index == 0:
+        schedule.step(batches[replica].to(world.device))
+    else:
+        schedule.step(target=targets[replica].to(world.device))
+
+    assert_gradients_match(model, reference[index])
 
 
 @pytest.mark.covers(
@@ -132,7 +149,7 @@ def test_tensor_parallel_parameters_cannot_reshard_to_fewer_ranks(world):
         step(world, fully_shard(model, mesh=mesh["dp"], reshard_after_forward=2))
 
 
-@known_bug("reshard-on-a-slice", raises=None)
+@known_bug("reshard-on-a-slice", raises=pytest.fail.Exception)  # A mismatch, raised on no rank.
 @pytest.mark.world(size=8)
 def test_resharding_to_fewer_ranks_on_a_slice_of_the_mesh(world):
     shard = by_block(world.mesh(dp=4, other=2)["dp"], reshard_after_forward=2)

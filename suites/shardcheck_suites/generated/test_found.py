@@ -16,6 +16,7 @@ FOUND = {
         size=4, layers=(Layer(hidden=8, wrap="unit"),), reshard=2, columns=True
     ),
 }
+RAISES = {"idle-unit-held-sync": AttributeError}
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,7 @@ FOUND = {
         pytest.param(
             name,
             marks=[
-                known_bug(name, raises=None),
+                known_bug(name, raises=RAISES.get(name, RuntimeError)),
                 pytest.mark.world(size=case.size, needs=case.needs()),
             ],
         )

@@ -86,6 +86,8 @@ def has_bug(name: str) -> bool:
     return RELEASE in SpecifierSet(BUGS[name][0])
 
 
-def known_bug(name: str, raises: Any = AssertionError) -> pytest.MarkDecorator:
+def known_bug(
+    name: str, raises: type[BaseException] | tuple[type[BaseException], ...] = AssertionError
+) -> pytest.MarkDecorator:
     reason = f"torch bug {name}: {BUGS[name][1]}"
     return pytest.mark.xfail(has_bug(name), reason=reason, raises=raises, strict=True)

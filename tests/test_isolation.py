@@ -5,7 +5,9 @@ import pytest
 from shardcheck.compat.patching import patched
 
 SOURCE = """
-import pickle, threading
+import pickle, threading, torch
+import torch.distributed as dist
+import helpers
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
@@ -16,7 +18,7 @@ def state():
         torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32, torch.is_anomaly_enabled(),
         os.environ.get("ADDED"), os.environ.get("MARK"), os.getcwd(), torch.get_num_threads(),
         len(dist.distributed_c10d._world.pg_map), torch._dynamo.config.suppress_errors,
-        len(torch._dynamo.convert_frame.input_codes.seen),
+        len(torch._dynamo.convert_frame.input_codes.seen), torch.distributions.Distribution._validate_args,
         DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_info().currsize,
     )
 
@@ -49,6 +51,20 @@ def test_restored_on_the_same_ranks(world):
     assert [state()] == SEEN
     assert not pickle.loads(torch._dynamo.config.save_config())["suppress_errors"]
     dist.barrier(dist.new_group([0, 1]))
+
+@pytest.mark.parametrize("turn", range(2))
+def test_each_first_compilation_turns_validation_off(world, turn):
+    with pytest.raises(ValueError):
+        torch.distributions.Normal(0.0, -1.0)
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    torch.distributions.Normal(0.0, -1.0)
+
+def test_libraries_change_themselves_on_import_and_first_use(world):
+    import patching_library
+    helpers.build()
+
+def test_their_changes_stay_on_the_same_ranks(world):
+    assert SEEN and nn.Module.visit and nn.Module.apply.__name__ == "traced" and helpers.Layer.forward.__closure__
 
 @pytest.fixture(scope="class")
 def owner(world):
@@ -85,6 +101,9 @@ LEAKS = {
     "function": lambda: setattr(nn.functional, "relu", torch.sigmoid),
     "method": lambda: setattr(nn.ReLU, "forward", lambda self, x: x),
     "inherited": lambda: setattr(Child, "__init__", nn.Module.__init__),
+    "helper": helpers.break_gelu,
+    "decorator": lambda: setattr(nn.Tanh, "forward", torch.no_grad()(nn.Tanh.forward)),
+    "addition": lambda: setattr(nn.Module, "mine", lambda self: None),
     "mode": lambda: torch.overrides.BaseTorchFunctionMode().__enter__(),
     "thread": lambda: threading.Thread(target=time.sleep, args=[60], name="lingerer").start(),
 }
@@ -102,20 +121,44 @@ def test_fresh(world, turn):
     assert not SEEN
     SEEN.append(turn)
 """
+HELPERS = """
+from torch import nn
+
+class Layer(nn.Module):
+    def forward(self, x): return x
+
+def build():
+    original = Layer.forward
+    Layer.forward = lambda self, x: original(self, x)
+    nn.Module.visit = lambda self: None
+
+def break_gelu():
+    nn.functional.gelu = lambda x: x
+"""
+PATCHING_LIBRARY = """
+from torch import nn
+
+original = nn.Module.apply
+def traced(self, function): return original(self, function)
+nn.Module.apply = traced
+nn.modules.module.register_module_forward_pre_hook(lambda *_: None)
+"""
 
 
 @pytest.fixture(scope="module")
 def run(shared_project):
     shared_project.tests(SOURCE)
+    shared_project.write("helpers.py", HELPERS)
+    shared_project.write("patching_library.py", PATCHING_LIBRARY)
     shared_project.tests(
-        "torch.set_default_dtype(torch.float64)\ndef test_own(world): assert torch.ones(1).itemsize == 8",
+        "import torch\ntorch.set_default_dtype(torch.float64)\ndef test_own(world): assert torch.ones(1).itemsize == 8",
         "test_a.py",
     )
     return shared_project.pytest()
 
 
 def test_every_test_starts_clean(run):
-    run.assert_all_passed(17)
+    run.assert_all_passed(24)
 
 
 def test_exactly_the_leaking_tests_are_named(run):
@@ -131,6 +174,9 @@ def test_exactly_the_leaking_tests_are_named(run):
         "function] patched torch.nn.functional.relu",
         "method] patched ReLU.forward",
         "inherited] patched Child.__init__",
+        "helper] patched torch.nn.functional.gelu",
+        "decorator] patched Tanh.forward",
+        "addition] patched Module.mine",
         "mode] left BaseTorchFunctionMode active",
         "thread] left the thread lingerer running",
     ]

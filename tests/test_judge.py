@@ -1,0 +1,250 @@
+"""Verdicts from made-up observations. No process is started."""
+
+import ast
+import random
+import site
+
+import pytest
+
+from shardcheck.protocol.journal import Call, Issued, Refused, Resumed, Waiting, encode
+from shardcheck.protocol.messages import Report, Snapshot
+from shardcheck.verdict import stacks
+from shardcheck.verdict.judge import judge
+from shardcheck.verdict.matching import Matcher
+from shardcheck.verdict.phase import Phase, RankState
+
+
+class Ranks:
+    """Plays the ranks' part in one phase."""
+
+    def __init__(self, size=2):
+        self.phase = Phase([RankState() for _ in range(size)], Matcher(), timeout=5)
+        self._number = 0
+
+    def write(self, rank, *events):
+        self.phase.matcher.read(rank, b"".join(map(encode, events)).decode())
+
+    def call(self, rank, op="barrier", waits=True, threads=0, members=None, **fields):
+        members = members or list(range(len(self.phase.ranks)))
+        fields = {"contract": "pair" if op in ("send", "recv") else op, **fields}
+        call = Call(op, str(members), members, where=f"t.py:{10 + rank}", **fields)
+        self._number += 1
+        self.write(rank, Issued(self._number, call), *[Waiting(self._number, threads)] * waits)
+        return self._number
+
+    def report(self, rank, outcome="passed", message="", where="", **fields):
+        self.phase.reported(rank, Report(outcome, message, where, **fields))
+
+    def finish(self):
+        for rank in self.phase.working():
+            self.report(rank)
+        return judge(self.phase)
+
+
+def dump(*frames):
+    """As `faulthandler` writes it, innermost first."""
+    lines = [f'  File "{path}", line {line} in f' for path, line in reversed(frames)]
+    return "\n".join(["Current thread 0x01 (most recent call first):", *lines])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_calls_that_all_ranks_make_pass_however_they_interleave(seed):
+    chance, ranks = random.Random(seed), Ranks(4)
+    programs = {rank: [] for rank in range(4)}
+    for _ in range(30):
+        one, other, *_ = members = chance.sample(range(4), chance.randint(2, 4))
+        if chance.random() < 0.3:
+            tag = chance.randrange(2)
+            programs[one].append({"op": "send", "peer": other, "tag": tag})
+            programs[other].append({"op": "recv", "peer": one, "tag": tag})
+        else:
+            call = {"op": chance.choice(["all_reduce", "broadcast"]), "members": sorted(members)}
+            for rank in members:
+                programs[rank].append(call)
+
+    while left := [rank for rank, program in programs.items() if program]:
+        ranks.call(rank := chance.choice(left), waits=False, **programs[rank].pop(0))
+        assert not ranks.phase.stall()
+
+    assert ranks.finish().outcome == "passed" and ranks.phase.matcher.completed == 30
+
+
+def test_different_collectives_name_each_ranks_call_and_line():
+    ranks = Ranks(3)
+    for rank, op in enumerate(["all_reduce", "broadcast", "all_reduce"]):
+        ranks.call(rank, op)
+
+    assert judge(ranks.phase).text.splitlines()[:3] == [
+        "ranks entered different collectives: all_reduce and broadcast, in the group of ranks 0-2",
+        "  rank 0  all_reduce()  at t.py:10",
+        "  rank 1  broadcast()   at t.py:11",
+    ]
+
+
+@pytest.mark.parametrize(("received", "outcome"), [([3, 4], "failed"), ([2, 4], "passed")])
+def test_what_one_rank_sends_in_an_all_to_all_the_other_must_expect(received, outcome):
+    ranks = Ranks()
+    ranks.call(0, "all_to_all", sends=[1, 2], receives=[1, 3])
+    ranks.call(1, "all_to_all", sends=[3, 4], receives=received)
+
+    assert ranks.finish().outcome == outcome
+
+
+def test_a_mismatch_outranks_the_crash_and_the_exception_that_it_causes():
+    ranks = Ranks()
+    ranks.call(0, "all_reduce", contract="2 elements")
+    ranks.call(1, "all_reduce", contract="3 elements")
+    ranks.phase.exited(1, "was killed by SIGABRT", "")
+    ranks.report(0, "failed", "Connection closed by peer", "t.py:10")
+
+    verdict = judge(ranks.phase)
+
+    assert verdict.message.startswith("ranks entered all_reduce with arguments that do not match")
+    assert verdict.evidence[-2:] == [
+        "then rank 1 was killed by SIGABRT",
+        "then rank 0 lost the connection, at t.py:10",
+    ]
+
+
+def test_a_crash_outranks_an_exception_that_was_heard_of_first():
+    ranks = Ranks()
+    ranks.call(1, "all_reduce", waits=False)
+    ranks.report(0, "failed", "Connection reset by peer", "t.py:3")
+    ranks.phase.exited(1, "was killed by SIGKILL", "")
+
+    assert judge(ranks.phase).text.splitlines()[:2] == [
+        "rank 1 of 2 was killed by SIGKILL",
+        "it left no Python stack; its last collective was all_reduce() at t.py:11",
+    ]
+
+
+def test_the_first_exception_is_the_cause_and_equal_ones_are_shown_once():
+    ranks = Ranks(4)
+    ranks.report(2, "failed", "KeyError: <a at 0x1f>", "t.py:5", traceback="first")
+    ranks.report(0, "failed", "KeyError: <a at 0x2e>", "t.py:5", traceback="again")
+    ranks.report(1, "failed", "OSError", "t.py:7", traceback="other")
+    ranks.call(3)
+
+    verdict = judge(ranks.phase)
+
+    assert verdict.raising_rank == 2 and verdict.text.splitlines() == [
+        "ranks 0, 2 of 4 failed first, at t.py:5: KeyError: <a at 0x1f>",
+        "first",
+        "rank 1 also failed, at t.py:7: OSError",
+        "other",
+        "rank 3 stopped while waiting for ranks 0-2 in barrier(), at t.py:13",
+    ]
+
+
+def test_waiting_for_a_working_rank_is_fine_and_for_a_finished_one_is_not():
+    ranks = Ranks()
+    ranks.call(1)
+    assert not ranks.phase.stall()
+
+    ranks.report(0)
+
+    assert ranks.phase.stall()
+    assert (
+        judge(ranks.phase).message == "rank 0 finished while rank 1 waited in barrier, at t.py:11"
+    )
+
+
+@pytest.mark.parametrize("must_match_all", [True, False])
+def test_only_a_set_up_may_leave_a_call_unmatched(must_match_all):
+    ranks = Ranks()
+    ranks.phase.must_match_all = must_match_all
+    ranks.call(0, "recv", waits=False, peer=1)
+
+    assert ranks.finish().message.startswith("rank 0 left an unmatched recv") == must_match_all
+
+
+def test_a_refused_call_needs_no_partner():
+    ranks = Ranks()
+    ranks.write(0, Refused(ranks.call(0, waits=False)))
+
+    assert ranks.finish().outcome == "passed"
+
+
+def test_a_cycle_is_named_without_the_ranks_that_wait_behind_it():
+    ranks = Ranks(4)
+    for rank, peer in enumerate([1, 2, 3, 1]):
+        ranks.call(rank, "recv", peer=peer)
+
+    assert judge(ranks.phase).message.endswith("cycle, rank 1 -> rank 2 -> rank 3 -> rank 1")
+
+
+@pytest.mark.parametrize("escape", ["none", "thread", "resumed"])
+def test_a_cycle_is_a_deadlock_only_if_every_rank_in_it_is_blocked(escape):
+    ranks = Ranks()
+    ranks.call(0, "recv", peer=1)
+    number = ranks.call(1, "recv", peer=0, threads=int(escape == "thread"))
+    ranks.write(1, *[Resumed(number)] * (escape == "resumed"))
+
+    assert bool(ranks.phase.stall()) == (escape == "none")
+
+
+def test_a_receive_from_any_source_is_hopeless_only_once_all_are_gone():
+    ranks = Ranks(3)
+    ranks.call(0, "recv")
+    ranks.report(1)
+    assert not ranks.phase.stall()
+
+    ranks.report(2)
+
+    assert ranks.phase.stall()
+
+
+def test_a_time_out_blames_the_rank_that_waits_for_nobody():
+    ranks = Ranks(3)
+    for rank in (0, 1):
+        ranks.call(rank)
+    for state, line in zip(ranks.phase.ranks, (1, 2, 3), strict=True):
+        state.stack = dump(("/project/t.py", line))
+
+    message = judge(ranks.phase).message
+
+    assert message == "timed out after 5 s: rank 2 still running, at /project/t.py:3"
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "outcome"),
+    [
+        (["passed", "passed"], "passed"),
+        (["skipped", "skipped"], "skipped"),
+        (["passed", "skipped"], "failed"),
+        (["passed", "xfailed"], "xfailed"),
+        (["xfailed", "failed"], "failed"),
+        (["xpassed_strict", "xpassed_strict"], "xpassed_strict"),
+        (["failed", "uncollected"], "uncollected"),
+    ],
+)
+def test_the_ranks_outcomes_become_one(outcomes, outcome):
+    ranks = Ranks()
+    for rank, own in enumerate(outcomes):
+        ranks.report(rank, own, "why")
+
+    assert judge(ranks.phase).outcome == outcome
+
+
+@pytest.mark.parametrize(("second", "outcome"), [("a", "passed"), ("b", "failed")])
+def test_ranks_must_agree_on_a_snapshot(second, outcome):
+    ranks = Ranks()
+    for rank, actual in enumerate(["a", second]):
+        ranks.report(rank, snapshots=[Snapshot("t.py", 4, actual, "old")])
+
+    assert judge(ranks.phase).outcome == outcome
+
+
+@pytest.mark.parametrize("folder", ["/p", "/p/shardcheck", "/p/shardcheck/rank", "/p/pluggy"])
+def test_the_users_line_is_found_whatever_their_folder_is_called(folder):
+    packages = site.getsitepackages()[0]
+    stack = dump(
+        (f"{packages}/_pytest/python.py", 1),
+        (f"{folder}/t.py", 2),
+        (stacks.__file__, 3),
+        (f"{packages}/torch/nn/module.py", 4),
+        (ast.__file__, 5),
+    )
+
+    assert stacks.innermost(stack) == f"{folder}/t.py:2"
+    assert stacks.render(stack)[0] == f"  {folder}/t.py:2: in f"
