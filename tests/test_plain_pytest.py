@@ -310,12 +310,14 @@ def test_sizes_and_shares_select_without_starting_ranks(project):
 
 
 def test_coverage_reruns_shuffling_and_xdist_together(project):
+    project.write("pytest.ini", "[pytest]\npython_functions = test_* check_*")
+    results = project.write("../elsewhere/pytest.ini", "").with_name("r.json")
     project.write("library.py", "def sign(rank):\n    if rank:\n        return 1\n    return 0\n")
     project.tests(
         """
         import library
         @pytest.mark.parametrize("turn", range(4))
-        def test_lines(world, turn, worker_id):
+        def check_lines(world, turn, worker_id):
             assert library.sign(world.rank) == world.rank and worker_id.startswith("gw")
         @pytest.mark.flaky(reruns=1)
         def test_flaky(world):
@@ -326,7 +328,7 @@ def test_coverage_reruns_shuffling_and_xdist_together(project):
     )
 
     run = project.pytest(
-        "-n2", "--cov=library", "--cov-report=json", "--world-results=r.json", shuffles=True
+        "-n2", "--cov=library", "--cov-report=json", "--world-results", results, shuffles=True
     )
 
     assert run.status == 0 and "5 passed, 1 rerun" in run.output, run.output
@@ -335,7 +337,7 @@ def test_coverage_reruns_shuffling_and_xdist_together(project):
         json.loads((project.folder / "coverage.json").read_text())["totals"]["percent_covered"]
         == 100
     )
-    assert len(json.loads((project.folder / "r.json").read_text())["tests"]) == 5
+    assert len(json.loads(results.read_text())["tests"]) == 5
 
 
 def test_the_debugger_opens_on_the_rank_that_failed(project):

@@ -33,13 +33,17 @@ class Outcomes:
     def pytest_sessionstart(self) -> None:
         torchrun = self._runtime.torchrun
         if not self._config.option.collectonly and not (torchrun and torchrun.rank):
-            self._writers = [Writer(path) for path in self._runtime.options.results]
+            paths = self._runtime.options.results
+            self._writers, new = list(map(Writer, paths)), [p for p in paths if not p.exists()]
             try:
                 self._save()  # At once, so that an earlier run's file cannot pass for this one's.
             except OSError as error:
                 raise pytest.UsageError(
                     f"--world-results: cannot write the file: {error}"
                 ) from None
+            # pytest finds its root by which arguments exist as files, and workers must find ours.
+            for path in new if self._config.pluginmanager.has_plugin("dsession") else ():
+                path.unlink()
 
     def pytest_report_collectionfinish(self) -> list[str]:
         return self._announce()
