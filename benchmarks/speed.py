@@ -1,6 +1,6 @@
 """The same work under each harness, and shardcheck's own costs. Run it on an idle machine.
 
-python benchmarks/speed.py            # about 8 minutes, most of it MultiProcessTestCase
+python benchmarks/speed.py            # about 10 minutes, much of it MultiProcessTestCase
 python benchmarks/speed.py --quick    # without PyTorch's two harnesses
 """
 
@@ -18,10 +18,7 @@ from xml.etree import ElementTree
 HERE = Path(__file__).parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "-pno:randomly"]
 OURS = [*PYTEST, "--world-backends=cpu"]
-PEERS = [
-    ("MultiProcContinuousTest", "continuous.py", 8),
-    ("MultiProcessTestCase", "per_test.py", 45),
-]
+PEERS = {"MultiProcContinuousTest": "continuous.py", "MultiProcessTestCase": "per_test.py"}
 ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
@@ -37,23 +34,25 @@ def seconds(command: list[str], expect: str, **variables: str) -> float:
 
 
 def against_peers(repeats: int, quick: bool) -> None:
-    pairs, peers = [], {}
+    rounds, peers = [], {}
 
-    def time_pairs() -> None:
+    def time_rounds() -> None:
         for _ in range(repeats):
-            floor = seconds([sys.executable, "floor.py"], "24 passed")
-            pairs.append((floor, seconds([*OURS, "ours.py"], "24 passed")))
+            commands = [sys.executable, "floor.py"], [*OURS, "ours.py"], [*PYTEST, "ours.py"]
+            rounds.append([seconds(command, "24 passed") for command in commands])
 
-    time_pairs()
-    for name, file, target in [] if quick else PEERS:
-        peers[name, target] = seconds([*PYTEST, "-pno:shardcheck", file], "24 passed")
-        time_pairs()  # On both sides of each peer, since a shared machine's speed drifts.
-    floors, runs = zip(*pairs, strict=True)
-    floor, ours = statistics.median(floors), statistics.median(runs)
-    print(f"shardcheck: {ours:.2f} s (median of {len(runs)}, {min(runs):.2f} to {max(runs):.2f})")
-    print(f"no harness: {floor:.2f} s; ours is {ours / floor:.2f} times that (target: 1.4)")
-    for (name, target), peer in peers.items():
-        print(f"{name}: {peer:.1f} s; ours is {peer / ours:.1f} times faster (target: {target})")
+    time_rounds()
+    for name, file in {} if quick else PEERS.items():
+        peers[name] = seconds([*PYTEST, file], "24 passed")  # With our plugin on, as installed.
+        time_rounds()  # On both sides of each peer, since a shared machine's speed drifts.
+    floor, ours, late = map(statistics.median, zip(*rounds, strict=True))
+    ratios = [own / plain for plain, own, _ in rounds]
+    print(f"shardcheck: {ours:.2f} s (median of {len(rounds)})")
+    print(f"no harness: {floor:.2f} s; ours is {ours / floor:.2f} times that", end=" ")
+    print(f"({min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"with no option of ours: {late:.2f} s, {late / floor:.2f} times no harness")
+    for name, peer in peers.items():
+        print(f"{name}: {peer:.1f} s; ours is {peer / ours:.1f} times faster")
 
 
 def costs(selection: str, expect: str, file: str = "costs.py") -> list[ElementTree.Element]:
@@ -75,14 +74,14 @@ def own_costs() -> None:
         )
 
     extra = statistics.median(per_test("test_empty") - per_test("test_plain") for _ in range(3))
-    print(f"an empty test on 4 ranks: {extra:.1f} ms more than a plain one (target: 10)")
+    print(f"an empty test on 4 ranks: {extra:.1f} ms more than a plain one")
 
     times = [float(case.attrib["time"]) for case in costs("test_fails", "6 failed")[1:]]
-    print(f"a failure on 4 ranks, with its new pool: {statistics.median(times):.2f} s (target: 1)")
+    print(f"a failure on 4 ranks, with its new pool: {statistics.median(times):.2f} s")
 
     cases = costs("test_verdict", "failed")
     slowest = max(cases, key=lambda case: float(case.attrib["time"]))
-    print(f"the slowest verdict, with its new pool: {slowest.get('time')} s (target: 2)")
+    print(f"the slowest verdict, with its new pool: {slowest.get('time')} s")
 
     cases = costs("test_size", "20 passed")
     for size in (4, 8, 16, 32):
@@ -97,7 +96,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--quick", action="store_true")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     against_peers(options.repeats, options.quick)
     own_costs()

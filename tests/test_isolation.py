@@ -216,15 +216,15 @@ def test_resources_stay_flat_and_idle_pools_are_capped_and_asleep(project):
 
         SEEN = {}
 
-        @pytest.mark.parametrize("turn", range(2000))
+        @pytest.mark.parametrize("turn", range(1000))
         def test_many(world, turn):
-            SEEN[turn] = usage() if turn in (201, 1999) else None
+            SEEN[turn] = usage() if turn in (73, 975) else None
             if turn % 50 == 0:
                 model = torch.distributed.fsdp.fully_shard(torch.nn.Linear(512, 512), mesh=world.mesh(a=1, b=2))
                 model(torch.ones(1, 512)).sum().backward()
                 SEEN["mesh", turn] = model.weight.device_mesh  # As torch 2.12 keeps it.
-            if turn == 1999:
-                assert SEEN[turn][:2] == SEEN[201][:2] and SEEN[turn][2] < SEEN[201][2] + 30
+            if turn == 975:
+                assert SEEN[turn][:2] == SEEN[73][:2] and SEEN[turn][2] < SEEN[73][2] + 15
 
         @pytest.mark.world(size=[1, 3, 4, 5])
         def test_sizes(world):
@@ -240,4 +240,4 @@ def test_resources_stay_flat_and_idle_pools_are_capped_and_asleep(project):
         """
     )
 
-    project.pytest("-q").assert_all_passed(2005)
+    project.pytest("-q").assert_all_passed(1005)

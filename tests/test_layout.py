@@ -8,7 +8,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(path for top in ("harness", "backends") for path in (ROOT / top).rglob("*.py"))
-PUBLIC_ALL_THE_SAME = {"_asdict", "_exit", "_getframe", "_current_frames"}  # Python documents these.
+PUBLIC_ALL_THE_SAME = {
+    "_asdict",
+    "_exit",
+    "_getframe",
+    "_current_frames",
+}  # Python documents these.
 
 
 def private_names(source):
