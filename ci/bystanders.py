@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
-PACKAGES = ["click==8.3.0", "einops==0.8.1"]
+PACKAGES = ["toolz==1.0.0", "einops==0.8.1"]
 SETTINGS = {"EINOPS_TEST_BACKENDS": "numpy,torch"}
 
 

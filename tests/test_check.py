@@ -46,7 +46,7 @@ def test_a_bare_model_goes_through_the_whole_matrix(project):
     assert run.output.endswith("6 passed\n")
 
 
-def test_a_trap_is_diagnosed_once(project):
+def test_a_mistake_is_diagnosed_once(project):
     project.write("models.py", MODELS)
 
     run = project.command("check", "models.py:tied_badly", "--backend", "cpu", "--world-size", "2")

@@ -107,7 +107,7 @@ def test_sum(world):
 def test_crash(world):
     world.rank == 1 and os.abort()
     dist.barrier()
-def test_desertion(world):
+def test_lone_barrier(world):
     world.rank == 1 and dist.barrier()
 @pytest.mark.world(size=7)
 def test_pinned(world): pass
@@ -138,7 +138,7 @@ def check_launched(project, run, size):
         if outcome != "passed"
     } == {
         "test_crash": "failed",
-        "test_desertion": "failed",
+        "test_lone_barrier": "failed",
         "test_pinned": "skipped",
     }, run.output
     assert run["test_crash"].message.startswith(f"rank 1 of {size} was killed by SIGABRT")

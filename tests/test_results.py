@@ -256,3 +256,12 @@ def test_a_drafted_file_turns_a_run_green_and_goes_stale_when_tests_are_fixed(pr
         and fixed.output.count("now passes") == 3
         and "now pass at the usual tolerance" in fixed.output
     )
+
+
+def test_a_report_needs_only_what_the_pipeline_templates_install(project):
+    for name in ("torch", "numpy", "psutil", "filelock", "tomli_w", "expecttest", "xdist"):
+        project.write(f"{name}.py", "raise ImportError")
+
+    run = project.command("report", saved(project.folder / "r.json", a="passed"), "--html=m.html")
+
+    assert run.status == 0 and "1 passed" in run.output, run.output

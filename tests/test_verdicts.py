@@ -64,7 +64,7 @@ def test_death(world, how):
 def test_leaves(world, how):
     if world.rank == 0:
         return pytest.skip("not today") if how == "skip" else None
-    dist.all_reduce(ones())  # deserted
+    dist.all_reduce(ones())  # left alone
 
 def test_leaves_functional(world):
     if world.rank == 1:
@@ -269,12 +269,12 @@ def test_a_death_names_rank_cause_stack_and_output(run, line, how, cause):
         (
             "test_leaves[cpu-ws2-finish]",
             "rank 0 finished while rank 1 waited in all_reduce",
-            ["# deserted"],
+            ["# left alone"],
         ),
         (
             "test_leaves[cpu-ws2-skip]",
             "rank 0 skipped (not today) while rank 1 waited",
-            ["# deserted"],
+            ["# left alone"],
         ),
         ("test_leaves_functional", "rank 0 finished while rank 1 waited in all_reduce", []),
         ("test_leaves_new_group", "rank 0 finished while rank 1 waited in new_group", []),

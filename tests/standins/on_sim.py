@@ -192,19 +192,19 @@ def test_which_accesses_conflict(side, first, second, races):
     assert bool(torch.sim.take_races()) == races
 
 
-@pytest.mark.parametrize("cure", ["none", "record_stream", "wait"])
-def test_reuse_of_a_block_that_another_stream_may_still_use(side, cure):
+@pytest.mark.parametrize("fix", ["none", "record_stream", "wait"])
+def test_reuse_of_a_block_that_another_stream_may_still_use(side, fix):
     x = ones()
     side.wait_stream(torch.sim.current_stream())
     on(side, x.sum)
-    if cure == "record_stream":
+    if fix == "record_stream":
         x.record_stream(side)
     del x
-    if cure == "wait":
+    if fix == "wait":
         torch.sim.current_stream().wait_stream(side)
     ones()
 
-    assert ("freed block was reused" in torch.sim.take_races()) == (cure == "none")
+    assert ("freed block was reused" in torch.sim.take_races()) == (fix == "none")
 
 
 def test_a_download_shows_only_once_the_host_has_waited():

@@ -39,7 +39,7 @@ def pytest_configure(config: pytest.Config) -> None:
         plugins.register(Parametrize(None))
         return
     runtime = Runtime(config, Options.read(config))
-    for plugin in (runtime, Parametrize(runtime), Selection(runtime), Workers(runtime)):
+    for plugin in (Parametrize(runtime), Selection(runtime), Workers(runtime)):
         plugins.register(plugin)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         from shardcheck.plugin.torchrun import UnderTorchrun

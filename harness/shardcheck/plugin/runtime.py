@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from shardcheck.plugin.console import Terminal
-from shardcheck.plugin.options import Options, is_configured
+from shardcheck.plugin.options import Options
 from shardcheck.protocol.messages import BackendInfo
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Collected:
 
 
 class Runtime:
-    """What the parts of the plugin share."""
+    """What the plugin's parts share. It is no plugin, since pytest would read its properties."""
 
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self.config, self.options = config, options
@@ -54,15 +54,14 @@ class Runtime:
         self.placement: Placement | None = None
         """Under torchrun, where the ranks run."""
 
-    def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        """Start before the test files are imported, so that both processes import torch at once."""
-        if isinstance(collector, pytest.Session) and is_configured(self.config):
-            probes = self._probes
-            # A broken vendor package would take pytest down at the first `import torch`.
-            if "torch" not in sys.modules and entry_points(group="torch.backends"):
-                probes.found()
-                if probes.autoload_is_broken:
-                    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    def start_early(self) -> None:
+        """Before the test files are imported, so that both processes import torch at once."""
+        probes = self._probes
+        # A broken vendor package would take pytest down at the first `import torch`.
+        if "torch" not in sys.modules and entry_points(group="torch.backends"):
+            probes.found()
+            if probes.autoload_is_broken:
+                os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 
     @cached_property
     def server(self) -> "ForkServer":
@@ -70,7 +69,9 @@ class Runtime:
             raise pytest.UsageError("shardcheck needs POSIX processes. On Windows, use WSL.")
         from shardcheck.launch.fork_server import LocalForkServer
 
-        return LocalForkServer([*self.options.preload, "shardcheck.rank.preload"])
+        server = LocalForkServer([*self.options.preload, "shardcheck.rank.preload"])
+        self.config.add_cleanup(server.close)
+        return server
 
     def probe(self, names: list[str]) -> "Probes":
         """Start probing, and do not wait for it."""
@@ -116,8 +117,3 @@ class Runtime:
     def start_timeout(self) -> float:
         """How long starting and importing may take."""
         return max(self.options.timeout, 20) * self.options.timeout_scale
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_unconfigure(self) -> None:
-        if "server" in vars(self):
-            self.server.close()

@@ -7,6 +7,7 @@ import pytest
 
 from shardcheck.plugin import items
 from shardcheck.plugin.items import PLAN, Plan
+from shardcheck.plugin.options import is_configured
 from shardcheck.plugin.parametrize import named_worlds
 from shardcheck.plugin.runtime import Collected, Runtime
 from shardcheck.protocol.marker import WorldId
@@ -26,6 +27,10 @@ class Selection:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._distributed: list[pytest.Item] = []
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.Session) and is_configured(collector.config):
+            self._runtime.start_early()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_itemcollected(self, item: pytest.Item) -> Generator[None]:

@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
@@ -143,6 +142,8 @@ def _listed(entry: dict[str, Any], key: str, kind: type, example: str) -> tuple[
 
 def draft(runs: Iterable[Run]) -> str:
     """An expectations file with an entry for each failure of these runs."""
+    import tomli_w  # Pipelines install only pytest and packaging for `shardcheck report`.
+
     sizes: dict[tuple[str, str, str, str], set[int]] = {}
     for run in runs:
         for test in run.tests:

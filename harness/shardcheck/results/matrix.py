@@ -80,7 +80,7 @@ class Matrix:
             yield from ((column, result) for result in results.values())
 
     def setbacks(self, baseline: "Matrix") -> dict[str, list[str]]:
-        """What ran in the baseline and does worse now. A new torch is held to the old one."""
+        """What ran in the baseline and does worse now. A new torch is compared with the old."""
         found: dict[str, list[str]] = defaultdict(list)
         for old, before in baseline.results():
             if not before.executed or before.outcome in BAD:

@@ -1,5 +1,5 @@
 """Faults that FSDP2's users have reported. Each test asserts the right result for its whole kind:
-as a strict xfail where this torch gets it wrong, and beside it, the cure."""
+as a strict xfail where this torch gets it wrong, and beside it, the fix."""
 
 import copy
 from functools import partial
@@ -149,20 +149,20 @@ def test_a_loss_on_a_tensor_that_the_module_keeps(world, unit, late, way):
 
 
 @pytest.mark.parametrize("update", ["optimizer", "moving_average"])
-@pytest.mark.parametrize("cure", [buggy("none", "stale-root"), "reshard", "reshard_after_forward"])
-def test_an_update_after_a_forward_without_backward_reaches_the_next_forward(world, update, cure):
+@pytest.mark.parametrize("fix", [buggy("none", "stale-root"), "reshard", "reshard_after_forward"])
+def test_an_update_after_a_forward_without_backward_reaches_the_next_forward(world, update, fix):
     """pytorch/pytorch#144289."""
     model, batch, reference = with_reference(world, MLP())
     fully_shard(
         model,
         mesh=world.mesh(),
-        **({"reshard_after_forward": True} if cure == "reshard_after_forward" else {}),
+        **({"reshard_after_forward": True} if fix == "reshard_after_forward" else {}),
     )
     shards = list(model.parameters())
     model.loss(batch).backward()
     with torch.no_grad():
         model(batch)
-    if cure == "reshard":
+    if fix == "reshard":
         model.reshard()
 
     for parameters in (shards, list(reference.parameters())):
@@ -278,36 +278,36 @@ class Rotary(MLP):
 
 
 @bf16
-@pytest.mark.parametrize("cure", ["none", "no_cast", "integers"])
-def test_positions_that_the_cast_would_round(world, cure):
-    """pytorch/torchtitan#2881. The cast works as designed, so this is a trap and not a bug."""
+@pytest.mark.parametrize("fix", ["none", "no_cast", "integers"])
+def test_positions_that_the_cast_would_round(world, fix):
+    """pytorch/torchtitan#2881. The cast works as designed, so this is a pitfall and not a bug."""
     shard = as_one(
-        mp_policy=MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=cure != "no_cast")
+        mp_policy=MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=fix != "no_cast")
     )
     check = partial(
         train,
         world,
         Rotary,
         shard,
-        lambda model, x: model.loss(x.long() if cure == "integers" else x),
+        lambda model, x: model.loss(x.long() if fix == "integers" else x),
     )
 
-    if cure == "none":
+    if fix == "none":
         with pytest.raises(ParityError, match="changed by the cast to bfloat16: 1001 becomes 1000"):
             check()
     else:
         check()
 
 
-@pytest.mark.parametrize("cure", [buggy("none", "gradient-penalty"), "stay_gathered"])
+@pytest.mark.parametrize("fix", [buggy("none", "gradient-penalty"), "stay_gathered"])
 @pytest.mark.parametrize(
     "shard", [by_block(), by_block(reshard_after_forward=False)], ids=["reshard", "keep"]
 )
-def test_a_gradient_penalty(world, shard, cure):
+def test_a_gradient_penalty(world, shard, fix):
     """pytorch/pytorch#172543."""
 
     def loss(model, batch):
-        model.set_reshard_after_backward(cure == "none")
+        model.set_reshard_after_backward(fix == "none")
         [slope] = torch.autograd.grad(model(batch.requires_grad_()).sum(), batch, create_graph=True)
         (penalty := slope.square().mean() + model.loss(batch)).backward()
         for unit in units(model):

@@ -48,7 +48,7 @@ def backward(model, batch):
 def run_ahead(
     world, build, shard, run=backward, after_step=lambda model: None, dtype=torch.float32
 ):
-    """Train without reading, then hold every loss and the final parameters to the host's."""
+    """Train without reading, then compare every loss and the final parameters with the host's."""
     model = build()
     reference = copy.deepcopy(model).double()
     data = [batches(world, model) for _ in range(STEPS)]

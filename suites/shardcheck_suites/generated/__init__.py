@@ -1,1 +1,1 @@
-"""Drawn models, wrappings and call sequences, each held to the oracle."""
+"""Drawn models, wrappings and call sequences, each compared with the unsharded model."""

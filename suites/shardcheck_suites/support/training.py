@@ -30,7 +30,7 @@ def train(
     numbered: bool = False,
     **options: Any,
 ) -> Any:
-    """Hold three steps to the oracle. Each run of `tp` ranks shares its batches.
+    """Check three steps for parity. Each run of `tp` ranks shares its batches.
 
     With `numbered`, the loss is given `(step, batch)`, counting from 1.
     """
