@@ -3,21 +3,28 @@
 import collections
 import copy
 import dataclasses
+import math
 import random
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from shardcheck import ParityError, assert_gradients_match, assert_matches, check_parity
+from shardcheck.oracle import shards
 from shardcheck.oracle.pytrees import map_tensors, tensors_in
+from shardcheck.oracle.scale import wrong_scale
+from shardcheck_suites.support import internals
 from shardcheck_suites.support.models import MLP, Stack, Transformer
-from shardcheck_suites.support.training import BF16, as_one, by_block, by_child, units
+from shardcheck_suites.support.training import BF16, as_one, by_block, by_child, train, units
 
 
 def check(
@@ -541,3 +548,146 @@ def test_tensors_are_found_and_replaced_in_containers_that_torch_does_not_know()
 
     assert [[t.item() for t in tensors_in(each)] for each in (tree, doubled)] == [[1, 1], [2, 2]]
     assert (type(doubled.tokens["x"]), doubled.tokens["y"].b, doubled.made) == (Rows, (1,), [1])
+
+
+class Sharing(nn.Module):
+    """Each block leaves its output in a container, from which the next one and the root read."""
+
+    class Block(nn.Linear):
+        def forward(self, x, shared):
+            x = super().forward(x).tanh() + sum(shared.values())
+            shared[len(shared)] = x
+            return x
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.blocks = kind, nn.ModuleList(self.Block(5, 5) for _ in range(2))
+
+    def forward(self, x):
+        shared = self.kind()
+        for block in self.blocks:
+            x = block(x, shared)
+        return x
+
+
+@pytest.mark.parametrize(
+    "policy", [BF16, MixedPrecisionPolicy(torch.float32)], ids=["bf16", "fp32"]
+)
+def test_layers_that_share_a_container_which_the_cast_copies(world, policy):
+    with fails("the mixed-precision cast changes .* by more than rounding: it copies each list"):
+        check(world, partial(Sharing, dict), by_block(mp_policy=policy))
+
+    check(world, partial(Sharing, collections.UserDict), by_block(mp_policy=policy), steps=1)
+
+
+def test_a_model_whose_meaning_depends_on_the_dtype_gets_no_tolerance_from_that(world):
+    def loss(model, x):
+        output = model(x)
+        return output.square().mean() * output.itemsize
+
+    with fails("own gradients move by 50% between float32 and float64, which is more than"):
+        check(world, loss=loss)
+
+
+def scaled_by(factor):
+    def shard(model, mesh):
+        for unit in units(by_block(mp_policy=BF16)(model, mesh)):
+            unit.set_all_reduce_hook(lambda output: output.mul_(factor))
+
+    return shard
+
+
+@pytest.mark.parametrize("factor", [1.02, 0.98])
+@pytest.mark.parametrize("seed", range(3))
+def test_bfloat16_gradients_that_are_all_two_percent_off_fail(world, factor, seed):
+    with fails(r"the gradients? (of|are on the whole (1.02|1.019|0.98|0.979))"):
+        train(world, Transformer, scaled_by(factor), seed=seed, steps=1)
+
+
+@pytest.mark.parametrize(("factor", "fails"), [(1, False), (1.02, True), (0.98, True)])
+def test_a_wrong_scale_shows_on_a_device_that_rounds_otherwise_than_the_host(factor, fails):
+    chance = torch.Generator().manual_seed(0)
+    exact, host, device = torch.randn(3, 1000, generator=chance)
+    observed, native = (exact + device / 70) * factor, exact + host / 70
+
+    assert bool(wrong_scale({"w": observed}, {"w": exact}, {"w": native}, 0)) == fails
+
+
+@pytest.mark.parametrize("fault", ["none", "cleared", "zeroed", "removed"])
+def test_a_buffer_that_sharding_destroys(world, fault):
+    def build():
+        model = MLP()
+        del model.shift
+        model.register_buffer("shift", torch.arange(5.0), persistent=False)
+        return model
+
+    def shard(model, mesh):
+        state = fully_shard(model, mesh=mesh).state_dict()
+        model.to_empty(device=world.device).load_state_dict(state)
+        if fault != "cleared":
+            values = torch.arange(5.0, device=world.device) * (fault == "none")
+            model.shift = None if fault == "removed" else values
+
+    with (
+        nullcontext()
+        if fault == "none"
+        else fails("lost what the constructor set: the buffer shift")
+    ):
+        check(world, build, shard, steps=1)
+
+
+def test_a_trial_forward_may_change_running_statistics(world):
+    def shard(model, mesh):
+        with torch.no_grad():
+            model(torch.randn(4, 3, 6, 6, device=world.device))
+        fully_shard(model, mesh=mesh)
+
+    check(world, convolutions, shard, batch=lambda rank: torch.randn(4, 3, 6, 6), steps=1)
+
+
+class Biased(MLP):
+    def __init__(self):
+        super().__init__()
+        self.mask = nn.Parameter(torch.tensor([0, 1, 2, 3, -math.inf]))
+
+    def forward(self, x):
+        return (super().forward(x) + self.mask).softmax(-1)
+
+
+def test_an_infinite_bias_is_ordinary_and_hides_no_wrong_update(world):
+    def nudge(model):
+        if isinstance(model.mask, DTensor):
+            model.mask.to_local().detach().add_(0.01)
+
+    check(world, Biased)
+    with fails("the updated mask is wrong"):
+        check(world, Biased, before_step=nudge)
+
+
+@pytest.mark.world(size=3)
+@pytest.mark.parametrize(("rows", "stride"), [(12, 2), (12, 4), (7, 2), (2, 2)])
+def test_a_lone_strided_shard_is_compared_with_its_own_rows(world, rows, stride):
+    whole = torch.arange(rows * 2.0).view(rows, 2)
+    blocks = [block.split(-(-len(block) // 3)) for block in whole.chunk(stride)]
+    ours = torch.cat([whole[:0], *(b[world.rank] for b in blocks if world.rank < len(b))])
+    placements = [internals.StridedShard(0, split_factor=stride)]
+    tensor = DTensor.from_local(
+        ours.to(world.device), world.mesh(), placements, shape=whole.shape, stride=whole.stride()
+    )
+
+    assert_matches(tensor, whole, exact=True)
+    assert shards.assemble(world.exchange(shards.local_shard(tensor)), whole.shape).equal(whole)
+    whole[-1, 1] += 1
+    holds_it = ours.eq(rows * 2 - 1).any()
+    with fails(rf"worst at \[{rows - 1}, 1\]") if holds_it else nullcontext():
+        assert_matches(tensor, whole)
+
+
+@pytest.mark.world(size=3)
+def test_a_rank_outside_the_mesh_holds_nothing(world):
+    whole = torch.arange(4.0)
+    tensor = distribute_tensor(whole, DeviceMesh(world.device.type, [0, 1]), [Shard(0)])
+
+    assert_matches(tensor, whole)
+    with fails("is wrong") if world.rank < 2 else nullcontext():
+        assert_matches(tensor, whole + 1)

@@ -1,7 +1,7 @@
 """FSDP2's state. Its public interface sets policies and options, and reads none of them back."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.utils import _apply_to_tensors
 
 from shardcheck.compat.modules import clean_name
 from shardcheck.compat.tensors import tree_leaves
@@ -79,3 +80,8 @@ def hookable_tensors(output: Any) -> list[torch.Tensor]:
         return list(collect(output))
     leaves = tree_leaves(output)
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+
+
+def map_as_casts_do(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Which containers FSDP2 looks into, and so copies, decides what a model computes."""
+    return _apply_to_tensors(change, value)

@@ -1,5 +1,7 @@
 """Compares one rank's part of a tensor with the same part of a host reference."""
 
+import cmath
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +9,9 @@ from torch import nn
 
 from shardcheck.compat.modules import clean_name
 from shardcheck.oracle import shards, tolerance
+
+_MASK = -9e3
+"""Masks are -1e4 or less, before rounding."""
 
 
 class ParityError(AssertionError):
@@ -21,20 +26,28 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def rounding(dtype: torch.dtype) -> float:
     """The error that correct code may show in this dtype, relative to the largest element."""
-    if not dtype.is_floating_point:
+    if not (dtype := dtype.to_real()).is_floating_point:
         return 0.0
     return {torch.float64: 1e-11, torch.float32: 2e-5}.get(dtype, 2 * torch.finfo(dtype).eps)
 
 
 def largest(tensor: torch.Tensor) -> float:
+    """Of the finite elements, so that an infinity never widens a tolerance."""
     sizes = tensor.abs() if tensor.is_complex() else tensor.double().abs()
-    return float(sizes.max()) if tensor.numel() else 0.0
+    return float(sizes.nan_to_num_(0, 0).max()) if tensor.numel() else 0.0
 
 
 def distance(a: torch.Tensor, b: torch.Tensor) -> float:
-    """Zero where it is not finite, so that an overflow never widens a tolerance."""
     a, b = (tensor if tensor.is_complex() else tensor.double() for tensor in (a, b))
-    return largest((a - b).nan_to_num(0, 0, 0))
+    return largest(a - b)
+
+
+def without_masks(tensor: torch.Tensor) -> torch.Tensor:
+    """Zero the elements that stand for minus infinity, such as -1e9 among logits."""
+    if not tensor.is_floating_point() or not (is_low := tensor.double() <= _MASK).any():
+        return tensor
+    rest = tensor.double().masked_fill(is_low, 0)
+    return rest if largest(rest) * 100 <= -tensor.double()[is_low].max() else tensor
 
 
 @dataclass
@@ -45,12 +58,17 @@ class Expected:
     allowed: float
     dtype: torch.dtype
     """The dtype that sets the tolerance, for the message."""
+    must_be_finite: bool = False
+    """Otherwise an infinity is right where the reference has the same one. NaN never is."""
+    relative: float = 0.0
+    """An element may also be off by this share of itself, as a mask is in another dtype."""
 
-    def mismatch(self, what: str, part: shards.LocalShard) -> str | None:
+    def mismatch(self, what: str, shard: shards.LocalShard) -> str | None:
         """What is wrong with this part, if anything is."""
-        got, spans = part["values"], part["bounds"]
-        expected = self.values[shards.region(spans)]
-        whole = tuple(self.values.shape)
+        got, held, whole = shard["values"], shard["bounds"], tuple(self.values.shape)
+        if held is None:
+            return None
+        expected = shards.take(self.values, held)
         if got.shape != expected.shape and (got.numel() or expected.numel()):
             return (
                 f"{what} has the shape {tuple(got.shape)} on this rank, "
@@ -58,30 +76,53 @@ class Expected:
             )
         if not got.numel():
             return None
-        wide = torch.complex128 if got.is_complex() else torch.float64
-        got, expected = got.to(wide), expected.to(wide)
-        errors = (got - expected).abs()
-        worst, allowed = float(errors.max()), self.allowed * tolerance.current().factor
-        if worst < float("inf") and (scale := largest(self.values)) > self.allowed > 0:
+        errors, factor = self._errors(got, expected), tolerance.current().factor
+        worst, allowed = float(errors.max()), self.allowed * factor
+        if worst < math.inf and (scale := largest(self.values)) > self.allowed > 0:
             tolerance.current().record(worst / scale, worst / self.allowed)
         if worst <= allowed:
             return None
-        wrong = ~(errors <= allowed)
-        place = torch.unravel_index(errors.nan_to_num(float("inf")).argmax(), got.shape)
-        index = [int(offset) + span[0] for offset, span in zip(place, spans, strict=True)]
-        problem = "is wrong" if worst < float("inf") else "is not finite"
-        if not expected.isfinite().all():
+        place = torch.unravel_index(errors.argmax(), got.shape)
+        ours, theirs = got[place].item(), expected[place].item()
+        problem = "is wrong" if cmath.isfinite(ours) else "is not finite"
+        if not cmath.isfinite(ours) and not cmath.isfinite(theirs):
             problem = "is not finite, in the unsharded model too,"
         lines = [
-            f"{what} {problem} in {int(wrong.sum())} of this rank's {got.numel()} elements",
-            f"  worst at {index} of {whole}: got {got[place].item():.7g}, "
-            f"expected {expected[place].item():.7g}",
+            f"{what} {problem} in {int((errors > allowed).sum())} of this rank's "
+            f"{got.numel()} elements",
+            f"  worst at {shards.whole_index(held, list(map(int, place)))} of {whole}: "
+            f"got {_shown(ours)}, expected {_shown(theirs)}",
             f"  off by {worst:.2e}; {dtype_name(self.dtype)} allows {allowed:.2e}",
         ]
-        ratio = float((got * expected).sum().real / (expected * expected).sum().real)
-        if got.numel() > 1 and largest(got - ratio * expected) <= allowed * abs(ratio):
-            lines.append(f"  every element is {ratio:.5g} times what it should be")
+        got, expected = _wide(got, expected)
+        ratio = float((got * expected.conj()).sum().real / expected.abs().square().sum())
+        if got.numel() > 1 and (got - ratio * expected).abs().max() <= allowed * abs(ratio):
+            lines += [f"  every element is {ratio:.5g} times what it should be"] * (ratio != 1)
         return "\n".join(lines)
+
+    def _errors(self, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        wide, wide_expected = _wide(got, expected)
+        errors = (wide - wide_expected).abs().nan_to_num_(math.inf, math.inf)
+        if not self.must_be_finite:
+            errors.masked_fill_(wide == wide_expected, 0)
+        if self.relative:
+            own = (self.relative * tolerance.current().factor * wide_expected.abs()).nan_to_num(
+                0, 0
+            )
+            errors.masked_fill_((errors <= own) & (own > self.allowed), 0)
+        if torch.int64 in (got.dtype, expected.dtype) and not wide.is_complex():
+            # float64 counts exactly only to 2**53.
+            errors.masked_fill_((errors == 0) & (got.long() != expected.long()), 1)
+        return errors
+
+
+def _wide(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    dtype = torch.complex128 if any(map(torch.is_complex, tensors)) else torch.float64
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+def _shown(number: complex) -> str:
+    return str(number) if isinstance(number, int) else f"{number:.7g}"
 
 
 def assert_matches(
@@ -89,18 +130,24 @@ def assert_matches(
 ) -> None:
     """This rank's part of `tensor`, a DTensor or not, equals that part of the whole `reference`.
 
-    Equal means within the rounding of the tensor's dtype, or with `exact`, bit for bit.
+    Equal means within the rounding of the tensor's dtype, or with `exact`, to the last digit.
     """
+    __tracebackhide__ = True
+    _assert_matches(tensor, reference, what, 0.0 if exact else rounding(tensor.dtype), False)
+
+
+def _assert_matches(
+    tensor: torch.Tensor, reference: torch.Tensor, what: str, share: float, must_be_finite: bool
+) -> None:
     __tracebackhide__ = True
     if tensor.shape != reference.shape:
         raise ParityError(
             f"{what} has the shape {tuple(tensor.shape)}, not {tuple(reference.shape)}"
         )
     values = reference.detach().cpu()
-    allowed = 0.0 if exact else rounding(tensor.dtype) * largest(values)
-    if problem := Expected(values, allowed, tensor.dtype).mismatch(
-        what, shards.local_shard(tensor)
-    ):
+    allowed = share * largest(without_masks(values))
+    expected = Expected(values, allowed, tensor.dtype, must_be_finite, relative=share)
+    if problem := expected.mismatch(what, shards.local_shard(tensor)):
         rank = (
             f"rank {torch.distributed.get_rank()}: " if torch.distributed.is_initialized() else ""
         )
@@ -108,19 +155,22 @@ def assert_matches(
 
 
 def assert_gradients_match(model: nn.Module, reference: nn.Module) -> None:
-    """Each gradient of a sharded `model` matches that of its unsharded host `reference`."""
+    """A sharded `model` has the gradients of its unsharded host `reference`, and no others."""
     __tracebackhide__ = True
-    expected = dict(reference.named_parameters())
-    if all(parameter.grad is None for parameter in expected.values()):
+    ours, theirs = (
+        {name: p.grad for name, p in parameters_of(each).items() if p.grad is not None}
+        for each in (model, reference)
+    )
+    if not theirs:
         raise ParityError("the reference has no gradients; run its backward first")
-    for name, parameter in parameters_of(model).items():
-        wanted = expected[name].grad
-        if (wanted is None) != (parameter.grad is None):
-            raise ParityError(
-                f"{name} has {'a' if wanted is None else 'no'} gradient, unlike the reference"
-            )
-        if wanted is not None and parameter.grad is not None:
-            assert_matches(parameter.grad, wanted, f"the gradient of {name}")
+    for name in theirs | ours:
+        if name not in ours and name not in parameters_of(model):
+            raise ParityError(f"the model has no parameter {name}, unlike the reference")
+        if name not in ours or name not in theirs:
+            has = "a" if name in ours else "no"
+            raise ParityError(f"{name} has {has} gradient, unlike the reference")
+        share = rounding(ours[name].dtype)
+        _assert_matches(ours[name], theirs[name], f"the gradient of {name}", share, True)
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -18,15 +18,20 @@ from shardcheck.oracle.compare import (
     Expected,
     buffers_of,
     distance,
+    dtype_name,
     largest,
     parameters_of,
     rounding,
+    without_masks,
 )
 from shardcheck.oracle.copies import ModelCopies
 from shardcheck.oracle.passes import Loss, Pass, copy_batch, run_on_host
+from shardcheck.oracle.scale import relative_distance, wrong_scale
 
 _MASKED = 6e4
 """Larger activations are masks, whose value depends on the dtype."""
+_MOST_NOISE, _MOST_NOISE_IN_HALF = 0.05, 0.5
+"""Of the gradients' size. A ReLU or a router that flips on a rounding error stays below these."""
 
 
 class Parallelism(Protocol):
@@ -43,8 +48,8 @@ class Parallelism(Protocol):
     def add_methods(self, model: nn.Module) -> None:
         """Give a host copy whatever a loss may call on the parallel model."""
 
-    def add_casts(self, model: nn.Module) -> None:
-        """Make a host copy cast as the parallel model does."""
+    def add_casts(self, model: nn.Module, rounds: bool = True) -> None:
+        """Make a host copy cast as the parallel model does, or do all of that but the rounding."""
 
     def find_hints(self, model: nn.Module, hints: list[str]) -> AbstractContextManager[None]:
         """Watch a pass of a host copy, and add to `hints` what could go wrong in parallel."""
@@ -57,11 +62,16 @@ class ReferenceStep:
     exact: Pass
     native: Pass
     gradients: dict[str, dict[str, Any]]
-    """For each parameter that got one: its `values`, its `scale` and the native run's `noise`."""
+    """For each parameter that got one: its `values`, its `scale` and the native run's `noise`.
+    In half precision, also the `native` run's values."""
     is_random: bool
     unreplayable: str = ""
     """Why two copies would not draw the same numbers."""
     hints: list[str] = field(default_factory=list)
+    changed_by_casts: str = ""
+    """The first result that casting changes otherwise than by rounding."""
+    noise: float = 0.0
+    """How far the native run's gradients are from the exact ones, over all of them together."""
 
 
 class Reference:
@@ -73,12 +83,14 @@ class Reference:
         self._copies, self._parallelism, self._loss = copies, parallelism, loss
         self._like = parameters_of(sharded) | buffers_of(sharded)
         self._wide = torch.float64
+        self._loaded: dict[str, torch.Tensor] = {}
         self.exact = self._plain().double()  # Not `to`, which would make complex buffers real.
         self._native = self._cast_as_sharded()
         self._replica: nn.Module | None = self._cast_as_sharded()
         dtypes = [t.dtype for t in parameters_of(sharded).values() if t.requires_grad]
         self.dtype = max([*dtypes, *parallelism.dtypes], key=rounding, default=torch.float32)
         """The coarsest dtype in play."""
+        self.is_coarse = rounding(self.dtype) > rounding(torch.float32)
 
     def _plain(self) -> nn.Module:
         """A host copy, frozen and converted as the `shard` function left the sharded one."""
@@ -97,12 +109,10 @@ class Reference:
 
     def load(self, values: dict[str, torch.Tensor]) -> None:
         """Start the next step from the sharded model's own parameters and buffers."""
-        models = [self.exact, self._native] + ([] if self._replica is None else [self._replica])
-        with torch.no_grad():
-            for model in models:
-                for name, tensor in (parameters_of(model) | buffers_of(model)).items():
-                    if name in values and values[name].shape == tensor.shape:
-                        tensor.copy_(values[name])
+        self._loaded = values
+        for model in (self.exact, self._native, self._replica):
+            if model is not None:
+                _load(model, values)
 
     def run(self, batch: Any, seed: int) -> ReferenceStep:
         native, is_random = self._pass(self._native, batch, seed)
@@ -115,12 +125,13 @@ class Reference:
         for name, parameter in parameters_of(self.exact).items():
             if (gradient := parameter.grad) is not None:
                 gradient, other = gradient.to_dense(), natives[name].grad
-                noise = distance(gradient, other.to_dense()) if other is not None else 0.0
+                other = gradient if other is None else other.to_dense()
                 outcome.gradients[name] = {
                     "values": gradient,
                     "scale": largest(gradient),
-                    "noise": noise,
-                }
+                    "noise": distance(gradient, other),
+                } | ({"native": other} if self.is_coarse else {})
+        outcome.noise = relative_distance(_gradients(self._native), _gradients(self.exact))
         if self._replica is not None:
             self._study(self._replica, batch, seed, outcome)
             self._replica = None
@@ -147,6 +158,29 @@ class Reference:
         drift = distance(again.loss, outcome.native.loss)
         if drift > rounding(torch.float32) / 100 * largest(again.loss):
             outcome.unreplayable = "two runs from one seed give different losses"
+        elif self._parallelism.dtypes:
+            outcome.changed_by_casts = self._changed_by_casts(batch, seed, outcome.exact)
+
+    def _changed_by_casts(self, batch: Any, seed: int, exact: Pass) -> str:
+        """Such a change would be in the native run too, and pass for its rounding."""
+        model = self._plain().double() if self._wide == torch.float64 else self._plain().float()
+        self._parallelism.add_casts(model, rounds=False)
+        _load(model, self._loaded)
+        seen, _ = self._pass(model, batch, seed, self._wide)
+        ours, theirs = (
+            each.activations
+            | {"the loss": each.loss}
+            | {f"the gradient of {name}": value for name, value in _gradients(copy).items()}
+            for each, copy in ((seen, model), (exact, self.exact))
+        )
+        for name, value in theirs.items():
+            if name in ours and ours[name].shape == value.shape:
+                allowed = rounding(torch.float32) * largest(value)
+                if distance(ours[name], value) > allowed + 1e-12:
+                    return name
+            elif name.startswith("the "):  # What is passed along may differ and never be read.
+                return name
+        return ""
 
     def _pass(
         self,
@@ -177,7 +211,8 @@ class Reference:
         for name in parameters_of(self.exact):
             if parts := [rank[name] for rank in ranks if name in rank]:
                 totals[name] = [
-                    sum(part[key] for part in parts) / divide_by(name) for key in parts[0]
+                    sum(part[key] for part in parts) / divide_by(name)
+                    for key in ("values", "scale", "noise")
                 ]
         top = max((scale for _, scale, _ in totals.values()), default=0.0)
         # A gradient that is zero on paper, as a key's bias, holds only the rounding of others.
@@ -192,15 +227,53 @@ class Reference:
                     summing * (scale if scale > vanishes else top / 10), max(noise, typical * scale)
                 ),
                 self.dtype,
+                must_be_finite=True,
             )
             for name, (values, scale, noise) in totals.items()
         }
+
+    def wrong_scale(
+        self,
+        observed: dict[str, torch.Tensor],
+        ranks: list[dict[str, dict[str, Any]]],
+        divide_by: Callable[[str], float],
+    ) -> str | None:
+        """Finer dtypes show a wrong scale in each gradient."""
+        if not self.is_coarse:
+            return None
+        exact, native, apart = {}, {}, 0.0
+        for name in observed:
+            if parts := [rank[name] for rank in ranks if name in rank]:
+                values, natives = (
+                    torch.stack([part[key] for part in parts]).to(parts[0]["values"].dtype)
+                    / divide_by(name)
+                    for key in ("values", "native")
+                )
+                exact[name], native[name] = values.sum(0), natives.sum(0)
+                apart += sum(float(own.norm()) for own in values) ** 2
+        # Where the ranks' gradients cancel, the rounding of their sum grows beside what is left.
+        together = sum(float(values.norm()) ** 2 for values in exact.values())
+        reducing = torch.finfo(self.dtype).eps / 2 * (apart / together) ** 0.5 if together else 0.0
+        return wrong_scale(observed, exact, native, reducing)
+
+    def unexplained_noise(self, outcome: ReferenceStep) -> str | None:
+        """A tolerance taken from such a run would let anything pass."""
+        if outcome.noise <= (_MOST_NOISE_IN_HALF if self.is_coarse else _MOST_NOISE):
+            return None
+        return (
+            f"the unsharded model's own gradients move by {outcome.noise:.0%} between "
+            f"{dtype_name(self.dtype)} and {dtype_name(self._wide)}, which is more than rounding, "
+            "so no fault could be told from it. Hint: look for code that depends on the dtype, or "
+            "that subtracts nearly equal numbers."
+        )
 
     def expected_loss(self, outcome: ReferenceStep, noise: float) -> Expected:
         last = next(reversed(outcome.exact.activations.values()), outcome.exact.loss)
         # A loss near zero is a difference of larger terms, and carries their rounding.
         scale = max(largest(outcome.exact.loss), min(largest(last), _MASKED) / 10)
-        return Expected(outcome.exact.loss, self._allowed(scale, noise), self.dtype)
+        return Expected(
+            outcome.exact.loss, self._allowed(scale, noise), self.dtype, must_be_finite=True
+        )
 
     def expected_activation(
         self, outcome: ReferenceStep, name: str
@@ -219,8 +292,21 @@ class Reference:
         natives = buffers_of(self._native)
         expected = {}
         for name, exact in buffers_of(self.exact).items():
-            if name in natives and exact.isfinite().all():
+            if name in natives and not exact.isnan().any():
                 dtype = max(self.dtype, natives[name].dtype, key=rounding)
-                allowed = self._allowed(largest(exact), distance(exact, natives[name]), dtype)
-                expected[name] = Expected(exact, allowed if exact.is_floating_point() else 0, dtype)
+                ordinary, native = without_masks(exact), without_masks(natives[name])
+                allowed = self._allowed(largest(ordinary), distance(ordinary, native), dtype)
+                share = rounding(dtype) if rounding(exact.dtype) else 0.0
+                expected[name] = Expected(exact, allowed if share else 0, dtype, relative=share)
         return expected
+
+
+@torch.no_grad()
+def _load(model: nn.Module, values: dict[str, torch.Tensor]) -> None:
+    for name, tensor in (parameters_of(model) | buffers_of(model)).items():
+        if name in values and values[name].shape == tensor.shape:
+            tensor.copy_(values[name])
+
+
+def _gradients(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {n: p.grad.to_dense() for n, p in parameters_of(model).items() if p.grad is not None}

@@ -1,36 +1,89 @@
 """Which part of a tensor a rank should hold, worked out without the code under test."""
 
+import math
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
+Runs = list[list[int]]
+"""The indices held along one dimension, as the start and end of each unbroken run."""
 LocalShard = dict[str, Any]
 """A rank's part of a tensor, as it travels between ranks: its `bounds` and its `values`."""
 
 
-def bounds(tensor: torch.Tensor) -> list[list[int]]:
-    """The start and end, in each dimension, of this rank's part."""
-    spans = [[0, size] for size in tensor.shape]
+def bounds(tensor: torch.Tensor) -> list[Runs] | None:
+    """This rank's runs in each dimension. None on a rank outside the tensor's mesh."""
+    held = [[[0, size]] for size in tensor.shape]
     if not isinstance(tensor, DTensor):
-        return spans
+        return held
     mesh = tensor.device_mesh
-    splits = list(zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=True))
-    # FSDP2 splits what tensor parallelism left, although its mesh dimension comes first.
-    for placement, index, parts in sorted(
-        splits, key=lambda split: hasattr(split[0], "split_factor")
-    ):
-        if placement.is_partial():
-            raise ValueError("a DTensor with a Partial placement has no slice to compare")
-        if (dim := getattr(placement, "dim", None)) is not None:
-            start, end = spans[dim]
-            length = -(-(end - start) // parts)
-            spans[dim] = [min(start + index * length, end), min(start + (index + 1) * length, end)]
-    return spans
+    if (coordinate := mesh.get_coordinate()) is None:
+        return None
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError("a DTensor with a Partial placement has no slice to compare")
+    for dim in range(tensor.ndim):
+        splits = [
+            (getattr(placement, "split_factor", 1), index, parts)
+            for placement, index, parts in zip(
+                tensor.placements, coordinate, mesh.shape, strict=True
+            )
+            if getattr(placement, "dim", None) in (dim, dim - tensor.ndim)
+        ]
+        for stride, index, parts in _in_order_of_splitting(splits):
+            blocks = (_chunk(held[dim], block, stride) for block in range(stride))
+            held[dim] = [run for block in blocks for run in _chunk(block, index, parts)]
+    return held
 
 
-def region(spans: list[list[int]]) -> tuple[slice, ...]:
-    return tuple(slice(*span) for span in spans)
+def _in_order_of_splitting(splits: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """FSDP2 splits what tensor parallelism left, and marks that by a stride on its own split."""
+    if not splits:
+        return []
+    (stride, index, parts), *later = splits
+    if later and stride == math.prod(parts for *_, parts in later):
+        return [*_in_order_of_splitting(later), (1, index, parts)]
+    return [splits[0], *_in_order_of_splitting(later)]
+
+
+def _chunk(runs: Runs, index: int, parts: int) -> Runs:
+    """As `torch.chunk` would give, with empty chunks at the end."""
+    length = -(-sum(end - start for start, end in runs) // parts)
+    chunk, skip = [], index * length
+    for start, end in runs:
+        if (first := start + max(skip, 0)) < (last := min(start + skip + length, end)):
+            chunk.append([first, last])
+        skip -= end - start
+    return chunk
+
+
+def _blocks(held: list[Runs]) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+    """Each rectangular block's place in the whole tensor, and in the local one."""
+
+    def places(runs: Runs) -> Iterator[tuple[slice, slice]]:
+        offset = 0
+        for start, end in runs:
+            yield slice(start, end), slice(offset, offset := offset + end - start)
+
+    for block in product(*map(places, held)):
+        yield tuple(outer for outer, _ in block), tuple(inner for _, inner in block)
+
+
+def take(whole: torch.Tensor, held: list[Runs]) -> torch.Tensor:
+    for dim, runs in enumerate(held):
+        parts = [whole.narrow(dim, start, end - start) for start, end in runs or [[0, 0]]]
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+    return whole
+
+
+def whole_index(held: list[Runs], local_index: list[int]) -> list[int]:
+    def along(runs: Runs, offset: int) -> int:
+        (start, end), *later = runs
+        return start + offset if start + offset < end else along(later, offset - (end - start))
+
+    return list(map(along, held, local_index))
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,9 +99,9 @@ def local_shard(tensor: torch.Tensor) -> LocalShard:
     return {"bounds": bounds(tensor), "values": values}
 
 
-def assemble(pieces: list[LocalShard], shape: torch.Size) -> torch.Tensor:
-    whole = torch.zeros(shape, dtype=pieces[0]["values"].dtype, device="cpu")
-    for part in reversed(pieces):
-        if part["values"].numel():
-            whole[region(part["bounds"])] = part["values"]
+def assemble(shards: list[LocalShard], shape: torch.Size) -> torch.Tensor:
+    whole = torch.zeros(shape, dtype=shards[0]["values"].dtype, device="cpu")
+    for shard in reversed(shards):
+        for outer, inner in () if shard["bounds"] is None else _blocks(shard["bounds"]):
+            whole[outer] = shard["values"][inner]
     return whole

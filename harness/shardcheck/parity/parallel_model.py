@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -30,7 +30,10 @@ class ParallelModel:
         self.model = copies.make() if copies.on_meta else copies.make().to(world.device)
         world.backend.seed(seed)
         try:
-            with _fresh_memory_is_nan(copies.on_meta):
+            with (
+                _fresh_memory_is_nan(copies.on_meta or bool(buffers_of(original))),
+                _forwards_noted(self.model) as ran,
+            ):
                 returned = shard(self.model, world.mesh())
         except NotImplementedError as error:
             if "contiguous" in str(error):
@@ -52,6 +55,7 @@ class ParallelModel:
             or pitfalls.tied_across_units(original, self.model)
             or pitfalls.mixed_dtypes(self.model, self.units)
             or _renamed(parameters_of(original), self.parameters)
+            or (None if ran else _changed_buffer(original, self.model))
         )
         built = {n: _checksum(p) for n, p in parameters_of(original).items() if not p.is_meta}
         ranks = exchange_or_raise(
@@ -111,6 +115,36 @@ def _renamed(before: dict[str, nn.Parameter], after: dict[str, nn.Parameter]) ->
         if name not in before or name not in after or before[name].shape != after[name].shape:
             return f"shard() added, removed or reshaped {name}. Hint: make that change in model()."
     return None
+
+
+def _changed_buffer(original: nn.Module, model: nn.Module) -> str | None:
+    """The reference starts from the sharded model's buffers, so it would share the fault."""
+    now = buffers_of(model)
+    for name, built in buffers_of(original).items():
+        if built.is_meta or built.isnan().any():
+            continue
+        problem = None if name in now else f"the buffer {name} is gone"
+        if name in now and now[name].shape == built.shape:  # Tensor parallelism may slice one.
+            dtype = now[name].dtype
+            expected = Expected(built.detach().cpu().to(dtype), 0.0, dtype)
+            problem = expected.mismatch(f"the buffer {name}", shards.local_shard(now[name]))
+        if problem:
+            return (
+                f"shard() lost what the constructor set: {problem}\nHint: to_empty() clears every "
+                "buffer, and a state dict does not hold those with persistent=False. Set it again."
+            )
+    return None
+
+
+@contextmanager
+def _forwards_noted(model: nn.Module) -> Iterator[list[bool]]:
+    """A trial forward may change buffers by right, as it does running statistics."""
+    ran: list[bool] = []
+    with ExitStack() as stack:
+        for module in model.modules():
+            if next(module.buffers(), None) is not None:
+                stack.enter_context(module.register_forward_pre_hook(lambda *_: ran.append(True)))
+        yield ran
 
 
 @contextmanager

@@ -1,13 +1,11 @@
 """A checkpoint round trip: the state dict holds the model's values, and loading restores them."""
 
-import math
-
 import torch
 from torch import nn
 
 from shardcheck.compat.modules import clean_name
 from shardcheck.oracle import shards
-from shardcheck.oracle.compare import Expected, largest
+from shardcheck.oracle.compare import Expected
 
 
 def check_round_trip(model: nn.Module, reference: nn.Module) -> str | None:
@@ -34,6 +32,6 @@ def _differs(
         dtype = values[name].dtype
         exact = Expected(wanted.to(dtype), 0.0, dtype)
         problem = exact.mismatch(f"{name} {when}", shards.local_shard(values[name]))
-        if problem and math.isfinite(largest(wanted)):
+        if problem and not wanted.isnan().any():
             return problem
     return None

@@ -58,14 +58,19 @@ class Training:
         outcome = reference.run(batch, seed)
         self._hints += outcome.hints
         rounded = self._sharded.parallelism.take_rounded_inputs()
-        problem = pitfalls.inputs_changed_by_cast(rounded, outcome, reference.dtype)
+        problem = (
+            pitfalls.containers_copied_by_cast(outcome)
+            or pitfalls.inputs_changed_by_cast(rounded, outcome, reference.dtype)
+            or reference.unexplained_noise(outcome)
+        )
         if outcome.unreplayable:
             problem = pitfalls.UNREPLAYABLE.format(outcome.unreplayable)
         noise = distance(outcome.exact.loss, outcome.native.loss)
         ours = {"calls": outcome.exact.calls, "gradients": outcome.gradients, "noise": noise}
         ranks = exchange_or_raise(world, problem, when, ours)
         raise_if(pitfalls.uneven_use(self._sharded.units, ranks), when)
-        gradients = reference.expected_gradients([r["gradients"] for r in ranks], self._divide_by)
+        on_hosts = [rank["gradients"] for rank in ranks]
+        gradients = reference.expected_gradients(on_hosts, self._divide_by)
         loss = reference.expected_loss(outcome, max(rank["noise"] for rank in ranks))
 
         # Both ways of clearing are tried: zeroed gradients make FSDP2 accumulate.
@@ -100,7 +105,9 @@ class Training:
         raise_if(pitfalls.crossed_collectives([rank["served"] for rank in ranks]), when)
         for index, rank in enumerate(ranks):
             raise_if(rank["problem"], f"{when}, rank {index}")
-        self._update(self._sharded.assemble([rank["gradients"] for rank in ranks]), when)
+        whole = self._sharded.assemble([rank["gradients"] for rank in ranks])
+        raise_if(reference.wrong_scale(whole, on_hosts, self._divide_by), when)
+        self._update(whole, when)
 
     def _run(self, outcome: ReferenceStep, batch: Any, seed: int, when: str) -> tuple[Pass, bool]:
         __tracebackhide__ = True

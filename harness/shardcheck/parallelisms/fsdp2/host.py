@@ -10,11 +10,12 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, UnshardHandle
 
-from shardcheck.compat.fsdp import Unit
+from shardcheck.compat.fsdp import Unit, map_as_casts_do
 from shardcheck.oracle.compare import largest, parameters_of
 from shardcheck.oracle.passes import title
-from shardcheck.oracle.pytrees import map_tensors
 from shardcheck.parallelisms.fsdp2.dataflow import Dataflow, lost_by_sharding
+
+_Cast = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -52,19 +53,21 @@ class Fsdp2:
         for name in self.modules:
             add_fsdp_methods(model.get_submodule(name))
 
-    def add_casts(self, model: nn.Module) -> None:
+    def add_casts(self, model: nn.Module, rounds: bool = True) -> None:
         for unit in self._units:
-            dtype = unit.policy.param_dtype
+            dtype, output_dtype = unit.policy.param_dtype, unit.policy.output_dtype
             for parameter in map(model.get_parameter, unit.parameters):
-                if dtype and parameter.is_floating_point():
+                if rounds and dtype and parameter.is_floating_point():
                     parameter.data = parameter.data.to(dtype)
             for name in unit.modules:
                 module = model.get_submodule(name)
                 if dtype and unit.policy.cast_forward_inputs:
-                    cast = partial(_cast_inputs, partial(self._cast_input, title(name), dtype))
-                    module.register_forward_pre_hook(cast, with_kwargs=True, prepend=True)
-                if output_dtype := unit.policy.output_dtype:
-                    module.register_forward_hook(partial(_cast_output, output_dtype))
+                    cast = partial(self._cast_input, title(name), dtype) if rounds else _unchanged
+                    hook = partial(_cast_inputs, cast)
+                    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+                if output_dtype:
+                    cast = partial(torch.Tensor.to, dtype=output_dtype) if rounds else _unchanged
+                    module.register_forward_hook(partial(_cast_output, cast))
 
     @contextmanager
     def find_hints(self, model: nn.Module, hints: list[str]) -> Iterator[None]:
@@ -93,11 +96,13 @@ class Fsdp2:
         return cast
 
 
-def _cast_inputs(
-    cast: Callable[[torch.Tensor], torch.Tensor], module: nn.Module, args: Any, kwargs: Any
-) -> Any:
-    return map_tensors(lambda t: cast(t) if t.is_floating_point() else t, (args, kwargs))
+def _cast_inputs(cast: _Cast, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _cast_output(cast, module, args, (args, kwargs))
 
 
-def _cast_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:
-    return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, output)
+def _cast_output(cast: _Cast, module: nn.Module, args: Any, output: Any) -> Any:
+    return map_as_casts_do(lambda t: cast(t) if t.is_floating_point() else t, output)
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor

@@ -49,7 +49,13 @@ def left_on_meta(model: nn.Module) -> str | None:
 
 def never_initialised(values: dict[str, torch.Tensor]) -> str | None:
     for name, tensor in values.items():
-        if tensor.is_floating_point() and tensor.isnan().any():
+        # That is what `to_empty` leaves in deterministic mode.
+        unset = (
+            tensor == torch.iinfo(torch.int64).max
+            if tensor.dtype is torch.int64
+            else tensor.isnan()
+        )
+        if unset.any():
             return (
                 f"{name} came from the meta device and was never given a value: to_empty() only "
                 "allocates. Hint: initialise or load it; a state dict has no non-persistent buffer."
@@ -193,6 +199,17 @@ def inputs_changed_by_cast(
                 "MixedPrecisionPolicy(cast_forward_inputs=False)."
             )
     return None
+
+
+def containers_copied_by_cast(outcome: ReferenceStep) -> str | None:
+    if not outcome.changed_by_casts:
+        return None
+    return (
+        f"the mixed-precision cast changes {outcome.changed_by_casts} by more than rounding: it "
+        "copies each list, dict and dataclass that a unit takes or returns, so layers that share "
+        "one miss each other's changes. Hint: return what a layer adds, keep it in an object of "
+        "another kind, or use MixedPrecisionPolicy(cast_forward_inputs=False)."
+    )
 
 
 def still_gathered(
