@@ -156,7 +156,8 @@ def wait_until(condition, complaint=lambda: "it never happened", seconds=120):
 
 def _case(element):
     tags = {"failure": "failed", "error": "error", "skipped": "skipped"}
-    verdict = next((child for child in element if child.tag in tags), None)
+    verdicts = [child for child in element if child.tag in tags]
+    verdict = min(verdicts, key=lambda child: child.tag == "skipped", default=None)
     name, seconds = element.get("name"), float(element.get("time"))
     if verdict is None:
         return name, Case("passed", "", "", seconds)

@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -31,9 +32,10 @@ def test_groups_are_listed_with_their_ranks_and_announced_as_they_are_made(world
         yield
 
     with c10d.around_new_groups(watch):
-        group = dist.new_group([0, 1])
+        group = dist.new_group([0, 1], timeout=timedelta(seconds=90))
 
     assert list(c10d.groups()) == [world.group, group] and c10d.ranks_of(group) == [0, 1]
+    assert c10d.timeout_of(group, world.device) == 90
     assert seen == [("new_group", group.group_name, [0, 1])]
 
 
@@ -80,6 +82,13 @@ def test_fsdp2_hooks_the_outputs_that_need_a_gradient():
     wanted = torch.ones(1, requires_grad=True)
 
     assert fsdp.hookable_tensors({"a": [wanted, torch.ones(1)], "b": 3}) == [wanted]
+
+
+def test_fsdp2s_casts_go_through_the_function_that_the_reference_uses():
+    state, shared = sys.modules[f"{fsdp.IMPLEMENTATION}._fsdp_state"], {"a": [torch.ones(1)]}
+
+    assert state._apply_to_tensors is fsdp._apply_to_tensors
+    assert fsdp.map_as_casts_do(torch.Tensor.item, shared) == {"a": [1]}
 
 
 def test_wrappers_leave_no_trace_in_a_clean_name():
@@ -236,6 +245,10 @@ def test_vendors_are_loaded_from_their_entry_points(project, monkeypatch):
         torch_state.autoload_vendors()
 
 
+def test_a_fork_of_a_process_that_started_no_device_inherits_none(world):
+    assert torch_state.inherited_a_device() == (world.device.type == "sim")
+
+
 def test_the_slot_for_an_outside_device_can_be_asked_about():
     with sim.without_autocast():
         assert sim.outside_device() is None and sim.autocast_has_fallback() in (True, False)
@@ -261,10 +274,8 @@ def test_only_a_childs_own_exit_handlers_run_and_flags_are_passed_on():
 
 
 def test_threads_can_be_told_apart(wait):
-    import _thread
-
     foreign = []
-    _thread.start_new_thread(lambda: foreign.append(threading.current_thread()), ())
+    python.start_unlisted_thread(lambda: foreign.append(threading.current_thread()))
     with ThreadPoolExecutor(1) as executor:
         worker = executor.submit(threading.current_thread).result()
         wait(lambda: python.is_idle_executor(sys._current_frames()[worker.ident]), seconds=10)

@@ -87,6 +87,20 @@ class TestOwned:
 def test_restored_once_the_fixture_is_gone(world):
     assert [state()] == SEEN
 
+DESTROYED = []
+
+@pytest.fixture(scope="class")
+def destruction_noted():
+    original = dist.destroy_process_group
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "destroy_process_group", lambda g: (DESTROYED.append(int(g.group_name)), original(g)))
+        yield
+
+@pytest.mark.usefixtures("destruction_noted")
+class TestOrder:
+    def test_makes_groups(self, world): [dist.new_group([0, 1]) for _ in range(6)]
+    def test_they_end_newest_first(self, world): assert len(DESTROYED) == 6 and DESTROYED == sorted(DESTROYED)[::-1]
+
 class Plain:
     def __init__(self):
         super().__init__()
@@ -158,7 +172,7 @@ def run(shared_project):
 
 
 def test_every_test_starts_clean(run):
-    run.assert_all_passed(24)
+    run.assert_all_passed(26)
 
 
 def test_exactly_the_leaking_tests_are_named(run):

@@ -1,12 +1,22 @@
 """Verdicts from made-up observations. No process is started."""
 
 import ast
+import cProfile
 import random
 import site
 
 import pytest
 
-from shardcheck.protocol.journal import Call, Issued, Refused, Resumed, Waiting, encode
+from shardcheck.protocol.journal import (
+    Call,
+    GaveUp,
+    Issued,
+    Refused,
+    Resumed,
+    Threads,
+    Waiting,
+    encode,
+)
 from shardcheck.protocol.messages import Report, Snapshot
 from shardcheck.verdict import stacks
 from shardcheck.verdict.judge import judge
@@ -149,13 +159,63 @@ def test_waiting_for_a_working_rank_is_fine_and_for_a_finished_one_is_not():
     )
 
 
-@pytest.mark.parametrize("must_match_all", [True, False])
-def test_only_a_set_up_may_leave_a_call_unmatched(must_match_all):
+@pytest.mark.parametrize(("owner", "outcome"), [("test", "failed"), ("fixture", "passed")])
+def test_only_what_a_later_phase_may_answer_can_stay_unmatched(owner, outcome):
     ranks = Ranks()
-    ranks.phase.must_match_all = must_match_all
-    ranks.call(0, "recv", waits=False, peer=1)
+    ranks.phase.may_stay_unmatched = ("fixture",)
+    ranks.call(0, "recv", waits=False, peer=1, owner=owner)
 
-    assert ranks.finish().message.startswith("rank 0 left an unmatched recv") == must_match_all
+    assert ranks.finish().outcome == outcome
+
+
+@pytest.mark.parametrize(("timeout", "stalls"), [(1, False), (1800, True)])
+def test_a_wait_whose_own_time_out_comes_first_is_left_to_it(timeout, stalls):
+    ranks = Ranks()
+    number = ranks.call(0, timeout=timeout)
+    ranks.report(1)
+    assert bool(ranks.phase.stall()) == stalls
+
+    ranks.write(0, GaveUp(number))
+
+    assert ranks.finish().outcome == "passed" and ranks.phase.matcher.library_raised
+
+
+@pytest.mark.parametrize(
+    ("shape", "outcome"),
+    [([3, 2], "failed"), ([6], "passed"), ([1, 2, 3], "passed"), ([6, 1], "passed")],
+)
+def test_shapes_must_be_equal_unless_one_is_flat(shape, outcome):
+    ranks = Ranks(3)
+    for rank, own in enumerate([[6], [2, 3], shape]):
+        ranks.call(rank, "broadcast", layouts=[own])
+
+    assert ranks.finish().outcome == outcome
+
+
+def test_a_receive_from_any_source_takes_a_send_that_fits_if_there_is_one():
+    ranks = Ranks(3)
+    ranks.call(0, "recv", contract="3 elements")
+    ranks.call(1, "send", peer=0, contract="2 elements")
+    assert ranks.phase.matcher.mismatch().keys() == {0, 1}
+
+    ranks.call(2, "send", peer=0, contract="3 elements")
+    ranks.call(0, "recv", contract="2 elements")
+
+    assert ranks.finish().outcome == "passed"
+
+
+def test_matching_does_a_bounded_amount_of_work_for_each_call():
+    def steps(receives):
+        ranks, profile = Ranks(), cProfile.Profile()
+        with profile:
+            for tag in range(receives):
+                ranks.call(0, "recv", tag=tag)
+            for tag in range(receives):
+                ranks.call(1, "send", peer=0, tag=tag)
+                assert not ranks.phase.matcher.mismatch()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert steps(400) < 4.2 * steps(100)
 
 
 def test_a_refused_call_needs_no_partner():
@@ -173,12 +233,16 @@ def test_a_cycle_is_named_without_the_ranks_that_wait_behind_it():
     assert judge(ranks.phase).message.endswith("cycle, rank 1 -> rank 2 -> rank 3 -> rank 1")
 
 
-@pytest.mark.parametrize("escape", ["none", "thread", "resumed"])
+@pytest.mark.parametrize("escape", ["none", "thread", "later_thread", "resumed", "callback"])
 def test_a_cycle_is_a_deadlock_only_if_every_rank_in_it_is_blocked(escape):
-    ranks = Ranks()
+    ranks = Ranks(3)
+    if escape == "callback":
+        ranks.call(1, waits=False, members=[1, 2])
     ranks.call(0, "recv", peer=1)
     number = ranks.call(1, "recv", peer=0, threads=int(escape == "thread"))
-    ranks.write(1, *[Resumed(number)] * (escape == "resumed"))
+    ranks.write(
+        1, *{"resumed": [Resumed(number)], "later_thread": [Threads(number, 1)]}.get(escape, ())
+    )
 
     assert bool(ranks.phase.stall()) == (escape == "none")
 

@@ -109,6 +109,6 @@ def test_tests_that_pass_do_not_make_up_for_those_that_were_asked_for(project):
 
     run = project.pytest("-o", "world_backends=auto", "--world-require=cpu=2", "-k", "hpu or test")
 
-    assert list(run.outcomes().values()) == ["passed", "skipped"] and run.status == 1
+    assert list(run.outcomes().values()) == ["passed", "skipped", "error"] and run.status == 1
     assert "cpu executed 1 tests, and 2 are required" in run.output
     assert "hpu was asked for, but nothing ran on it, because it is unavailable" in run.output

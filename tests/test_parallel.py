@@ -75,6 +75,14 @@ def test_a_large_world_is_not_starved_and_a_dead_holders_lease_is_freed(tmp_path
     wait(lambda: order == [4, 1])
 
 
+def test_an_aligned_lease_takes_a_whole_block(tmp_path):
+    one = Lease(tmp_path, "card", 1, 8)
+
+    four, two = (Lease(tmp_path, "card", wanted, 8, aligned=True) for wanted in (4, 2))
+
+    assert (one.devices, four.devices, two.devices) == ([0], [4, 5, 6, 7], [2, 3])
+
+
 def test_n_auto_counts_ranks(project):
     project.write("test_it.py", "def test_it(world): pass")
 

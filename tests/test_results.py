@@ -1,7 +1,10 @@
 """Result files, expectations and the matrix."""
 
 import os
+import random
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -83,6 +86,12 @@ def test_the_file_is_whole_after_every_test(tmp_path):
         (lambda text: text.replace('"passed"', '"fine"'), "is not valid"),
         (lambda text: text.replace('"size": 2', '"size": "2"'), "is not valid"),
         (lambda text: text.replace('"outcome"', '"result"'), "'outcome' is missing"),
+        (
+            lambda text: text.replace('"worst_error": null', '"worst_error": 1' + "0" * 400),
+            "not valid",
+        ),
+        (lambda text: text.replace('"size": 2', '"size": ' + "9" * 10_000), "is damaged"),
+        (lambda text: "[" * 100_000, "is damaged"),
     ],
 )
 def test_a_bad_results_file_gets_a_clear_message(tmp_path, capsys, change, message):
@@ -206,13 +215,63 @@ def test_expectations_saved_on_windows_read_the_same(tmp_path, encoding):
         (ENTRY.replace("version = 1", ""), "must start with the line: version = 1"),
         (ENTRY.replace("= 1", "= 2"), "Upgrade shardcheck"),
         (ENTRY + "= =", "not valid TOML.*line 5"),
+        (ENTRY + "sizes = [-2]", "`sizes` are numbers of ranks"),
+        (ENTRY + "sizes = " + "[" * 100_000, "nested too deeply"),
+        (ENTRY + "a" + ".a" * 100_000 + " = 1", "nested too deeply"),
+        (ENTRY + "sizes = " + "9" * 10_000, "thousands of digits"),
+        (ENTRY + "backends = 0x" + "f" * 10_000, "`backends` must look like"),
+        (ENTRY + 'torch = ">=' + "9" * 10_000 + '"', "must be a range"),
+        (ENTRY.replace("xfail", "tolerance") + "factor = 1" + "0" * 400, "of at most 1e9"),
+        (ENTRY.replace("= 1", "= 0x" + "f" * 10_000), "must start with the line"),
+        (ENTRY + "#" * 2**23, "over the limit of 8 MB"),
     ],
+    ids=lambda text: text[-30:],
 )
 def test_a_mistake_in_expectations_names_file_entry_and_fix(tmp_path, text, message):
     (path := tmp_path / "mine.toml").write_text(text, encoding="utf-8")
 
     with pytest.raises(expectations.ExpectationsError, match=f"mine.toml.*{message}"):
         expectations.load(path)
+
+
+def entry(tmp_path, pattern="a.py", more=""):
+    (path := tmp_path / "e.toml").write_text(ENTRY.replace("a.py", pattern) + more, "utf-8")
+    return expectations.load(path)[0]
+
+
+def test_a_backend_may_be_named_in_any_case_and_a_misspelt_one_is_reported(tmp_path, project):
+    project.write("e.toml", ENTRY.replace("café", "x") + 'backends = ["cdua", "acme"]')
+    project.tests("@pytest.mark.skip\ndef test_it(world): pass")
+
+    output = project.dry_pytest("--world-expectations=e.toml").output
+
+    assert entry(tmp_path, more='backends = [" CPU"]').applies("cpu", "2.13.0")
+    assert (
+        output.count("STALE") == 1 and "'cdua', so it never applies; did you mean 'cuda'" in output
+    )
+
+
+def test_patterns_mean_what_a_regular_expression_would_and_many_stars_are_quick(tmp_path):
+    chance, pieces = random.Random(0), ["a", "b", "/", "::", "[", "]"]
+    base = entry(tmp_path)
+    for _ in range(3000):
+        pattern = "".join(chance.choices([*pieces, "*", "*"], k=chance.randint(1, 4)))
+        test_id = "".join(chance.choices(pieces, k=chance.randint(1, 6)))
+        literal = ".*".join(map(re.escape, pattern.rstrip("/").split("*")))
+        expected = re.fullmatch(rf"{literal}(\[.*\]|::.*|/.*)?", test_id)
+        assert replace(base, pattern=pattern).names(test_id) == bool(expected), (pattern, test_id)
+
+    assert not entry(tmp_path, "*a" * 200 + "b").names("a" * 1000)
+
+
+def test_accents_survive_an_ascii_locale(project):
+    path = Path(saved(project.folder / "r.json", é="failed"))
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+
+    report, draft = (project.command(name, path, **ascii_only) for name in ("report", "draft"))
+
+    assert report.status == 0 and r"fsdp2/\xe9" in report.output
+    assert draft.status == 0 and 'tests = "fsdp2/test_é.py::é"' in draft.output
 
 
 def test_a_drafted_file_turns_a_run_green_and_goes_stale_when_tests_are_fixed(project):

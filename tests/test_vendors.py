@@ -1,6 +1,7 @@
 """Vendor start-up, against stand-ins. None of this runs on real hardware."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -123,6 +124,18 @@ def test_cuda_narrows_the_visible_devices_to_its_lease(site, hip, variables, exp
     assert expected.items() <= events[0].items() and ("bf16" in lacks) == (hip is None)
 
 
+def test_cuda_claims_no_symmetric_memory_without_peers_and_no_codegen_without_a_compiler(site):
+    site.write("site/triton.py", "")
+    hopper = "get_device_capability=lambda: (9, 0), can_device_access_peer=lambda a, b: b < 2"
+
+    *_, lacks = start(
+        site, "cuda", [0, 1], prepare=f"vendor.provide('cuda', 'nccl', 3, {hopper})", PATH=""
+    )
+
+    assert "peer access" in lacks["symmetric_memory"] and "group_allocator" not in lacks
+    assert lacks["codegen"] == "triton needs a C compiler"
+
+
 def test_over_gloo_ranks_share_one_card(site):
     order, _, lacks = start(
         site, "cuda:gloo", [0], prepare="vendor.provide('cuda', 'nccl', 1)", sharing=2
@@ -133,14 +146,16 @@ def test_over_gloo_ranks_share_one_card(site):
 
 
 def test_too_few_devices_skip_with_the_numbers_and_a_wrong_extension_is_never_imported(site):
-    gaudi(site, count=1)
+    gaudi(site, count=4)
     site.install("intel_extension_for_pytorch", version="1.13.0")
     site.write("site/intel_extension_for_pytorch.py", "import os\nos._exit(127)")
     site.write("test_it.py", "def test_it(world): pass")
 
-    run = site.pytest("-o", "world_backends=auto")
+    run = site.pytest("-o", "world_backends=auto", "--world-sizes=3,5", "-k", "not cpu")
 
-    assert run["test_it[hpu-ws2]"].message == "needs 2 devices, and hpu has 1"
+    assert run["test_it[hpu-ws5]"].message == "needs 5 devices, and hpu has 4"
+    assert run["test_it[hpu-ws3]"].message.endswith("hpu forms only those of 1, 2, 4")
+    assert "4 devices (Gaudi)" in run.output  # Not the bridge's name, which would take a card.
     assert "no AVG, so gradients are reduced by sum" in run.output
     assert "intel-extension-for-pytorch 1.13.0 does not work with torch" in run.output
 
@@ -195,3 +210,30 @@ def test_an_accelerator_that_nobody_declared_needs_no_code(project):
 
     run.assert_all_passed(1)
     assert "test_it[acme-ws2]" in run.cases
+
+
+def test_cpu_ranks_see_no_gpu_and_are_not_forked_from_a_process_that_loaded_a_device(project):
+    project.write("site/eager.py", "import torch\ntorch.utils.rename_privateuse1_backend('acme')")
+    project.install("eager")
+    project.tests(
+        """
+        @pytest.mark.world(size=1)
+        def test_it(world): assert os.environ["CUDA_VISIBLE_DEVICES"] == "" and "eager" not in sys.modules
+        """
+    )
+
+    project.pytest("--world-preload=eager", CUDA_VISIBLE_DEVICES="0").assert_all_passed(1)
+
+
+def test_the_suites_do_not_run_on_cpu_alone_where_torch_cannot_use_the_machines_card(project):
+    project.write("bin/hl-smi", "#!/bin/sh").chmod(0o755)
+    variables = {"PYTHON": sys.executable, "PATH": f"{project.folder}/bin:{os.environ['PATH']}"}
+
+    run = subprocess.run(
+        [Path(__file__).parents[1] / "ci" / "run-suites", "--version"],
+        env=project.environment | variables,
+        capture_output=True,
+        text=True,
+    )
+
+    assert run.returncode == 2 and "has a card for hpu. Set PYTHON" in run.stderr, run.stderr

@@ -7,6 +7,8 @@ import pytest
 FILE = "shardcheck/rank/test_it.py"  # Named like our folders, whose frames are left out of stacks.
 SOURCE = """
 import ctypes, subprocess, threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 def ones(*shape, **options):
     return torch.ones(*shape or (2,), **options)
@@ -170,6 +172,130 @@ def test_crash_inside_torch(world):
     world.rank and layer()  # calls torch
     dist.barrier()
 
+@pytest.fixture
+def bad_ending(world, how):
+    yield
+    if world.rank == 1:
+        {"crash": os.abort, "hang": lambda: time.sleep(600), "raise": {}.popitem}[how]()
+
+@pytest.mark.xfail(raises=AssertionError)
+@pytest.mark.world(timeout=2)
+@pytest.mark.parametrize("others", ["finish", "wait"])
+@pytest.mark.parametrize("how", ["crash", "hang", "raise"])
+def test_xfail_then_teardown(world, bad_ending, others):
+    assert world.rank == 0, "expected"
+    others == "wait" and dist.barrier()
+
+@pytest.mark.xfail(raises=AssertionError)
+@pytest.mark.world(timeout=2.5)
+@pytest.mark.parametrize("seconds", [1.5, 600])
+def test_xfail_then_another_rank(world, seconds):
+    assert world.rank == 0
+    time.sleep(seconds)
+    raise KeyError("later")
+
+@pytest.mark.xfail(raises=pytest.fail.Exception)
+def test_xfail_of_a_verdict(world): raise KeyError("no verdict")
+
+@pytest.mark.xfail
+def test_xfail_without_its_fixture(world, no_such): pass
+
+@pytest.fixture
+def meets_at_the_end(world):
+    yield
+    dist.barrier()
+
+@pytest.mark.xfail(raises=AssertionError)
+def test_xfail_with_a_stranded_teardown(world, meets_at_the_end):
+    assert world.rank == 0
+    dist.all_reduce(ones())
+
+def test_any_source(world):
+    dist.send(ones(2), 0) if world.rank else dist.recv(ones(3))
+
+def gather(x): dist.all_gather([x.clone(), x.clone()], x)
+
+@pytest.mark.parametrize("other", ["transposed", "flat"])
+@pytest.mark.parametrize("op", ["broadcast", "gather", "send"])
+def test_shapes(world, op, other):
+    x = ones(2, 3) if world.rank else ones(3, 2) if other == "transposed" else ones(6)
+    pair = lambda x: (dist.send if world.rank else dist.recv)(x, 1 - world.rank)
+    {"broadcast": lambda x: dist.broadcast(x, 0), "gather": gather, "send": pair}[op](x)
+
+def test_premul_sum(world):
+    from shardcheck_suites.support.releases import premul_sum
+    dist.all_reduce(ones(), premul_sum(0.5))
+
+CACHE = {}
+
+@pytest.mark.parametrize(("what", "turn"), [(w, t) for w in ("group", "mesh") for t in range(2)])
+def test_cached(world, turn, what):
+    if not turn: CACHE.update(group=dist.new_group([0, 1]), mesh=world.mesh(a=2, b=1))
+    dist.get_rank(CACHE["group"] if what == "group" else CACHE["mesh"].get_group("b"))
+
+def test_leaves_a_silent_daemon(world):
+    CACHE["wake"] = wake = threading.Event()
+    world.rank and threading.Thread(target=lambda: wake.wait() and dist.barrier(), daemon=True).start()
+
+def test_wakes_the_daemon(world):
+    CACHE["wake"].set()
+    time.sleep(0.3)
+    dist.all_reduce(ones())
+
+def test_leaves_a_talking_daemon(world):
+    done = threading.Event()
+    threading.Thread(target=lambda: (dist.barrier(), done.set(), time.sleep(600)), name="talker", daemon=True).start()
+    done.wait()
+
+@pytest.mark.parametrize("whose", ["group", "wait"])
+def test_fine_expected_time_out(world, whose):
+    second = timedelta(seconds=1)
+    group = dist.new_group(timeout=second) if whose == "group" else None
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="(?i)timed out"):
+            dist.all_reduce(ones(), group=group) if group else dist.all_reduce(ones(), async_op=True).wait(second)
+
+def test_fine_after_a_time_out(world): dist.barrier()
+
+def test_fine_executor(world):
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(int).result()
+        time.sleep(0.1)
+        sys.setswitchinterval(1)  # So that the worker is still idle as the wait begins.
+        executor.submit(lambda: (time.sleep(1), dist.send(ones(), 1 - world.rank)))
+        dist.recv(ones(), 1 - world.rank)
+    sys.setswitchinterval(0.005)
+
+@pytest.mark.world(size=3)
+def test_fine_callback(world):
+    pair = dist.new_group([0, 1])
+    time.sleep(world.rank // 2)
+    future = dist.all_reduce(ones(), async_op=True).get_future()
+    if world.rank < 2:
+        future = future.then(lambda _: (time.sleep(1), dist.send(ones(), 1 - world.rank, pair)))
+        dist.recv(ones(), 1 - world.rank, pair)
+    future.wait()
+
+def listen(world):
+    thread = threading.Thread(target=dist.recv, args=[ones(), 1 - world.rank], kwargs={"tag": 7})
+    thread.start()
+    yield
+    dist.send(ones(), 1 - world.rank, tag=7)
+    thread.join()
+
+listener, wide_listener = pytest.fixture(listen), pytest.fixture(listen, scope="class")
+
+def test_fine_listener(listener, world): time.sleep(world.rank)
+
+class TestWide:
+    def test_fine_wide_listener(self, wide_listener): pass
+    def test_fine_wide_listener_again(self, wide_listener, world): time.sleep(world.rank)
+
+@pytest.mark.world(timeout=20)
+def test_fine_many_receives(world):
+    calls = [dist.isend(ones(), 0, tag=tag) if world.rank else dist.irecv(ones(), tag=tag) for tag in range(4000)]
+    for call in calls: call.wait()
+
 def test_fine_slow_rank(world):
     time.sleep(1.5 * world.rank)
     dist.barrier()
@@ -288,7 +414,25 @@ def test_a_death_names_rank_cause_stack_and_output(run, line, how, cause):
         ("test_different_dtypes", "ranks entered all_reduce with", ["float32[2]", "int32[2]"]),
         ("test_different_ops", "ranks entered all_reduce with", ["SUM", "MAX"]),
         ("test_different_roots", "ranks entered broadcast with", ["root=0", "root=1"]),
-        ("test_different_splits", "ranks entered all_to_all with", ["sends=[1, 2]"]),
+        (
+            "test_different_splits",
+            "ranks entered all_to_all with",
+            ["sends=[1, 2]", "rank 0 sends 2 elements to rank 1, which expects 1"],
+        ),
+        ("test_any_source", "ranks entered recv and send with", ["float32[2]", "float32[3]"]),
+        *(
+            (f"test_shapes[cpu-ws2-{op}-transposed]", "ranks entered", ["[2, 3]", "[3, 2]"])
+            for op in ("broadcast", "gather", "send")
+        ),
+        ("test_xfail_then_another_rank[cpu-ws2-1.5]", "rank 0 of 2 failed", ["KeyError: 'later'"]),
+        ("test_xfail_then_another_rank[cpu-ws2-600]", "timed out after 2.5 s: rank 0", []),
+        ("test_xfail_of_a_verdict", "ranks 0-1 of 2 failed", ["KeyError"]),
+        ("test_premul_sum", "ranks 0-1 of 2 failed", ["hint: gloo has no PREMUL_SUM"]),
+        *(
+            (f"test_cached[cpu-ws2-{what}-1]", "rank", [f"test_cached[cpu-ws2-{what}-0] made when"])
+            for what in ("group", "mesh")
+        ),
+        ("test_wakes_the_daemon", "rank", ["test_leaves_a_silent_daemon[cpu-ws2] left running"]),
         ("test_mismatch_in_a_subgroup", "ranks entered all_reduce with", ["group of ranks 2-3"]),
         (
             "test_barrier_in_finally",
@@ -339,9 +483,33 @@ def test_an_expected_failure_may_be_one_ranks_or_a_crash(run, how):
     assert run[f"test_xfail[cpu-ws2-{how}]"].outcome == "xfailed"
 
 
-@pytest.mark.parametrize("name", ["slow_rank", "thread", "uneven", "refused_call", "fake_group"])
-def test_what_is_legitimate_passes_after_all_those_failures(run, name):
-    assert run[f"test_fine_{name}"].outcome == "passed", run[f"test_fine_{name}"].text
+@pytest.mark.parametrize("others", ["finish", "wait"])
+@pytest.mark.parametrize(
+    ("how", "cause"), [("crash", "SIGABRT"), ("hang", "timed out"), ("raise", "KeyError")]
+)
+def test_an_expected_failure_does_not_excuse_the_teardown(run, how, cause, others):
+    case = run[f"test_xfail_then_teardown[cpu-ws2-{how}-{others}]"]
+
+    assert case.outcome == "error" and cause in case.message, case.text
+
+
+def test_it_excuses_a_teardown_that_it_stranded_but_not_a_missing_fixture(run):
+    assert run["test_xfail_with_a_stranded_teardown"].outcome == "xfailed"
+    assert run["test_xfail_without_its_fixture"].outcome == "error"
+    assert "fixture 'no_such' not found" in run["test_xfail_without_its_fixture"].message
+
+
+def test_what_is_legitimate_passes_after_all_those_failures(run):
+    fine = {n: case for n, case in run.cases.items() if "_fine_" in n or n.endswith("-flat]")}
+
+    assert {name: case.text for name, case in fine.items() if case.outcome != "passed"} == {}
+    assert len(fine) == 17
+
+
+def test_only_the_daemon_that_has_communicated_is_a_leak(run):
+    [leak] = [line for line in run.output.splitlines() if line.startswith("LEAK")]
+
+    assert "talking_daemon[cpu-ws2] left the thread talker running, which communicates" in leak
 
 
 def test_every_failure_ends_with_its_command(run, shared_project):

@@ -1,7 +1,10 @@
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import permutations, starmap
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ class Cuda(Accelerator):
     collectives = "nccl"
     visible_devices = "CUDA_VISIBLE_DEVICES"
     offers = ("graphs", "group_allocator", "symmetric_memory")
+    expectations = Path(__file__).with_name("cuda.toml")
     hint = "it needs a GPU, its driver, and a CUDA or ROCm build of torch"
 
     def __init__(self, name: str) -> None:
@@ -26,14 +30,19 @@ class Cuda(Accelerator):
 
     def missing(self) -> dict[str, str]:
         missing = super().missing()
+        pairs = permutations(range(self.device_count()), 2)
         generation = torch.cuda.get_device_capability()[0]
         if not torch.version.hip and generation < 8:
             missing["bf16"] = "it is emulated below compute capability 8"
         if torch.version.hip or generation < 9:
             for name in ("group_allocator", "symmetric_memory"):
                 missing[name] = "it needs an NVIDIA GPU of compute capability 9 or more"
+        elif not all(starmap(torch.cuda.can_device_access_peer, pairs)):
+            missing["symmetric_memory"] = "it needs peer access between all of the GPUs"
         if find_spec("triton") is None:
             missing["codegen"] = "Inductor needs triton"
+        elif not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+            missing["codegen"] = "triton needs a C compiler"
         return missing
 
     @contextmanager

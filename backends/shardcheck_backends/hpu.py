@@ -28,6 +28,12 @@ class Gaudi(Accelerator):
         found = super().device_count()  # It is not known to obey the variable.
         return min(found, len(self.visible()) or found)
 
+    def device_name(self) -> str:
+        return "Gaudi"  # Asking the bridge would acquire a card, which a rank may hold.
+
+    def sizes(self) -> Sequence[int]:
+        return sorted({1, 2, 4, self.device_count()})
+
     def shares_devices(self) -> bool:
         return False
 

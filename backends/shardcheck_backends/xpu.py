@@ -1,3 +1,4 @@
+import shutil
 from importlib import metadata, util
 
 import torch
@@ -35,6 +36,8 @@ class Xpu(Accelerator):
             missing["float64"] = "this card has no float64"
         if util.find_spec("triton") is None:
             missing["codegen"] = "Inductor needs triton"
+        elif not any(map(shutil.which, ("icpx", "g++", "clang++"))):
+            missing["codegen"] = "triton needs a C++ compiler"
         return missing
 
 

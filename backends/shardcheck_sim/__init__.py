@@ -27,6 +27,9 @@ class Sim(Accelerator):
     def device_name(self) -> str:
         return "simulated"
 
+    def group_backend(self) -> str:
+        return "sim:gloo"  # With no library for host tensors, as on NCCL.
+
     def finish_phase(self) -> None:
         super().finish_phase()
         if races := self.module.take_races():

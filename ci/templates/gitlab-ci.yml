@@ -13,7 +13,10 @@ suites:
       - { BACKEND: hpu, RUNNER: hpu, AT_LEAST: "400" }
   tags: [$RUNNER]
   script:
-    - python3 -m venv --system-site-packages .venv
+    - python3 -m venv .venv
+    # Let it see the runner's torch, which may itself be in a virtual environment.
+    - |
+      python3 -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' > "$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/runner.pth"
     - .venv/bin/pip install "$SHARDCHECK_SOURCE"
     - >
       .venv/bin/shardcheck run --backend "$BACKEND" --world-require "$BACKEND=$AT_LEAST"

@@ -25,6 +25,16 @@ def _reduce_as_the_library_can(request: pytest.FixtureRequest) -> Iterator[None]
         yield
 
 
+@pytest.fixture(autouse=True)
+def _full_precision() -> None:
+    """NVIDIA's containers turn TF32 on, whose errors of 0.1% would fail exact comparisons."""
+    if shardcheck.on_rank():
+        import torch
+
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+
+
 @pytest.fixture
 def default_reduction() -> None:
     """Leave FSDP2's choice of reduce op alone."""

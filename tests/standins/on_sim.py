@@ -1,6 +1,7 @@
 """Run by test_sim.py, on `sim`."""
 
 import io
+from datetime import timedelta
 
 import pytest
 import torch
@@ -255,3 +256,64 @@ def test_dropout_is_replayed_and_the_devices_own_draws_are_named(world):
     check(lambda model, x: (model(x)[torch.randperm(3, device=x.device)] * x).mean())
     with pytest.raises(shardcheck.ParityError, match="randomness that cannot be replayed"):
         check(lambda model, x: (torch.dropout(model(x), 0.5, True) * x).mean())
+
+
+@pytest.mark.world(size=2)
+def test_what_nccl_refuses_is_refused(world):
+    with pytest.raises(RuntimeError, match="NCCL refuses to receive from any source"):
+        dist.recv(ones())
+    with pytest.raises(RuntimeError, match="NCCL refuses bitwise reductions"):
+        dist.all_reduce(ones().int(), dist.ReduceOp.BOR)
+    for group in (world.group, world.mesh(a=2, b=1).get_group("a")):
+        dist.all_reduce(ones(), group=group)
+        with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))
+    dist.all_gather_object(ranks := [None, None], world.rank)
+    assert ranks == [0, 1]
+
+
+@pytest.mark.world(size=2)
+def test_a_host_tensor_fails_the_test():
+    dist.all_reduce(torch.ones(1))
+
+
+@pytest.mark.world(size=2)
+def test_tags_are_ignored(world):
+    first, second = ones(1), ones(1) * 2
+    if world.rank:
+        works = [dist.isend(first, 0, tag=1), dist.isend(second, 0, tag=2)]
+    else:
+        works = [dist.irecv(second, 1, tag=2), dist.irecv(first, 1, tag=1)]
+
+    assert all(work.wait() for work in works)
+    assert (first.item(), second.item()) == ((1, 2) if world.rank else (2, 1))
+
+
+@pytest.mark.world(size=2)
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_future_orders_only_its_callbacks_and_those_who_wait(waits):
+    future = dist.all_reduce(x := ones(), async_op=True).get_future()
+    future = future.then(lambda done: done.value()[0].div_(2))
+    if waits:
+        future.wait()
+    assert x.tolist() == [1] * 4
+
+    assert bool(torch.sim.take_races()) != waits
+
+
+@pytest.mark.world(size=2)
+def test_ddp_overlaps_its_reductions_without_a_race(world):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1, bias=False).to("sim"))
+    for _ in range(3):
+        model.zero_grad()
+        model(ones() * world.rank).sum().backward()
+
+    assert model.module.weight.grad.tolist() == [[0.5] * 4]
+
+
+@pytest.mark.world(size=2)
+def test_a_wait_can_time_out(world):
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="timed out"):
+            dist.all_reduce(ones(), async_op=True).wait(timedelta(seconds=0.6))

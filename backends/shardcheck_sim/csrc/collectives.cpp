@@ -19,11 +19,11 @@ struct Collective final : c10d::Work {
   std::exception_ptr error;
   std::mutex moving;
 
-  void move_data() {
+  void move_data(std::chrono::milliseconds timeout = kNoTimeout) {
     {
       std::lock_guard<std::mutex> only(moving);
       try {
-        if (!std::exchange(moved, true)) gloo->wait();
+        if (!std::exchange(moved, true)) gloo->wait(timeout);
       } catch (...) {
         error = std::current_exception();
       }
@@ -40,8 +40,8 @@ struct Collective final : c10d::Work {
     in_flight.erase(std::remove_if(in_flight.begin(), in_flight.end(), is_this), in_flight.end());
   }
 
-  bool wait(std::chrono::milliseconds = kNoTimeout) override {
-    move_data();
+  bool wait(std::chrono::milliseconds timeout = kNoTimeout) override {
+    move_data(timeout);
     stream_waits(current_stream, done);
     if (operation->name == "c10d::barrier") host_waits(done);
     let_go();
@@ -55,13 +55,36 @@ struct Collective final : c10d::Work {
   }
   int sourceRank() const override { return gloo->sourceRank(); }
   std::vector<at::Tensor> result() override { return outputs; }
+  // As NCCL's, it is complete at once, and orders only those who wait for it or are called back.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    wait();
-    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    std::set<c10::DeviceIndex> indices;
+    for (const auto& tensor : outputs) indices.insert(tensor.device().index());
+    std::vector<c10::Device> devices;
+    for (auto index : indices) devices.emplace_back(kDevice, index);
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
+    StreamId outer = std::exchange(current_stream, new_stream());
+    stream_waits(current_stream, done);
     future->markCompleted(c10::IValue(outputs));
+    current_stream = outer;
     return future;
   }
 };
+
+void refuse_what_nccl_does(const std::string& name, const c10::IValue* reduce_op) {
+  TORCH_CHECK(name != "c10d::recv_any_source_",
+              "NCCL refuses to receive from any source, and so does sim; name the sender");
+  if (reduce_op == nullptr) return;
+  auto op = reduce_op->toCustomClass<c10d::ReduceOp>()->op_;
+  TORCH_CHECK(op != c10d::ReduceOp::BAND && op != c10d::ReduceOp::BOR && op != c10d::ReduceOp::BXOR,
+              "NCCL refuses bitwise reductions, and so does sim");
+}
+
+// The user's group has no library for host tensors, as NCCL's has none. This twin of it does.
+c10::intrusive_ptr<c10d::ProcessGroup> host_twin(c10d::ProcessGroup& group) {
+  auto twin = c10::make_intrusive<c10d::ProcessGroup>(group.getRank(), group.getSize());
+  twin->setBackend(c10::kCPU, c10d::ProcessGroup::GLOO, group.getBackend(kDevice));
+  return twin;
+}
 
 // gloo has no PREMUL_SUM: multiply the contribution, and sum.
 void premultiply(c10::IValue& reduce_op, c10::IValue& contribution, bool in_place) {
@@ -85,9 +108,9 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     return index ? &(*stack)[first + *index] : nullptr;
   };
   auto group = argument("process_group")->toCustomClass<c10d::ProcessGroup>();
-  auto devices = group->getDeviceTypes();
-  if (std::find(devices.begin(), devices.end(), c10::Device(c10::kCPU)) == devices.end())
-    group->setBackend(c10::kCPU, c10d::ProcessGroup::GLOO, group->getBackend(kDevice));
+  refuse_what_nccl_does(name, argument("reduce_op"));
+  if (c10::IValue* tag = argument("tag")) *tag = 0;  // NCCL ignores tags, and matches in order.
+  *argument("process_group") = host_twin(*group);
 
   auto work = c10::make_intrusive<Collective>();
   work->pairwise = argument("tag") != nullptr;

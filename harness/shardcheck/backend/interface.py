@@ -99,6 +99,13 @@ class Backend(ABC):
         """Whether several ranks can use one device."""
         return self._borrows_gloo
 
+    def sizes(self) -> Sequence[int] | None:
+        """How many devices of one machine can form a group, if not any number can.
+
+        A group of `n` then gets neighbouring devices, from a multiple of `n`.
+        """
+        return None
+
     def select(self, devices: Sequence[int], local_rank: int) -> int:
         """Before `load`, limit this process to the pool's devices. Returns the index to `bind`."""
         position = local_rank % len(devices)

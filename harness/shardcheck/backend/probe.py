@@ -34,6 +34,7 @@ def _describe(backend: Backend, info: BackendInfo) -> None:
     backend.require()
     info.devices = backend.device_count()
     info.shares_devices = backend.shares_devices()
+    info.sizes = list(sizes) if (sizes := backend.sizes()) else None
     info.device_name = backend.device_name()
     info.lacks = backend.missing()
     info.versions |= backend.versions()

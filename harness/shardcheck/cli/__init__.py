@@ -4,6 +4,7 @@ Those that belong to the suites come by entry point, since the harness does not 
 """
 
 import argparse
+import io
 import sys
 from importlib.metadata import entry_points, version
 
@@ -33,6 +34,8 @@ def main(arguments: list[str] | None = None) -> int:
     if rest and options.module is not run:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.rest = rest
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Tests' names and reasons are in any language.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(options.module.main(options))
     except (CommandError, ResultsError, OSError) as error:

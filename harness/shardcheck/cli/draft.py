@@ -1,6 +1,7 @@
 """Draft an expectations file from the failures in result files."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from shardcheck.cli.suites import CommandError
@@ -15,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     text = expectations.draft(map(files.read, options.files))
     if options.output is None:
-        print(text, end="")
+        sys.stdout.buffer.write(text.encode())  # TOML is UTF-8, whatever the locale.
     elif options.output.exists():
         raise CommandError(f"{options.output} exists, and may hold your edits; name another file")
     else:

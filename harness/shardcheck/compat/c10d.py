@@ -1,5 +1,6 @@
 """Process groups and their ops. torch has no public list of groups, and no hook on making one."""
 
+import math
 import sys
 import traceback
 from collections.abc import Callable
@@ -72,3 +73,11 @@ def reduce_op_name(boxed: Any) -> str:
         if frame.f_code.co_filename == c10d.__file__ and "opts" in frame.f_locals:
             return str(frame.f_locals["opts"].reduceOp.op.name)
     return ""
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> float:
+    """In seconds. Infinite for a library that does not say."""
+    try:
+        return float(group._get_backend(device).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):
+        return math.inf

@@ -1,9 +1,11 @@
 """The standard library's private names. `multiprocessing` uses most of them for the same ends."""
 
+import _thread
 import atexit
 import subprocess
 import threading
 import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -25,6 +27,11 @@ def forget_exit_handlers() -> None:
 def run_exit_handlers() -> None:
     """For a process that ends by `os._exit`, as a fork must."""
     atexit._run_exitfuncs()
+
+
+def start_unlisted_thread(function: Callable[[], object]) -> int:
+    """One that a test which counts or joins `threading.enumerate()` does not meet."""
+    return _thread.start_new_thread(function, ())
 
 
 def is_foreign(thread: threading.Thread) -> bool:

@@ -19,6 +19,12 @@ def autoload_vendors() -> None:
     torch._import_device_backends()
 
 
+def inherited_a_device() -> bool:
+    """In a fork: whether the parent had started a device's runtime, or loaded a vendor's."""
+    is_taken = torch._C._get_privateuse1_backend_name() != "privateuseone"
+    return is_taken or torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork()
+
+
 def global_hooks() -> dict[str, dict[Any, Any]]:
     modules = (sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"])
     return {

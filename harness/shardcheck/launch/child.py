@@ -30,7 +30,10 @@ def become(start: Start, descriptors: list[int], folder: str) -> NoReturn:
         for descriptor, standard in ((stdout, 1), (stderr, 2)):
             os.dup2(descriptor, standard)
             os.close(descriptor)
-        if start.spawn:
+        from shardcheck.compat.torch_state import inherited_a_device  # Not in the controller.
+
+        # A preloaded module may have touched a device, as transformers does an XPU.
+        if start.spawn or inherited_a_device():
             for descriptor in kept:
                 os.set_inheritable(descriptor, True)
             os.execv(sys.executable, python_command(__name__, "run", encode(start), kept, folder))

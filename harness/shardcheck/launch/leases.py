@@ -13,14 +13,16 @@ _RETRY_EVERY = 0.02
 class Lease:
     """Blocks until `wanted` of the `total` devices are free, and holds them until released."""
 
-    def __init__(self, folder: Path, device_type: str, wanted: int, total: int) -> None:
+    def __init__(
+        self, folder: Path, device_type: str, wanted: int, total: int, aligned: bool = False
+    ) -> None:
         self._queue = FileLock(folder / f"{device_type}.queue")
         self._locks = [FileLock(folder / f"{device_type}.{device}") for device in range(total)]
         self.devices: list[int] = []
         # Only the head of the queue gathers devices, so small worlds cannot starve a large one.
         with self._queue.acquire(poll_interval=_RETRY_EVERY):
             try:
-                while not self._gather(wanted):
+                while not (self._take_block if aligned else self._gather)(wanted):
                     time.sleep(_RETRY_EVERY)
             except BaseException:
                 self.release()
@@ -33,6 +35,14 @@ class Lease:
             if len(self.devices) < wanted and not lock.is_locked and _try_to_acquire(lock):
                 self.devices.append(device)
         return len(self.devices) == wanted
+
+    def _take_block(self, wanted: int) -> bool:
+        for first in range(0, len(self._locks) - wanted + 1, wanted):
+            if all(map(_try_to_acquire, self._locks[first : first + wanted])):
+                self.devices = list(range(first, first + wanted))
+                return True
+            self.release()
+        return False
 
     def is_overdue(self) -> bool:
         """Whether it has had its turn and another worker is waiting."""

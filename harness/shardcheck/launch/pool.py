@@ -7,7 +7,10 @@ from typing import Protocol
 
 from shardcheck.launch.job import Job
 from shardcheck.launch.leases import Lease
+from shardcheck.protocol.journal import Owner
 from shardcheck.protocol.messages import (
+    Address,
+    Collect,
     DebuggerInput,
     DebuggerOutput,
     DumpStacks,
@@ -17,9 +20,12 @@ from shardcheck.protocol.messages import (
     Poll,
     PostMortem,
     Printed,
+    Release,
     Report,
+    RunTest,
     SetUp,
     Stacks,
+    TearDown,
 )
 from shardcheck.verdict.judge import all_stacks
 from shardcheck.verdict.matching import Matcher
@@ -50,6 +56,8 @@ class Pool:
         self.lease = lease
         self.size = len(job.servers)
         self.matcher = Matcher()
+        self.label = "its start"
+        """What it last ran, for the report of a rank that dies while idle."""
         self.last_stacks: list[str] = []
         """Where the ranks were when an exception here, such as a time-out's, ended a phase."""
         self._console = console
@@ -61,8 +69,7 @@ class Pool:
         """
         phase = Phase([RankState() for _ in range(self.size)], self.matcher, timeout)
         phase.absent = set(range(self.size)) - self.job.alive
-        # A fixture may post a receive that the test answers.
-        phase.must_match_all = not isinstance(request, SetUp)
+        phase.may_stay_unmatched = _still_alive_after(request)
         if request:
             self.job.send(request)
         with self._killed_if_interrupted(phase):
@@ -112,7 +119,9 @@ class Pool:
                 began = now  # The time-out is suspended, and starts again afterwards.
             elif phase.failed_ranks:
                 first_failure = first_failure or now
-                if now - first_failure > _GRACE or phase.all_are_deadlocked():
+                # An expected failure leaves the outcome open: another rank may fail otherwise.
+                is_certain = now - first_failure > _GRACE and not phase.has_only_expected_failures()
+                if is_certain or phase.all_are_deadlocked():
                     break
             if now < next_poll:
                 continue
@@ -124,6 +133,7 @@ class Pool:
             if stall and stalled_since and now - stalled_since > _STALL and not debugging:
                 break
             if now - began > phase.timeout:
+                phase.timed_out = True
                 break
             if now - began > next_progress:
                 next_progress += _PROGRESS_EVERY
@@ -159,3 +169,15 @@ class Pool:
                 line = self._console.prompt(text, wants_input)
                 if wants_input:
                     self.job.send(DebuggerInput(line), [rank])
+
+
+def _still_alive_after(request: Message | None) -> tuple[Owner, ...]:
+    """A fixture may post a receive that the test answers, or its own teardown."""
+    match request:
+        case SetUp():
+            return "test", "fixture", "wide fixture"
+        case RunTest():
+            return "fixture", "wide fixture"
+        case TearDown(keep_fixtures=True) | Release(next_test=Address()) | Collect():
+            return ("wide fixture",)
+    return ()

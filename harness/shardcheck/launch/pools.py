@@ -10,8 +10,17 @@ from shardcheck.launch.fork_server import ForkServer
 from shardcheck.launch.job import Job
 from shardcheck.launch.leases import Lease
 from shardcheck.launch.pool import Console, Pool
+from shardcheck.launch.processes import describe_exit
 from shardcheck.protocol.marker import WorldId
-from shardcheck.protocol.messages import BackendInfo, RankSpec, Shutdown, StoreAddress
+from shardcheck.protocol.messages import (
+    BackendInfo,
+    Exited,
+    FromChild,
+    RankSpec,
+    Shutdown,
+    StoreAddress,
+)
+from shardcheck.verdict import stacks
 from shardcheck.verdict.judge import Verdict, judge
 
 MOST_WARM = 3
@@ -56,15 +65,23 @@ class Pools:
         self._warm: dict[WorldId, Pool] = {}
         self._device_types: dict[WorldId, str] = {}
         self._started = 0
+        self.idle_crashes: list[str] = []
+        """The report of each rank that died with no request to serve."""
 
     def warm(self, world: WorldId) -> Pool | None:
         pool = self._warm.get(world)
-        while pool and pool.job.receive(0):  # A rank may have died while it was idle.
-            pass
+        while pool and (received := pool.job.receive(0)):
+            self._note_crash(pool, received)
         if pool and len(pool.job.alive) < pool.size:
             self.kill(pool)
             return None
         return pool
+
+    def _note_crash(self, pool: Pool, received: FromChild) -> None:
+        if isinstance(exited := received.message, Exited):
+            cause = f"rank {received.index} of {pool.size} {exited.how}, after {pool.label}"
+            printed = "".join(received.output.values()).splitlines()[-10:]
+            self.idle_crashes.append("\n".join([cause, *stacks.render(exited.stack), *printed]))
 
     def all(self) -> list[Pool]:
         return list(self._warm.values())
@@ -79,7 +96,9 @@ class Pools:
         devices = list(range(min(most_local, info.devices or most_local)))
         lease = None
         if self._leases and info.devices:
-            lease = Lease(self._leases, info.device_type, len(devices), info.devices)
+            lease = Lease(
+                self._leases, info.device_type, len(devices), info.devices, bool(info.sizes)
+            )
             devices = lease.devices
         self._started += 1
         if store := placement.store:
@@ -115,6 +134,7 @@ class Pools:
         for pool in pools:
             pool.job.send(Shutdown())
         for pool in pools:
-            while pool.job.alive and pool.job.receive(deadline - time.monotonic()):
-                pass
+            while pool.job.alive and (received := pool.job.receive(deadline - time.monotonic())):
+                if getattr(received.message, "how", None) != describe_exit(0):
+                    self._note_crash(pool, received)
             self.kill(pool)

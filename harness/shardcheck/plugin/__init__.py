@@ -47,4 +47,4 @@ def pytest_configure(config: pytest.Config) -> None:
         plugins.register(UnderTorchrun(runtime))
     if not hasattr(config, "workerinput"):
         plugins.register(Outcomes(runtime))
-        plugins.register(Snapshots())
+        plugins.register(Snapshots(runtime.errors))

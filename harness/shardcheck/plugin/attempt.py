@@ -11,6 +11,7 @@ from shardcheck.plugin.sessions import PoolSession
 from shardcheck.protocol.messages import Message, Report
 from shardcheck.verdict.judge import Verdict, judge
 from shardcheck.verdict.matching import Matcher
+from shardcheck.verdict.phase import Phase
 
 _FINALIZER_TIMEOUT = 0.7
 """Seconds for the surviving ranks of a broken pool to run their finalizers."""
@@ -28,29 +29,57 @@ class Attempt:
         self.notes = Notes(leaks=[], snapshots=[])
         self._timeout, self._spent = timeout, 0.0
         self._logs = logs
-        self._in_order = True
-        session.pool.matcher = Matcher()
+        self._is_red = True
+        self._set_up_failed = False
+        self._is_cut_short = False
+        """Whether some ranks died, or were killed as they waited."""
+        self._has_stale_calls = False
+        """Whether a surviving rank has issued a collective that will never complete."""
+        session.pool.matcher.begin_test()
+
+    @property
+    def spoils_pool(self) -> bool:
+        return bool(self.failed or self.notes["leaks"] or self.session.pool.matcher.library_raised)
 
     def run(self, when: str, request: Message) -> Verdict:
-        pool = self.session.pool
-        self.failed, had_failed = True, self.failed  # Stays so if we are interrupted.
-        self._in_order, was_in_order = False, self._in_order
-        if had_failed:
-            pool.matcher = Matcher()
-        timeout = self._timeout if had_failed else self._timeout - self._spent
-        phase = pool.run(request, timeout if was_in_order else _FINALIZER_TIMEOUT)
+        if self.failed:
+            return self._run_after_failure(when, request)
+        # These stay so if we are interrupted.
+        self.failed = self._is_cut_short = self._has_stale_calls = True
+        phase, verdict = self._run(when, request, self._timeout - self._spent)
+        self.failed = verdict.outcome in ("failed", "xfailed", "uncollected", "unstarted")
+        self._set_up_failed = self.failed and when == "setup"
+        self._is_cut_short = len(phase.reports()) < len(phase.ranks)
+        stale = [call for call in phase.matcher.pending() if call.call.owner == "test"]
+        self._has_stale_calls = bool(phase.matcher.mismatch()) or any(
+            call.rank in phase.reports() for call in stale
+        )
+        self._is_red = verdict.outcome != "xfailed"
+        return verdict
+
+    def _run_after_failure(self, when: str, request: Message) -> Verdict:
+        """Of what goes wrong now, report only what does not follow from that failure."""
+        is_broken = self._is_cut_short or self._has_stale_calls
+        if is_broken:
+            self.session.pool.matcher = Matcher()
+        hurries = self._has_stale_calls or (is_broken and self._is_red)
+        phase, verdict = self._run(when, request, _FINALIZER_TIMEOUT if hurries else self._timeout)
+        if is_broken:  # Any collective is bound to fail, and a stale one may hang the device.
+            own = ["exception"] if self._has_stale_calls else ["exception", "crash"]
+            own += [] if hurries else ["time_out"]
+            is_new = verdict.kind in own and not phase.matcher.last
+        else:  # After a failed set-up, some ranks have fixtures to tear down that others lack.
+            is_new = not self._set_up_failed or verdict.kind in ("exception", "crash", "time_out")
+        return verdict if is_new and verdict.outcome == "failed" else Verdict("passed")
+
+    def _run(self, when: str, request: Message, timeout: float) -> tuple[Phase, Verdict]:
+        phase = self.session.pool.run(request, timeout)
         phase.timeout, self._spent = self._timeout, self._spent + phase.seconds
         forward(self.item, when, phase, self._logs)
-        verdict = judge(phase) if was_in_order else Verdict("passed")
+        verdict = judge(phase)
         for report in phase.reports().values():
-            self._note(report, keeps_snapshots=verdict.outcome != "failed" and was_in_order)
-        if not was_in_order:
-            return verdict  # Whatever happened follows from the failure.
-        self.failed = had_failed or verdict.outcome in ("failed", "xfailed", "uncollected")
-        self._in_order = len(phase.reports()) == pool.size and not (
-            self.failed and (phase.matcher.pending() or phase.matcher.mismatch())
-        )
-        return Verdict("passed") if had_failed and verdict.raising_rank is None else verdict
+            self._note(report, keeps_snapshots=verdict.outcome != "failed")
+        return phase, verdict
 
     def _note(self, report: Report, keeps_snapshots: bool) -> None:
         notes = self.notes

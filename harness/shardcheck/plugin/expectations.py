@@ -1,10 +1,12 @@
 """Applies expectations files to the collected tests."""
 
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 
 import pytest
 
+from shardcheck.backend.registry import base_name, declared
 from shardcheck.plugin.items import PLAN, SUITES
 from shardcheck.plugin.runtime import Collected, Runtime
 from shardcheck.results.expectations import Expectation, load
@@ -27,9 +29,16 @@ def apply_expectations(runtime: Runtime, collected: Collected, items: list[pytes
                 for item in named:
                     _apply(entry, item)
 
+    known = {*map(str.lower, declared()), *(name.lower() for name in collected.found)}
+    misspelt = [
+        f"{entry.origin} names the backend {name!r}, so it never applies; did you mean {near[0]!r}?"
+        for entry in given
+        for name in map(base_name, entry.backends)
+        if name not in known and (near := get_close_matches(name, known, n=1, cutoff=0.7))
+    ]
     files = {test_id.partition("::")[0] for test_id in ids.values()}
-    collected.unmatched = [
-        str(entry)
+    collected.stale = [*dict.fromkeys(misspelt)] + [
+        f"{entry} matches no test"
         for entry, found in matched.items()
         if not found and not _was_left_out(entry, files, suites, runtime.config)
     ]

@@ -17,6 +17,8 @@ from shardcheck.protocol.wording import clip, first_line
 from shardcheck.results import gate
 from shardcheck.results.files import BAD, Result, Run, Writer
 
+_THE_RUN = "shardcheck::run"
+
 
 class Outcomes:
     """Gathers the reports of distributed tests into results."""
@@ -28,6 +30,8 @@ class Outcomes:
         self._open: dict[str, Result] = {}
         self._leaks: dict[str, list[str]] = {}
         self._still_needed: dict[str, bool] = {}
+        self._uncollected: dict[str, str] = {}
+        self._errors: list[Result] = []
         self._announced = False
 
     def pytest_sessionstart(self) -> None:
@@ -72,17 +76,18 @@ class Outcomes:
         run.machine = {"platform": platform.platform(), "cores": os.cpu_count()}
         run.backends = [asdict(info) for info in collected.backends]
         for info in run.backends:
-            del info["expectations"], info["problem"], info["broken"]
-        run.planned = collected.planned
+            del info["expectations"], info["problem"], info["broken"], info["sizes"]
+        run.planned = list(collected.planned.values())
         for writer in self._writers:
             writer.write(run)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         notes = notes_of(report)
         if notes is None:
-            if report.nodeid in self._open and report.failed:  # Its xdist worker died.
-                lost = self._open[report.nodeid]
-                lost.outcome, lost.reason = "failed", first_line(report.longreprtext)
+            planned = self._runtime.collected.planned if self._runtime.collected else {}
+            if report.nodeid in planned and report.failed:  # Its xdist worker died.
+                lost = self._open.setdefault(report.nodeid, Result(*planned[report.nodeid]))
+                lost.outcome, lost.reason = "failed", first_line(str(report.longrepr))
                 self._close(report.nodeid)
             return
         if report.when == "setup":
@@ -101,6 +106,10 @@ class Outcomes:
             self._note_expectations(result, notes)
             self._close(report.nodeid)
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:  # Each xdist worker reports it.
+            self._uncollected[report.nodeid] = str(report.longrepr)
+
     def _close(self, nodeid: str) -> None:
         self._run.tests.append(result := self._open.pop(nodeid))
         for writer in self._writers:
@@ -115,21 +124,40 @@ class Outcomes:
                 needed = result.outcome != "passed" or notes.get("tolerance_used", 0) > 1
                 self._still_needed[key] = self._still_needed.get(key, False) or needed
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """After the ranks have ended, and before JUnit's file is written."""
         collected, option = self._runtime.collected, self._config.option
-        self._run.complete = session.exitstatus in (
-            pytest.ExitCode.OK,
-            pytest.ExitCode.TESTS_FAILED,
-        )
+        ended = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        self._run.complete = session.exitstatus in ended
+        for path, text in self._uncollected.items():
+            self._add_error(path, "it could not be collected", text)
+        if collected and not collected.error and not self._runtime.follows:
+            errors, runs_tests = self._runtime.errors, not (option.collectonly or option.setuponly)
+            if runs_tests and session.exitstatus != pytest.ExitCode.INTERRUPTED:
+                errors += gate.shortfalls(self._runtime.options.require, self._run.tests)
+                errors += self._idle_backends(collected, bool(session.shouldfail))
+            if errors:
+                self._fail_the_run(session, errors)
+        self._run.tests += self._errors
         self._save()
-        if collected is None or collected.error or self._runtime.follows:
-            return
-        runs_tests = not (option.collectonly or option.setuponly)
-        if runs_tests and session.exitstatus != pytest.ExitCode.INTERRUPTED:
-            self._runtime.errors += gate.shortfalls(self._runtime.options.require, self._run.tests)
-            self._runtime.errors += self._idle_backends(collected, bool(session.shouldfail))
-        if self._runtime.errors and session.exitstatus == pytest.ExitCode.OK:
+
+    def _fail_the_run(self, session: pytest.Session, errors: list[str]) -> None:
+        """As one more test, so that the terminal, JUnit and the results all show it."""
+        text = "\n".join(errors)
+        self._add_error(_THE_RUN, first_line(text), text)
+        for when, outcome in (("setup", "failed"), ("teardown", "passed")):
+            longrepr = text if outcome == "failed" else None
+            report = pytest.TestReport(_THE_RUN, ("", None, _THE_RUN), {}, outcome, longrepr, when)  # type: ignore[arg-type]
+            self._config.hook.pytest_runtest_logreport(report=report)
+        if session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _add_error(self, what: str, reason: str, text: str) -> None:
+        """It belongs to no world, so it has the size 0, and counts against every backend."""
+        collected, detail = self._runtime.collected or Collected(), clip(text, 16_000)
+        for backend in collected.chosen or self._runtime.options.backends:
+            self._errors.append(Result(what, backend, 0, "error", reason, detail=detail))
 
     def _idle_backends(self, collected: Collected, stopped_early: bool) -> list[str]:
         """A run that was asked for a device and executed nothing on it is not green."""
@@ -162,14 +190,15 @@ class Outcomes:
         collected = self._runtime.collected
         if collected is None or collected.error or self._config.option.collectonly:
             return
-        self._run.planned = collected.planned
-        stale = [f"{entry} matches no test" for entry in collected.unmatched]
-        stale += [entry for entry, needed in self._still_needed.items() if not needed]
+        self._run.planned = list(collected.planned.values())
+        stale = collected.stale + [
+            entry for entry, needed in self._still_needed.items() if not needed
+        ]
         if lines := summary.summary(collected, self._run.results(), self._leaks, stale):
             terminalreporter.write_sep("=", "shardcheck")
             terminalreporter.write_line("\n".join(lines))
         for error in self._runtime.errors:
-            terminalreporter.write_line(f"FAILED: {error}", red=True, bold=True)
+            terminalreporter.write_line(f"FAILED: {first_line(error)}", red=True, bold=True)
 
 
 def _update(result: Result, report: pytest.TestReport, cause: str) -> None:

@@ -51,7 +51,7 @@ class Reporting:
             )
         elif verdict is None and report.failed:  # A strict xfail that passed.
             verdict = Verdict("failed", report.longreprtext)
-        if verdict and verdict.outcome == "unstarted":  # No xfail expects a test that never ran.
+        if verdict and _is_beyond_any_xfail(item, verdict):
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
         if verdict and report.failed:
@@ -69,3 +69,11 @@ class Reporting:
             notes |= attempt.notes
         report.world = notes  # type: ignore[attr-defined]
         return report
+
+
+def _is_beyond_any_xfail(item: pytest.Item, verdict: Verdict) -> bool:
+    """None expects a test that never ran. A rank judges `raises` itself, as it has the error."""
+    markers = item.iter_markers("xfail")
+    return verdict.outcome == "unstarted" or (
+        verdict.raising_rank is not None and all(m.kwargs.get("raises") for m in markers)
+    )

@@ -62,7 +62,7 @@ class Runner:
         session = self._sessions.ready_for(item, following, self._schedule.needs_own_pool(item))
         timeout = (plan.spec.timeout or self._options.timeout) * self._options.timeout_scale
         attempt = self._begin_attempt(item, session, timeout)
-        session.kept_for = following
+        session.kept_for, session.pool.label = following, item.nodeid
         request = SetUp(plan.address, _address(following), next(self._serials), plan.tolerance)
         verdict = attempt.run("setup", request)
         if verdict.outcome == "uncollected":
@@ -90,7 +90,12 @@ class Runner:
             session, lease = attempt.session, attempt.session.pool.lease
             if attempt.failed or following is None or (lease and lease.is_overdue()):
                 session.kept_for = None
-            self._conclude(item, attempt.run("teardown", TearDown(session.kept_for is not None)))
+            verdict = attempt.run("teardown", TearDown(session.kept_for is not None))
+            if attempt.spoils_pool and session.kept_for and session.pool.job.alive:
+                session.kept_for = None  # Now, so that what fails in them has a test to fail.
+                released = attempt.run("teardown", Release(None))
+                verdict = released if verdict.outcome == "passed" else verdict
+            self._conclude(item, verdict)
 
     def _release_after_skip(self, item: pytest.Item, following: pytest.Item | None) -> None:
         """It was skipped here, but the ranks may have kept fixtures for it."""
@@ -122,11 +127,8 @@ class Runner:
         session, pool = attempt.session, attempt.session.pool
         if attempt.failed:
             self._sessions.pools.kill(pool)
-        elif attempt.notes["leaks"] and session.kept_for:
-            self._sessions.release(session)
-            self._sessions.pools.kill(pool)
         elif (
-            attempt.notes["leaks"]
+            attempt.spoils_pool
             or self._schedule.needs_own_pool(attempt.item)
             or (pool.lease and not session.kept_for)
         ):

@@ -27,9 +27,10 @@ class Collected:
 
     found: dict[str, BackendInfo] = field(default_factory=dict)
     chosen: list[str] = field(default_factory=list)
-    planned: list[list[Any]] = field(default_factory=list)
-    unmatched: list[str] = field(default_factory=list)
-    """Expectations that name no test."""
+    planned: dict[str, list[Any]] = field(default_factory=dict)
+    """By pytest's id: the portable id, backend and size of each selected test."""
+    stale: list[str] = field(default_factory=list)
+    """What is wrong with each expectation that applies to no test."""
     error: str = ""
     """What stops the run."""
 

@@ -96,6 +96,11 @@ class Selection:
         if info.devices is not None and info.devices < wanted and not info.shares_devices:
             hint = "; with cuda:gloo, ranks share a device" if info.collectives == "nccl" else ""
             return f"needs {wanted} devices, and {info.name} has {info.devices}{hint}"
+        if info.sizes and wanted not in info.sizes:
+            allowed = ", ".join(map(str, info.sizes))
+            return (
+                f"needs a group of {wanted} devices, and {info.name} forms only those of {allowed}"
+            )
         return ""
 
     def _take_share(self, selected: list[pytest.Item]) -> None:
@@ -112,8 +117,11 @@ class Selection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if self._runtime.collected:
-            plans = [item.stash[PLAN] for item in session.items if PLAN in item.stash]
-            self._runtime.collected.planned = [[p.id, p.world.backend, p.world.size] for p in plans]
+            plans = {item.nodeid: item.stash[PLAN] for item in session.items if PLAN in item.stash}
+            self._runtime.collected.planned = {
+                nodeid: [plan.id, plan.world.backend, plan.world.size]
+                for nodeid, plan in plans.items()
+            }
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

@@ -88,6 +88,7 @@ class Sessions:
             elif session.kept_for:
                 self.release(session)
         self.pools.close(*self.pools.all())
+        self._runtime.errors += self.pools.idle_crashes if in_order else []
 
     def _start(self, item: pytest.Item) -> PoolSession:
         runtime, world, spec = self._runtime, item.stash[PLAN].world, item.stash[PLAN].spec

@@ -1,7 +1,5 @@
 """Under EXPECTTEST_ACCEPT, rewrite each snapshot once, after every test has said what it saw."""
 
-from typing import Any
-
 import pytest
 
 from shardcheck.plugin.items import notes_of
@@ -10,17 +8,18 @@ from shardcheck.plugin.items import notes_of
 class Snapshots:
     """Gathers what the ranks saw at each `assert_expected_inline`."""
 
-    def __init__(self) -> None:
+    def __init__(self, errors: list[str]) -> None:
         self._seen: dict[tuple[str, int], dict[str, str]] = {}
         self._old: dict[tuple[str, int], str] = {}
-        self._lines: list[str] = []
+        self._errors = errors
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for path, line, actual, expected in (notes_of(report) or {}).get("snapshots", ()):
             self._seen.setdefault((path, line), {}).setdefault(actual, report.nodeid)
             self._old[path, line] = expected
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
         if not self._seen:
             return
         import expecttest
@@ -36,9 +35,4 @@ class Snapshots:
                     expecttest.assert_expected_inline(actual, self._old[place], pos=position)
                     expecttest.EDIT_HISTORY.state[position.filename] = []
             except AssertionError as error:
-                self._lines.append(f"FAILED: the snapshot at {position} was not rewritten: {error}")
-                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for line in self._lines:
-            terminalreporter.write_line(line, red=True)
+                self._errors.append(f"the snapshot at {position} was not rewritten: {error}")

@@ -1,8 +1,12 @@
 """The journal's format: what a rank appends as it communicates, one JSON line for each event."""
 
 import json
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Owner = Literal["test", "fixture", "wide fixture"]
+"""A wide fixture is one that outlives its test."""
 
 
 @dataclass
@@ -30,6 +34,13 @@ class Call:
     where: str = ""
     handling: str = ""
     """The exception that was in flight, for a call in an `except` or `finally` block."""
+    layouts: list[list[int]] = field(default_factory=list)
+    """Shapes that must equal the other ranks', unless one of the two is flat."""
+    timeout: float = math.inf
+    """Seconds, its group's or its own."""
+    owner: Owner = "test"
+    left_by: str = ""
+    """The earlier test that left the calling thread running."""
 
     def __str__(self) -> str:
         tensors = self.dtype + "".join(map(str, self.shapes))
@@ -55,6 +66,14 @@ class Waiting(NamedTuple):
     number: int
     threads: int
     """Its other threads that may yet issue a collective."""
+    timeout: float = math.inf
+
+
+class Threads(NamedTuple):
+    """During a wait, the number of those threads has changed."""
+
+    number: int
+    threads: int
 
 
 class Resumed(NamedTuple):
@@ -63,8 +82,14 @@ class Resumed(NamedTuple):
     number: int
 
 
-Event = Issued | Refused | Waiting | Resumed
-_EVENTS = {event.__name__: event for event in (Refused, Waiting, Resumed)}
+class GaveUp(NamedTuple):
+    """The wait raised, as on its time-out. The call may still get partners, and needs none."""
+
+    number: int
+
+
+Event = Issued | Refused | Waiting | Threads | Resumed | GaveUp
+_EVENTS = {event.__name__: event for event in (Refused, Waiting, Threads, Resumed, GaveUp)}
 
 
 def encode(event: Event) -> bytes:

@@ -147,6 +147,7 @@ class BackendInfo(Message):
     lacks: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     expectations: str | None = None
+    sizes: list[int] | None = None
 
 
 # From the controller to a rank.
@@ -287,7 +288,14 @@ class Snapshot(Message):
 
 
 Outcome = Literal[
-    "passed", "failed", "skipped", "xfailed", "xpassed", "xpassed_strict", "uncollected"
+    "passed",
+    "failed",
+    "skipped",
+    "xfailed",
+    "xpassed",
+    "xpassed_strict",
+    "uncollected",
+    "unstarted",
 ]
 
 

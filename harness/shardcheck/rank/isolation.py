@@ -14,6 +14,7 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ from shardcheck.rank.fixtures import is_ours
 from shardcheck.rank.patches import ABSENT, watcher
 from shardcheck.rank.settings import settings
 from shardcheck.world import World
-from shardcheck.world.threads import busy_threads
+from shardcheck.world.threads import busy_threads, owners
 
 SEED = 0
 State = dict[tuple[str, Any], Any]
@@ -48,6 +49,10 @@ class Isolation:
         self._base: State = {}
         self._base = self._read()
         self._fixtures: dict[object, State] = {}
+        self._test = ""
+        self.destroyed_by: dict[str, str] = {}
+        """For the name of each group that was destroyed, the test that made it."""
+        self._destroyed: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()
         self._destroyed_groups = False
         self._cleanings = itertools.count(1)
         self._files: dict[str, State] = {}
@@ -99,7 +104,8 @@ class Isolation:
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._test_files.add(item.path)
 
-    def before(self, path: str, serial: int) -> None:
+    def before(self, test: str, path: str, serial: int) -> None:
+        self._test = test
         previous, self._file = self._files.get(self._file), path
         if previous or self._files.get(path):
             self._restore()
@@ -109,11 +115,15 @@ class Isolation:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
-        if fixturedef.scope == "function" or is_builtin(fixturedef) or is_ours(fixturedef):
+        if is_builtin(fixturedef) or is_ours(fixturedef):
             return (yield)
+        if fixturedef.scope == "function":
+            with owners.setting_up("fixture"):
+                return (yield)
         self._seed()
         try:
-            with self._changes(self._fixtures.setdefault(fixturedef, {})):
+            changes = self._fixtures.setdefault(fixturedef, {})
+            with self._changes(changes), owners.setting_up("wide fixture"):
                 return (yield)
         finally:
             self._seed()  # The first test to use it must start like the later ones.
@@ -124,6 +134,10 @@ class Isolation:
     def after(self) -> list[str]:
         """Clean up after a test, and return what could not be cleaned."""
         leaks = self._restore()
+        daemons = (thread for thread in owners.end_test(self._test) if thread.daemon)
+        leaks += [
+            f"left the thread {thread.name} running, which communicates" for thread in daemons
+        ]
         if self._world.backend.current_stream() != self._stream:
             leaks.append("left another stream current")
         if leaks:
@@ -143,13 +157,17 @@ class Isolation:
             _return_free_pages()
         return []
 
+    def destroyed_but_held(self) -> list[str]:
+        return list(self._destroyed)
+
     def _restore(self) -> list[str]:
         actual = self._read()
         expected = self._base | self._files.get(self._file, {})
         for changes in self._fixtures.values():
             expected |= changes
         leaks = []
-        for key in _differences(expected, actual):
+        # Newest first, and so in one order on all ranks: NCCL's groups wait for each other to end.
+        for key in _differences(expected, actual)[::-1]:
             wanted, value = expected.get(key, ABSENT), actual.get(key, ABSENT)
             if self._is_a_librarys_own(*key, wanted, value):
                 self._base[key] = value
@@ -179,6 +197,8 @@ class Isolation:
             case "group" if which is self._default_group:
                 return "destroyed the default process group"
             case "group" if wanted is ABSENT and self._default_group is dist.group.WORLD:
+                self.destroyed_by[which.group_name] = self._test
+                self._destroyed[which.group_name] = which
                 dist.destroy_process_group(which)
                 self._destroyed_groups = True
             case "patch":
@@ -208,7 +228,7 @@ def _differences(old: State, new: State) -> list[tuple[str, Any]]:
         a, b = old.get(key, ABSENT), new.get(key, ABSENT)
         return a is not b and (key[0] == "patch" or a != b)
 
-    return list(filter(differs, old.keys() | new.keys()))
+    return list(filter(differs, old | new))
 
 
 def _return_free_pages() -> None:

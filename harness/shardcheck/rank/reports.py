@@ -19,7 +19,10 @@ _THIS_PACKAGE = f"{Path(__file__).parent}{os.sep}"
 def summarise(item: pytest.Item, call: pytest.CallInfo[Any], made: pytest.TestReport) -> Report:
     """What the verdict needs, beside the report itself."""
     report = Report(made.outcome)
-    if hasattr(made, "wasxfail"):
+    if call.excinfo and isinstance(call.excinfo.value, pytest.FixtureLookupError):
+        report = failure(made, call.excinfo, item.path)
+        report.outcome = "unstarted" if hasattr(made, "wasxfail") else "failed"  # It never ran.
+    elif hasattr(made, "wasxfail"):
         report = Report("xpassed" if made.passed else "xfailed", made.wasxfail)
     elif made.skipped and isinstance(made.longrepr, tuple):
         path, line, reason = made.longrepr

@@ -31,6 +31,7 @@ from shardcheck.protocol.messages import (
 from shardcheck.rank import debugger, reports, snapshots
 from shardcheck.rank.collector import Collector, NotCollected
 from shardcheck.rank.fixtures import SHARED_FOLDER, WORLD
+from shardcheck.rank.hints import hints_for
 from shardcheck.rank.isolation import Isolation
 from shardcheck.world import World
 from shardcheck.world.recorder import Recorder
@@ -125,7 +126,7 @@ class RankSession:
         except (NotCollected, pytest.UsageError) as error:
             return Report("uncollected", str(error))
         item.config.stash[SHARED_FOLDER] = self._basetemp / f"shared{request.serial}"
-        self._isolation.before(request.test.path, request.serial)
+        self._isolation.before(item.nodeid, request.test.path, request.serial)
         following = self._find(request.next_test)
         with tolerance.scaled(request.tolerance) as allowed:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
@@ -159,6 +160,9 @@ class RankSession:
         if self._failed_subtest and report.outcome != "failed":
             self._failed_subtest.pytest_report = report.pytest_report
             report = self._failed_subtest
+        if report.outcome == "failed":
+            groups = self._isolation.destroyed_by, self._isolation.destroyed_but_held()
+            report.traceback = "\n".join([report.traceback, *hints_for(report.message, *groups)])
         self._failed_subtest, self._raised = None, call.excinfo if made.failed else None
         report.snapshots, self._snapshots[:] = self._snapshots[:], []
         return report

@@ -1,8 +1,8 @@
 """The expectations file: which tests a backend is known to fail, skip or need more room in."""
 
 import json
-import math
 import re
+import reprlib
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,6 +22,10 @@ else:
     import tomli as tomllib
 
 VERSION = 1
+_MOST_BYTES, _MOST = 8 * 2**20, 10**9
+_DEEP_KEY = re.compile(
+    r"""(?:^|[\[{,])[ \t]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){100}""", re.M
+)
 _KINDS = ("xfail", "skip", "tolerance")
 _KEYS = ("tests", "reason", "torch", "sizes", "backends")
 
@@ -49,34 +53,55 @@ class Expectation:
 
     def applies(self, backend: str, torch_version: str) -> bool:
         release = Version(torch_version).base_version  # 2.9.0a0+git1234 counts as 2.9.0.
-        return (not self.backends or backend in self.backends) and release in self.torch
+        return (not self.backends or backend.lower() in self.backends) and release in self.torch
 
     def names(self, test_id: str) -> bool:
-        return bool(_compile(self.pattern).fullmatch(test_id))
+        """Only `*` is special. A folder, file or function stands for every test in it."""
+        first, *others = self.pattern.rstrip("/").split("*")
+        if not test_id.startswith(first):
+            return False
+        end = len(first)
+        for part in others[:-1]:  # The earliest place always serves, so nothing is tried twice.
+            if (start := test_id.find(part, end)) < 0:
+                return False
+            end = start + len(part)
+        if others:
+            return bool(_ending(others[-1]).search(test_id, end))
+        return bool(_ending("").match(test_id, end))
 
 
 @cache
-def _compile(pattern: str) -> re.Pattern[str]:
-    """Only `*` is special. A folder, file or function stands for every test in it."""
-    literal = ".*".join(map(re.escape, pattern.rstrip("/").split("*")))
-    return re.compile(rf"{literal}(\[.*\]|::.*|/.*)?", re.DOTALL)
+def _ending(text: str) -> re.Pattern[str]:
+    return re.compile(rf"{re.escape(text)}(\Z|::|/|\[.*\]\Z)", re.DOTALL)
 
 
 def load(path: Path) -> list[Expectation]:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise ExpectationsError(f"{path} is over the limit of 8 MB; use `*`, or split it")
         # json's detector is the standard library's way to honour a byte-order mark.
-        document = tomllib.loads(data.decode(json.detect_encoding(data)))
+        text = data.decode(json.detect_encoding(data))
+        if _DEEP_KEY.search(text):  # The parser's cost grows with the square of its parts.
+            raise RecursionError
+        document = tomllib.loads(text)
     except OSError as error:
         raise ExpectationsError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ExpectationsError(f"{path} is not UTF-8 ({error}); save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ExpectationsError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ExpectationsError(
+            f"{path} is nested too deeply; no value needs more than a list"
+        ) from None
+    except ValueError:
+        raise ExpectationsError(f"{path} has a number of thousands of digits; remove it") from None
     for key in document.keys() - {"version", *_KINDS}:
         raise ExpectationsError(f"{path}: {unknown('name', key, ['version', *_KINDS])}")
     version = document.pop("version", None)
-    if type(version) is int and version > VERSION:
+    if type(version) is int and VERSION < version <= _MOST:
         raise ExpectationsError(
             f"{path} has version {version}, and this shardcheck reads up to {VERSION}. "
             "Upgrade shardcheck."
@@ -107,24 +132,35 @@ def _parse(origin: str, kind: str, entry: dict[str, Any]) -> list[Expectation]:
     if not isinstance(reason, str) or not reason.strip():
         raise ValueError("it needs a `reason`")
     factor = entry.get("factor", 0 if kind == "tolerance" else 1)
-    if type(factor) not in (int, float) or not 0 < factor < math.inf:
+    if type(factor) not in (int, float) or not 0 < factor <= _MOST:
         raise ValueError(
-            "it needs a positive `factor` that multiplies the tolerance, as in factor = 4"
+            "it needs a positive `factor` of at most 1e9 for the tolerance, as in factor = 4"
         )
     try:
-        versions = SpecifierSet(str(entry.get("torch", "")))
-    except InvalidSpecifier:
+        if re.search(r"\d{10}", releases := entry.get("torch", "")):
+            raise InvalidSpecifier
+        versions = SpecifierSet(releases)
+    except (InvalidSpecifier, TypeError):
         raise ValueError(
-            f'`torch` must be a range such as ">=2.9,<2.11", not {entry["torch"]!r}'
+            f'`torch` must be a range such as ">=2.9,<2.11", not {_brief(entry["torch"])}'
         ) from None
     sizes = _listed(entry, "sizes", int, "[2, 4]")
-    backends = _listed(entry, "backends", str, '["cuda"]')
+    if not all(0 < size <= _MOST for size in sizes):
+        raise ValueError("`sizes` are numbers of ranks, from 1 to 1e9, as in [2, 4]")
+    backends = tuple(name.strip().lower() for name in _listed(entry, "backends", str, '["cuda"]'))
     return [
         Expectation(
             origin, kind, _forward_slashes(p), reason.strip(), versions, sizes, backends, factor
         )
         for p in patterns
     ]
+
+
+def _brief(value: object) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "a huge number"
 
 
 def _forward_slashes(pattern: str) -> str:
@@ -136,7 +172,7 @@ def _listed(entry: dict[str, Any], key: str, kind: type, example: str) -> tuple[
     value = entry.get(key, [])
     items = value if isinstance(value, list) else [value]
     if not all(type(item) is kind and item for item in items):
-        raise ValueError(f"`{key}` must look like {example}, not {value!r}")
+        raise ValueError(f"`{key}` must look like {example}, not {_brief(value)}")
     return tuple(items)
 
 
@@ -147,7 +183,7 @@ def draft(runs: Iterable[Run]) -> str:
     sizes: dict[tuple[str, str, str, str], set[int]] = {}
     for run in runs:
         for test in run.tests:
-            if test.outcome in BAD and not test.reason.startswith("[XPASS"):
+            if test.outcome in BAD and test.size and not test.reason.startswith("[XPASS"):
                 release = ".".join(run.torch_version(test.backend).split(".")[:2])
                 entry = test.id, test.backend, release, test.reason
                 sizes.setdefault(entry, set()).add(test.size)

@@ -107,7 +107,7 @@ def read(path: Path) -> Run:
         return _parse(data)
     except KeyError as error:
         raise ResultsError(f"{path} is damaged: {error} is missing") from None
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ResultsError(f"{path} is damaged: {error}") from None
 
 
@@ -117,8 +117,8 @@ def _parse(data: dict[str, Any]) -> Run:
     run.tests = [Result(*map(test.__getitem__, Result.__slots__)) for test in data["tests"]]
     for test in run.tests:
         texts = type(test.id) is type(test.backend) is type(test.reason) is type(test.detail) is str
-        numbers = type(test.size) is int and isinstance(test.seconds, int | float)
-        error = test.worst_error is None or isinstance(test.worst_error, int | float)
+        numbers = type(test.size) is int and _is_number(test.seconds)
+        error = test.worst_error is None or _is_number(test.worst_error)
         if not (texts and numbers and error and test.outcome in OUTCOMES):
             raise ValueError(f"the entry for {test.id!r} is not valid")
     for test_id, backend, size in run.planned:
@@ -131,6 +131,10 @@ def _parse(data: dict[str, Any]) -> Run:
         )
     _require(isinstance(run.machine, dict) and isinstance(run.versions, dict), "bad machine")
     return run
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) < 2**63)
 
 
 def _require(condition: bool, problem: str) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from shardcheck.protocol.messages import Report
 from shardcheck.protocol.wording import first_line, name_ranks, table
 from shardcheck.verdict import stacks, waits
-from shardcheck.verdict.matching import Pending
+from shardcheck.verdict.matching import Pending, unequal_split
 from shardcheck.verdict.phase import Phase
 from shardcheck.verdict.stacks import short_path
 
@@ -29,6 +29,8 @@ class Verdict:
     evidence: list[str] = field(default_factory=list)
     raising_rank: int | None = None
     """The rank whose exception is the cause."""
+    kind: str = ""
+    """Of a failure, the rule that found it: `crash`, `exception`, `time_out`, ..."""
 
     @property
     def text(self) -> str:
@@ -48,6 +50,9 @@ def judge(phase: Phase) -> Verdict:
         _split_snapshot,
     ):
         if verdict := rule(phase):
+            verdict.kind = rule.__name__.removeprefix("_")
+            if verdict.outcome == "failed":
+                verdict.evidence += _strays(phase)
             return verdict
     reports = list(phase.reports().values())
     report = next((report for report in reports if report.outcome != "passed"), reports[0])
@@ -83,9 +88,10 @@ def _mismatch(phase: Phase) -> Verdict | None:
     else:
         message = f"ranks entered {' and '.join(ops)} with arguments that do not match"
     message += f", in the group of {name_ranks(first.members)}"
-    return Verdict(
-        "failed", message, first.where, [*table(rows), *_other_ranks(phase, waiters=False)]
-    )
+    evidence = [*table(rows), *_other_ranks(phase, waiters=False)]
+    if len(ops) == 1 and (split := unequal_split(calls)):
+        message += ": rank {0} sends {2} elements to rank {1}, which expects {3}".format(*split)
+    return Verdict("failed", message, first.where, evidence)
 
 
 def _crash(phase: Phase) -> Verdict | None:
@@ -118,9 +124,11 @@ def _crash(phase: Phase) -> Verdict | None:
 
 def _exception(phase: Phase) -> Verdict | None:
     reports = phase.reports()
-    failed = [rank for rank in phase.failed_ranks if reports[rank].outcome == "failed"]
+    failed = [rank for rank in phase.failed_ranks if reports[rank].outcome != "xfailed"]
     if not failed:
-        if phase.failed_ranks:
+        # A rank that hangs with no partner to wait for is no part of the expected failure.
+        hanging = {*phase.working()} - {call.rank for call in phase.matcher.pending()}
+        if phase.failed_ranks and not (hanging and phase.timed_out):
             report = reports[phase.failed_ranks[0]]
             return Verdict("xfailed", report.message, report.where)
         return None
@@ -130,7 +138,7 @@ def _exception(phase: Phase) -> Verdict | None:
     at = f", {_at(first.where)}" if first.where else ""
     message = f"{_of(phase, alike)} {verb}{at}: {first_line(first.message)}"
     evidence = [first.traceback, *_other_ranks(phase, told=alike, shown={first.where})]
-    return Verdict("failed", message, first.where, evidence, raising_rank=failed[0])
+    return Verdict(first.outcome, message, first.where, evidence, raising_rank=failed[0])
 
 
 def _missing_partner(phase: Phase) -> Verdict | None:
@@ -224,6 +232,17 @@ def _split_snapshot(phase: Phase) -> Verdict | None:
     return None
 
 
+def _strays(phase: Phase) -> list[str]:
+    return [
+        f"on rank {rank}, a thread that {call.left_by} left running called {call} {_at(call.where)}"
+        for rank, call in sorted(phase.matcher.strays.items())
+    ]
+
+
+def _lost_its_peer(report: Report) -> bool:
+    return bool(_INDUCED.search(report.message))
+
+
 def _other_ranks(
     phase: Phase, told: Iterable[int] = (), shown: Iterable[str] = (), waiters: bool = True
 ) -> list[str]:
@@ -234,7 +253,7 @@ def _other_ranks(
     for how, ranks in _grouped(dead, lambda rank: phase.ranks[rank].exit).items():
         lines.append(f"then {name_ranks(ranks)} {first_line(how)}")
     failed = {r: report for r, report in phase.reports().items() if r in others and r not in dead}
-    induced = [rank for rank, report in failed.items() if _INDUCED.search(report.message)]
+    induced = [rank for rank, report in failed.items() if _lost_its_peer(report)]
     if induced:
         lines.append(
             f"then {name_ranks(induced)} lost the connection, {_at(failed[induced[0]].where)}"

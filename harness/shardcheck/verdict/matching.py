@@ -1,10 +1,33 @@
 """Pairs up the collectives that the ranks recorded, and keeps those that have no partner yet."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from shardcheck.protocol.journal import Call, Issued, Refused, Resumed, Waiting, decode
+from shardcheck.protocol.journal import (
+    Call,
+    GaveUp,
+    Issued,
+    Refused,
+    Resumed,
+    Threads,
+    Waiting,
+    decode,
+)
+
+
+class Route(NamedTuple):
+    """Sends and receives pair up in order on each of these."""
+
+    group: str
+    receiver: int | None
+    tag: int
+    sender: int | None
+    """None for a receive from any source."""
+
+
+_Key = Route | tuple[object, ...]
 
 
 @dataclass(eq=False)
@@ -12,8 +35,11 @@ class Entry:
     """A call in its queue."""
 
     rank: int
+    number: int
     call: Call
-    key: tuple[object, ...]
+    key: _Key
+    wait: Waiting | None = None
+    given_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,6 +52,8 @@ class Pending:
     waits: bool
     blocked: bool
     """It waits, and has no other thread that could issue a collective."""
+    timeout: float
+    """Seconds after which the library raises, partners or not."""
 
     @property
     def needs_only_one(self) -> bool:
@@ -36,87 +64,96 @@ class Matcher:
     """Reads the ranks' journals, and matches each call with its partners'."""
 
     def __init__(self) -> None:
+        self._queues: dict[_Key, dict[int, deque[Entry]]] = {}
+        self._unpaired: dict[tuple[int, int], Entry] = {}
+        self._changed: dict[_Key, None] = {}
+        self._mismatches: dict[_Key, list[Entry]] = {}
+        self.begin_test()
+
+    def begin_test(self) -> None:
+        """What is unmatched stays, since a wide fixture may answer it later."""
         self.completed = 0
         self.last: dict[int, Call] = {}
-        # Calls pair up in order: per group, or per sender, receiver and tag.
-        self._queues: dict[tuple[object, ...], dict[int, deque[Entry]]] = {}
-        self._unpaired: dict[tuple[int, int], Entry] = {}
-        self._waits: dict[int, dict[int, int]] = defaultdict(dict)
+        self.strays: dict[int, Call] = {}
+        """For each rank, a call from a thread that an earlier test left running."""
+        self.library_raised = False
+        """Whether a wait ended in an error, after which its group may be unusable."""
 
     def read(self, rank: int, journal: str) -> None:
         for event in decode(journal) if journal else ():
+            self.library_raised |= isinstance(event, GaveUp)
+            entry = self._unpaired.get((rank, event.number))
             match event:
                 case Issued(number, call):
-                    self._add(rank, number, call)
-                case Waiting(number, threads):
-                    self._waits[rank][number] = threads
-                case Resumed(number):
-                    self._waits[rank].pop(number, None)
-                case Refused(number):
-                    self._withdraw(rank, number)
+                    self._add(Entry(rank, number, call, _key_of(rank, call)))
+                case Waiting() if entry:
+                    entry.wait = event
+                case Threads(number, threads) if entry and entry.wait:
+                    entry.wait = Waiting(number, threads, entry.wait.timeout)
+                case Resumed() | GaveUp() if entry:
+                    entry.wait, entry.given_up = None, isinstance(event, GaveUp)
+                case Refused() if entry:
+                    self._remove(entry)
+                    self._changed[entry.key] = None
 
-    def _add(self, rank: int, number: int, call: Call) -> None:
-        key: tuple[object, ...] = (call.group, *call.members)
-        if call.op == "new_group":  # Two groups of one name would share their keys in the store.
-            key = (call.group,)
-        elif call.op == "send":
-            key = (call.group, "pair", rank, call.peer, call.tag)
-        elif call.op == "recv":
-            key = (call.group, "pair", call.peer, rank, call.tag)
-        self.last[rank] = call
-        entry = self._unpaired[rank, number] = Entry(rank, call, key)
-        self._queues.setdefault(key, defaultdict(deque))[rank].append(entry)
+    def _add(self, entry: Entry) -> None:
+        self.last[entry.rank] = entry.call
+        if entry.call.left_by:
+            self.strays[entry.rank] = entry.call
+        self._unpaired[entry.rank, entry.number] = entry
+        self._queues.setdefault(entry.key, defaultdict(deque))[entry.rank].append(entry)
+        self._changed[entry.key] = None
 
-    def _withdraw(self, rank: int, number: int) -> None:
-        self._waits[rank].pop(number, None)
-        if entry := self._unpaired.pop((rank, number), None):
-            self._queues[entry.key][rank].remove(entry)
+    def _remove(self, entry: Entry) -> None:
+        del self._unpaired[entry.rank, entry.number]
+        queues = self._queues[entry.key]
+        queues[entry.rank].remove(entry)
+        if not any(queues.values()):
+            del self._queues[entry.key]
+
+    def _heads(self, key: _Key) -> list[Entry]:
+        return [queue[0] for queue in self._queues.get(key, {}).values() if queue]
 
     def _pair_up(self) -> None:
-        if not self._unpaired:
-            return
-        paired: set[Entry] = set()
-        for queues in self._queues.values():
-            while heads := [queue[0] for queue in queues.values() if queue]:
-                if _partners(heads[0]) - {head.rank for head in heads} or _disagree(heads):
+        changed, self._changed = self._changed, {}
+        for key in changed:
+            self._mismatches.pop(key, None)
+            while (heads := self._heads(key)) and not self._is_mismatch(key, heads):
+                if _partners(heads[0]) - {head.rank for head in heads}:
                     break
-                paired.update(queues[head.rank].popleft() for head in heads)
-                self.completed += 1
-        for key, queues in self._queues.items():
-            if key[1:3] == ("pair", None):  # Receives from any source take the sends left over.
-                for receive, send in zip([*queues[_receiver(key)]], self._sends(key), strict=False):
-                    for entry in (receive, send):
-                        self._queues[entry.key][entry.rank].remove(entry)
-                        paired.add(entry)
-        if paired:
-            self._unpaired = {key: e for key, e in self._unpaired.items() if e not in paired}
+                self._complete(heads)
+        # Receives from any source take the sends that are left over.
+        for key in {Route(*key[:3], None) for key in changed if isinstance(key, Route)}:
+            self._mismatches.pop(key, None)
+            while (heads := self._heads(key)) and (send := self._send_for(heads[0], key)):
+                if self._is_mismatch(key, [*heads, send]):
+                    break
+                self._complete([*heads, send])
 
-    def _sends(self, wanted: tuple[object, ...]) -> list[Entry]:
-        """Which one a receive took is unknown, so those whose sender moved on come first."""
-        waited_for = {self._unpaired.get((r, n)) for r, waits in self._waits.items() for n in waits}
-        sends = [
-            entry
-            for key, queues in self._queues.items()
-            if key[:2] == wanted[:2] and key[3:] == wanted[3:]
-            for queue in queues.values()
-            for entry in queue
-            if entry.call.op == "send"
-        ]
-        return sorted(sends, key=waited_for.__contains__)
+    def _send_for(self, receive: Entry, route: Route) -> Entry | None:
+        """Which one it took is unknown, so take one that fits, and whose sender has moved on."""
+        routes = (Route(*route[:3], sender) for sender in receive.call.members)
+        sends = [head for key in routes for head in self._heads(key) if head.call.op == "send"]
+        return min(sends, key=lambda s: (_disagree([receive, s]), bool(s.wait)), default=None)
+
+    def _is_mismatch(self, key: _Key, heads: list[Entry]) -> bool:
+        if disagree := _disagree(heads):
+            self._mismatches[key] = heads
+        return disagree
+
+    def _complete(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._remove(entry)
+        self.completed += 1
 
     def mismatch(self) -> dict[int, Call]:
         """Each rank's part in the first collective on which they disagree; empty if none."""
         self._pair_up()
-        for queues in self._queues.values():
-            heads = [queue[0] for queue in queues.values() if queue]
-            if _disagree(heads):
-                return {head.rank: head.call for head in sorted(heads, key=lambda head: head.rank)}
-        return {}
+        heads = next(iter(self._mismatches.values()), [])
+        return {head.rank: head.call for head in sorted(heads, key=lambda head: head.rank)}
 
     def pending(self) -> list[Pending]:
         self._pair_up()
-        if not self._unpaired:
-            return []
         return sorted(self._pending(), key=lambda pending: (pending.rank, not pending.waits))
 
     def _pending(self) -> Iterator[Pending]:
@@ -126,20 +163,24 @@ class Matcher:
             for queue in queues.values()
             for place, entry in enumerate(queue)
         }
-        for (rank, number), entry in self._unpaired.items():
-            queues = self._queues[entry.key]
+        for entry in self._unpaired.values():
+            queues, call, wait = self._queues[entry.key], entry.call, entry.wait
             missing = {p for p in _partners(entry) if len(queues.get(p, ())) <= places[entry]}
-            if missing:
-                threads = self._waits[rank].get(number)
-                yield Pending(
-                    rank, frozenset(missing), entry.call, threads is not None, threads == 0
-                )
+            if missing and not entry.given_up:
+                timeout = min(call.timeout, wait.timeout) if wait else call.timeout
+                blocked = wait is not None and wait.threads == 0
+                yield Pending(entry.rank, frozenset(missing), call, bool(wait), blocked, timeout)
 
 
-def _receiver(key: tuple[object, ...]) -> int:
-    receiver = key[3]
-    assert isinstance(receiver, int)
-    return receiver
+def _key_of(rank: int, call: Call) -> _Key:
+    match call.op:
+        case "send":
+            return Route(call.group, call.peer, call.tag, rank)
+        case "recv":
+            return Route(call.group, rank, call.tag, call.peer)
+        case "new_group":  # Two groups of one name would share their keys in the store.
+            return (call.group,)
+    return call.group, tuple(call.members)
 
 
 def _partners(entry: Entry) -> set[int]:
@@ -148,7 +189,24 @@ def _partners(entry: Entry) -> set[int]:
 
 
 def _disagree(heads: list[Entry]) -> bool:
-    if len({head.call.contract for head in heads}) > 1:
+    calls = {head.rank: head.call for head in heads}
+    if len({call.contract for call in calls.values()}) > 1:
         return True
-    splits = [(head.call.members.index(head.rank), head.call) for head in heads if head.call.sends]
-    return any(a.sends[j] != b.receives[i] for i, a in splits for j, b in splits)
+    layouts = zip(*(call.layouts for call in calls.values()), strict=False)
+    return any(map(_shapes_differ, layouts)) or unequal_split(calls) is not None
+
+
+def _shapes_differ(shapes: Sequence[list[int]]) -> bool:
+    """They have equally many elements. A flat one fits any other."""
+    squeezed = {tuple(size for size in shape if size != 1) for shape in shapes}
+    return sum(len(shape) > 1 and 0 not in shape for shape in squeezed) > 1
+
+
+def unequal_split(calls: dict[int, Call]) -> tuple[int, int, int, int] | None:
+    """In an all-to-all: a sender, a receiver, and the different numbers that they expect."""
+    places = {rank: call.members.index(rank) for rank, call in calls.items() if call.sends}
+    for sender, i in places.items():
+        for receiver, j in places.items():
+            if (sent := calls[sender].sends[j]) != (received := calls[receiver].receives[i]):
+                return sender, receiver, sent, received
+    return None

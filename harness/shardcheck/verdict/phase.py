@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from shardcheck.protocol.journal import Owner
 from shardcheck.protocol.messages import Report
 from shardcheck.verdict import waits
 from shardcheck.verdict.matching import Matcher, Pending
@@ -26,17 +27,18 @@ class Phase:
     ranks: list[RankState]
     matcher: Matcher
     timeout: float
-    must_match_all: bool = True
-    """Whether every collective must have found its partners by the end of this phase."""
+    may_stay_unmatched: tuple[Owner, ...] = ()
+    """Whose calls a later phase may still answer."""
     absent: set[int] = field(default_factory=set)
     """Ranks that were killed in an earlier phase."""
     failed_ranks: list[int] = field(default_factory=list)
     """Ranks that failed or died, in the order that we heard of it."""
+    timed_out: bool = False
     seconds: float = 0.0
 
     def reported(self, rank: int, report: Report) -> None:
         self.ranks[rank].report = report
-        if report.outcome in ("failed", "xfailed", "uncollected"):
+        if report.outcome in ("failed", "xfailed", "uncollected", "unstarted"):
             self.failed_ranks.append(rank)
 
     def exited(self, rank: int, how: str, stack: str) -> None:
@@ -57,11 +59,24 @@ class Phase:
         return set(range(len(self.ranks))) - {*self.working()} - (lively - {*self.failed_ranks})
 
     def deadlocked(self) -> list[Pending]:
-        return waits.deadlocked(self.matcher.pending(), self.gone())
+        return waits.deadlocked(self._untimed(), self.gone())
 
     def unmatchable(self) -> list[Pending]:
         gone = self.gone() if self.working() else set(range(len(self.ranks)))
-        return waits.unmatchable(self.matcher.pending(), gone) if self.must_match_all else []
+        due = [call for call in self._untimed() if call.call.owner not in self.may_stay_unmatched]
+        return waits.unmatchable(due, gone)
+
+    def _untimed(self) -> list[Pending]:
+        """Not those whose own time-out comes before the test's: the test may be expecting it."""
+        working = self.working()
+        pending = self.matcher.pending()
+        return [
+            call for call in pending if call.timeout >= self.timeout or call.rank not in working
+        ]
+
+    def has_only_expected_failures(self) -> bool:
+        reports = (self.ranks[rank].report for rank in self.failed_ranks)
+        return all(report and report.outcome == "xfailed" for report in reports)
 
     def all_are_deadlocked(self) -> bool:
         return {*self.working()} <= {wait.rank for wait in self.deadlocked()}

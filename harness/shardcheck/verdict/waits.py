@@ -10,8 +10,12 @@ def deadlocked(pending: Iterable[Pending], gone: Set[int]) -> list[Pending]:
 
     A wait on a rank that is still working is not among them, however slow that rank is.
     """
+    pending = list(pending)
     stuck = {wait.rank: wait for wait in pending if wait.blocked and wait.rank not in gone}
-    while hopeful := [w.rank for w in stuck.values() if not _needs_any_of(w, stuck.keys() | gone)]:
+    # Any call that can still complete may run a callback, which issues another.
+    while hopeful := stuck.keys() & {
+        call.rank for call in pending if not _needs_any_of(call, stuck.keys() | gone)
+    }:
         for rank in hopeful:
             del stuck[rank]
     return list(stuck.values())

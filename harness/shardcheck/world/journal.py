@@ -1,23 +1,36 @@
 """The rank's end of the journal: each call with its line, and each wait."""
 
 import itertools
+import math
 import os
 import sys
 import sysconfig
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
 
 import torch
 
-from shardcheck.compat import fsdp
-from shardcheck.protocol.journal import Call, Event, Issued, Resumed, Waiting, encode
+from shardcheck.compat import fsdp, python, tensors
+from shardcheck.protocol.journal import (
+    Call,
+    Event,
+    GaveUp,
+    Issued,
+    Resumed,
+    Threads,
+    Waiting,
+    encode,
+)
 from shardcheck.protocol.wording import name_ranks
-from shardcheck.world.threads import busy_threads
+from shardcheck.world.threads import busy_identities, owners, unlisted
 
+_RECOUNT_EVERY = 0.12
 _NOT_THE_CALLER = (
     f"{Path(torch.__file__).parent}{os.sep}",
     f"{Path(__file__).parents[1]}{os.sep}",
@@ -32,6 +45,13 @@ class Journal:
     def __init__(self) -> None:
         self.descriptor: int | None = None
         self._numbers = itertools.count()
+        self._waits: dict[int, tuple[set[int], list[int]]] = {}
+        """For each open wait, the threads that do not count, and the count last written."""
+
+    def open(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        os.register_at_fork(after_in_child=lambda: setattr(self, "descriptor", None))
+        unlisted.add(python.start_unlisted_thread(self._recount_threads))
 
     def write(self, event: Event) -> None:
         if self.descriptor is not None:
@@ -40,18 +60,38 @@ class Journal:
     def issue(self, call: Call) -> int:
         """Returns the number by which later events name the call."""
         call.where, call.unit = _origin()
+        call.owner, call.left_by = owners.note_call()
         if (error := sys.exc_info()[1]) and not isinstance(error, StopIteration | GeneratorExit):
             call.handling = traceback.format_exception_only(error)[0].partition("\n")[0][:200]
         self.write(Issued(number := next(self._numbers), call))
         return number
 
     @contextmanager
-    def waiting(self, number: int) -> Iterator[None]:
-        self.write(Waiting(number, len(busy_threads())))
+    def waiting(self, number: int, timeout: float = math.inf) -> Iterator[None]:
+        idle = {threading.get_ident()}
+        if tensors.in_backward():  # We may be autograd's thread, for which the main one waits.
+            idle.add(threading.main_thread().ident or 0)
+        threads = len(busy_identities(idle)) if threading.active_count() > 1 else 0
+        self.write(Waiting(number, threads, timeout))
+        self._waits[number] = idle, [threads]
         try:
             yield
-        finally:
+        except BaseException:
+            self.write(GaveUp(number))
+            raise
+        else:
             self.write(Resumed(number))
+        finally:
+            self._waits.pop(number, None)
+
+    def _recount_threads(self) -> NoReturn:
+        """An executor's worker or a callback may wake up after a wait has begun, or end."""
+        while True:
+            time.sleep(_RECOUNT_EVERY)
+            for number, (idle, count) in self._waits.copy().items():
+                if [now := len(busy_identities(idle))] != count:
+                    count[:] = [now]
+                    self.write(Threads(number, now))
 
     @contextmanager
     def blocking(self, op: str, group: str, members: list[int]) -> Iterator[None]:

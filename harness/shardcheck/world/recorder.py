@@ -4,11 +4,12 @@ A kernel on each `c10d` op sees every call, under whichever Python name and from
 costs other ops nothing.
 """
 
-import os
+import math
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -27,8 +28,7 @@ class Recorder:
     """Feeds the journal and the open traces, for as long as it is held."""
 
     def __init__(self, descriptor: int) -> None:
-        journal.descriptor = descriptor
-        os.register_at_fork(after_in_child=lambda: setattr(journal, "descriptor", None))
+        journal.open(descriptor)
         # Holding a `Work` would keep its tensors alive, so only the newest is held: its Python
         # object must last until the caller gets it.
         self._works: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -69,7 +69,7 @@ class Recorder:
         members = c10d.ranks_of(group)
         if members is None:
             return run()
-        call = signatures.describe(name, arguments, group.group_name, members)
+        call = signatures.describe(name, arguments, group, members)
         number = journal.issue(call)
         try:
             result = run()
@@ -99,9 +99,15 @@ class Recorder:
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
             self._newest.work = None
             number = self._works.get(work)
-            if number is None or any((*args, *kwargs.values())):  # A wait with a time-out ends.
+            if number is None:
                 return original(work, *args, **kwargs)
-            with journal.waiting(number):
+            with journal.waiting(number, _seconds(*args, *kwargs.values())):
                 return original(work, *args, **kwargs)
 
         return wait
+
+
+def _seconds(timeout: object = None, *_: object) -> float:
+    """To torch, a time-out of zero is none."""
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    return seconds if isinstance(seconds, float) and seconds > 0 else math.inf

@@ -33,11 +33,17 @@ OPS = {
 }
 
 
-def describe(name: str, arguments: dict[str, Any], group: str, members: list[int]) -> Call:
+def describe(
+    name: str, arguments: dict[str, Any], group: dist.ProcessGroup, members: list[int]
+) -> Call:
     op, source, equal = OPS[name]
     tensors = flatten(arguments.get(source, []))
     dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
-    call = Call(op, group, members, dtype, [list(tensor.shape) for tensor in tensors])
+    call = Call(op, group.group_name, members, dtype, [list(tensor.shape) for tensor in tensors])
+    if (milliseconds := arguments.get("timeout", -1)) > 0:
+        call.timeout = milliseconds / 1000
+    elif some := tensors or flatten(arguments.get("tensor", [])):
+        call.timeout = c10d.timeout_of(group, some[0].device)
     options = []
     if "reduce_op" in arguments:
         options.append(c10d.reduce_op_name(arguments["reduce_op"]))
@@ -50,11 +56,13 @@ def describe(name: str, arguments: dict[str, Any], group: str, members: list[int
     elif equal == "shapes":
         agreed = call.shapes
     else:  # A list of outputs lets each rank contribute a different size.
-        agreed = [tensor.numel() for tensor in flatten(arguments.get(equal, tensors))]
+        compared = flatten(arguments.get(equal, tensors))
+        agreed = [tensor.numel() for tensor in compared]
+        call.layouts = [list(tensor.shape) for tensor in compared]
     call.contract = f"{'pair' if op in ('send', 'recv') else name} {dtype} {agreed} {options}"
 
     if "tag" in arguments:
-        call.tag = arguments["tag"]
+        call.tag = arguments["tag"] if tensors[0].is_cpu else 0  # NCCL ignores it.
         if (peer := arguments.get("dst", arguments.get("src"))) is not None:
             call.peer = _global_rank(members, peer)
             options.append(f"{'to' if op == 'send' else 'from'}={call.peer}")

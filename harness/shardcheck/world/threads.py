@@ -1,23 +1,67 @@
-"""Which of a rank's other threads might issue a collective. While one might, a wait can end."""
+"""A rank's other threads: which might issue a collective, and who started each."""
 
 import sys
 import threading
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary, WeakSet
 
-from shardcheck.compat import python, tensors
+from shardcheck.compat import python
+from shardcheck.protocol.journal import Owner
 
 _NEVER_COMMUNICATE = ("multiprocessing.", "tqdm.", "torch.utils.data.", "torch._inductor.")
+unlisted: set[int] = set()
+"""The harness's own threads."""
 
 
 def busy_threads() -> list[threading.Thread]:
-    return list(filter(_may_communicate, threading.enumerate()))
+    """Those that Python started, other than the caller's."""
+    busy = busy_identities({threading.get_ident()})
+    return [t for t in threading.enumerate() if t.ident in busy and not python.is_foreign(t)]
 
 
-def _may_communicate(thread: threading.Thread) -> bool:
-    if thread is threading.current_thread() or python.is_foreign(thread):
-        return False
-    if thread is threading.main_thread() and tensors.in_backward():
-        return False  # We are autograd's thread, and it waits for us.
-    frame = sys._current_frames().get(thread.ident or 0)
-    if frame and python.is_idle_executor(frame):
-        return False
-    return not python.thread_module(thread).startswith(_NEVER_COMMUNICATE)
+def busy_identities(apart_from: Set[int]) -> set[int]:
+    """A thread of C++ counts while it runs Python, as for a future's callback."""
+    frames = sys._current_frames()
+    busy = {ident for ident, frame in frames.items() if not python.is_idle_executor(frame)}
+    harmless = (
+        thread.ident
+        for thread in threading.enumerate()
+        if python.thread_module(thread).startswith(_NEVER_COMMUNICATE)
+    )
+    return busy.difference(apart_from, harmless, unlisted)
+
+
+class Owners:
+    """On whose behalf each thread communicates."""
+
+    def __init__(self) -> None:
+        self._now: Owner = "test"
+        self._of_fixtures: WeakKeyDictionary[threading.Thread, Owner] = WeakKeyDictionary()
+        self._left_by: WeakKeyDictionary[threading.Thread, str] = WeakKeyDictionary()
+        self._have_communicated: WeakSet[threading.Thread] = WeakSet()
+
+    @contextmanager
+    def setting_up(self, fixture: Owner) -> Iterator[None]:
+        before, outer, self._now = set(threading.enumerate()), self._now, fixture
+        try:
+            yield
+        finally:
+            for thread in set(threading.enumerate()) - before:
+                self._of_fixtures.setdefault(thread, fixture)
+            self._now = outer
+
+    def note_call(self) -> tuple[Owner, str]:
+        """The calling thread's owner, and the earlier test that left it running, if one did."""
+        self._have_communicated.add(thread := threading.current_thread())
+        return self._of_fixtures.get(thread, self._now), self._left_by.get(thread, "")
+
+    def end_test(self, test: str) -> list[threading.Thread]:
+        """Returns the threads that it leaves running, and that have communicated."""
+        left = [t for t in busy_threads() if self._of_fixtures.get(t) != "wide fixture"]
+        for thread in left:
+            self._left_by.setdefault(thread, test)
+        return [thread for thread in left if thread in self._have_communicated]
+
+
+owners = Owners()
