@@ -22,8 +22,8 @@ def busy_threads() -> list[threading.Thread]:
 
 def busy_identities(apart_from: Set[int]) -> set[int]:
     """A thread of C++ counts while it runs Python, as for a future's callback."""
-    frames = sys._current_frames()
-    busy = {ident for ident, frame in frames.items() if not python.is_idle_executor(frame)}
+    # A variable that held the frames would hold its own, and that cycle keeps tensors alive.
+    busy = {i for i, frame in sys._current_frames().items() if not python.is_idle_executor(frame)}
     harmless = (
         thread.ident
         for thread in threading.enumerate()
