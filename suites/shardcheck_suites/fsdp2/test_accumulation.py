@@ -160,9 +160,10 @@ def test_low_precision_gradients_accumulate_in_the_reduce_dtype(world, reshard):
         model.set_reshard_after_backward(last or reshard)
 
     shard = by_block(mp_policy=BF16, reshard_after_forward=reshard)
-    trace = train(world, Stack, shard, accumulating(prepare)).traces[-1]
+    parity = train(world, Stack, shard, accumulating(prepare))
 
-    assert [call.dtype for call in trace.of("reduce_scatter")] == ["float32"] * 4
+    assert [call.dtype for call in parity.traces[-1].of("reduce_scatter")] == ["float32"] * 4
+    assert parity.model.loss(parity.model.example().to(world.device)).dtype == torch.bfloat16
 
 
 @pytest.mark.covers(
@@ -196,3 +197,44 @@ def test_a_unit_that_sits_out_the_last_microbatch_is_still_reduced(world):
         return first.detach() + second.detach()
 
     train(world, Stack, by_block(), loss)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShardGradientAccumulation::test_gradient_accumulation"
+)
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize(
+    ("extra", "held"),
+    [
+        ("stays", "all"),
+        ("stays", "root"),
+        *(("offloads", held) for held in ("all", "root", "some")),
+    ],
+)
+@pytest.mark.parametrize(
+    ("layout", "method"),
+    [("fsdp", "gradient_sync"), ("hsdp", "gradient_sync"), ("hsdp", "all_reduce")],
+)
+def test_holding_back_combines_with_offload_and_with_staying_gathered(
+    world, layout, method, extra, held
+):
+    def prepare(model, last):
+        module, recurse = model.blocks[0] if held == "some" else model, held != "root"
+        getattr(module, f"set_requires_{method}")(last, recurse=recurse)
+        if extra == "stays":
+            module.set_reshard_after_backward(last, recurse=recurse)
+
+    offload = CPUOffloadPolicy(pin_memory=world.backend.has("pinned_memory"))
+    options = {"offload_policy": offload} if extra == "offloads" else {}
+    shard = by_block(mesh_of(world, layout), reshard_after_forward=extra != "stays", **options)
+    trace = train(world, partial(Stack, depth=1), shard, accumulating(prepare), steps=2).traces[-1]
+
+    for unit in ("root", "blocks.0"):
+        times = 1 if held in ("all", "root" if unit == "root" else "some") else MICROBATCHES
+        assert [
+            counts(trace, op)[unit] for op in ("all_gather", "reduce_scatter", "all_reduce")
+        ] == [
+            times if extra == "stays" else 2 * MICROBATCHES,
+            times if method == "gradient_sync" else MICROBATCHES,
+            times if layout == "hsdp" else 0,
+        ]

@@ -214,9 +214,11 @@ def test_stepping_in_hooks_equals_stepping_afterwards(world, offload):
 
     for _ in range(3):
         batch = batches(world, original)[world.rank].to(world.device)
-        for model in (plain, hooked):
-            model.loss(batch).backward()
+        losses = [model.loss(batch) for model in (plain, hooked)]
+        for loss in losses:
+            loss.backward()
         step_plain()
+        assert torch.equal(*losses)
 
     for ours, theirs in zip(hooked.parameters(), plain.parameters(), strict=True):
         assert torch.equal(ours.to_local(), theirs.to_local())

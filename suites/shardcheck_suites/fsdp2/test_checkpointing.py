@@ -15,6 +15,7 @@ from shardcheck_suites.support.training import (
     BF16,
     by_block,
     is_sharded,
+    local,
     mesh_of,
     recompute,
     shard_blocks,
@@ -280,3 +281,39 @@ def test_a_list_may_name_a_module_and_its_child(world):
     model = train(world, Stack, shard).model
 
     assert type(model.blocks[0].up) is nn.Linear
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShard1DTrainingCompose::test_partial_group_forward_then_standalone"
+)
+@partial_groups
+@pytest.mark.world(needs="bf16")
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("reshard", [True, False])
+@pytest.mark.parametrize("where", ["on_the_list", "everywhere"])
+def test_a_head_that_runs_alone_on_chunks_casts_its_outputs(world, tied, reshard, where):
+    def build():
+        model = Transformer(depth=1, tied=tied)
+        for layer in (model.blocks[0], model.norm):  # Each takes what a unit has narrowed.
+            layer.register_forward_pre_hook(lambda m, args: args[0].to(next(m.parameters()).dtype))
+        return model
+
+    def loss(model, batch):
+        hidden = model(batch, with_head=False)
+        chunks = [chunk.detach().requires_grad_() for chunk in hidden.chunk(2)]
+        total, gradients = 0, []
+        for chunk in chunks:
+            logits = model.head(chunk.to(model.head.weight.dtype))
+            (part := logits.square().mean()).backward()
+            total = total + part.detach()
+            gradients.append(local(model.head.weight.grad).clone())
+        hidden.backward(torch.cat([chunk.grad for chunk in chunks]))
+        if units(model):
+            assert hidden.dtype == logits.dtype == torch.bfloat16
+            assert not torch.equal(*gradients)
+        return total
+
+    policy = MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+    shard = head_in_a_list(reshard, policy, body_policy=policy if where == "everywhere" else None)
+
+    train(world, build, shard, loss, steps=2)

@@ -4,7 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.nn.utils import clip_grad_norm_
 
 from shardcheck import assert_gradients_match, assert_matches, record_collectives
@@ -95,3 +97,28 @@ def test_all_ranks_skip_the_step_when_one_overflows(world, tp, overflows):
     assert torch.equal(parameters[-2].grad.to_local(), scaled / 2)
     assert torch.equal(parameters[-2].to_local(), before) == overflows
     assert scaler.get_scale() == (1.0 if overflows else 2.0)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_clip_grad_norm_.py::TestClipGradNormWorldSize4::test_clip_grad_norm_2d"
+)
+@pytest.mark.world(size=4, needs="coalesced_gather")
+@pytest.mark.parametrize("order", [2, 1, 3, float("inf")])
+def test_clipping_counts_a_sequence_parallel_norm_once(world, order):
+    model, mesh = Stack(4, 8, depth=1), world.mesh(dp=2, tp=2)
+    model.blocks.append(norm := nn.LayerNorm(4))
+    _, _, reference = with_reference(world, model)
+    data = [model.example() for _ in range(2)]
+    reference.zero_grad()
+    host_backward(reference, data)
+    split_layers(model, mesh["tp"])
+    norm.register_forward_pre_hook(
+        lambda _, args: DTensor.from_local(args[0], mesh["tp"], [Replicate()]).redistribute(
+            placements=[Shard(0)]
+        )
+    )
+    parallelize_module(norm, mesh["tp"], SequenceParallel(sequence_dim=0))
+    norm.register_forward_hook(lambda *call: call[-1].full_tensor())
+    shard_blocks(model, mesh["dp"]).loss(data[world.rank // 2].to(world.device)).backward()
+
+    check_clipping(model.blocks, reference.blocks, order, all_reduces=2)

@@ -1,5 +1,6 @@
 """How many collectives FSDP2 issues, of what size, in which dtype and with which op."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -15,10 +16,11 @@ from torch.distributed.tensor.experimental import implicit_replication
 from shardcheck import assert_gradients_match, assert_matches, record_collectives
 from shardcheck_suites.support import comms, internals, releases
 from shardcheck_suites.support.models import MLP, Model, Stack
-from shardcheck_suites.support.releases import feature
+from shardcheck_suites.support.releases import feature, known_bug
 from shardcheck_suites.support.schedules import halves, tally
 from shardcheck_suites.support.training import (
     BF16,
+    ShardSGD,
     assert_parameters_match,
     by_block,
     by_child,
@@ -573,3 +575,66 @@ def test_only_fsdp_modules_can_share_streams(world):
 
     with pytest.raises(ValueError, match="Expects list of FSDPModules"):
         fsdp.share_comm_ctx([fully_shard(MLP(), mesh=world.mesh()), MLP()])
+
+
+@pytest.mark.covers(
+    "test_fully_shard_comm.py::TestFullyShardCommunication::test_set_reduce_scatter_divide_factor"
+)
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("factor", [4, 8])
+@pytest.mark.parametrize(
+    "op",
+    [
+        pytest.param("sum", marks=known_bug("divided-twice")),
+        pytest.param("premul", marks=pytest.mark.world(needs=["reduce_avg", "reduce_premul_sum"])),
+    ],
+)
+def test_a_divide_factor_applies_where_ranks_only_replicate(world, factor, op):
+    test_a_divide_factor_applies_to_its_own_unit(world, "replicated", factor, op)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_comm.py::TestFullyShardUnshardMultiProcess::test_unshard_async"
+)
+def test_three_early_gathers_may_be_outstanding_at_every_step(world):
+    class Parallel(Stack):
+        def forward(self, x):
+            x, works = self.stem(x), []
+            for block in units(self.blocks):
+                works.append(dist.all_reduce(x.detach().clone(), async_op=True))
+                block.unshard(async_op=True)
+            for work in works:
+                work.wait()
+            return sum(block(x) for block in self.blocks)
+
+    shard = by_block(reshard_after_forward=False)
+
+    for trace in train(world, Parallel, shard, steps=6).traces:
+        forward, backward = halves(trace)
+        assert forward.units == ["root", "", "blocks.0", "", "blocks.1", "", "blocks.2"]
+        assert tally(backward) == {"reduce_scatter": UNITS}
+
+
+@pytest.mark.covers(
+    "test_fully_shard_comm.py::TestFullyShardCommunication::test_set_reduce_scatter_max_input_buffers"
+)
+@feature("set_reduce_scatter_max_input_buffers")
+@pytest.mark.world(size=4, needs="bf16")
+@pytest.mark.parametrize(("layout", "reshard"), [("fsdp", False), ("hsdp", True)])
+def test_the_number_of_reduction_buffers_changes_no_bit(world, layout, reshard):
+    original, mesh = Stack(), mesh_of(world, layout)
+    options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16), "reshard_after_forward": reshard}
+    usual, *others = (shard_blocks(copy.deepcopy(original), mesh, **options) for _ in range(3))
+    for buffers, model in enumerate(others, 1):
+        model.set_reduce_scatter_max_input_buffers(buffers)
+
+    for model in (usual, *others):
+        torch.manual_seed(world.rank)
+        for _ in range(2):
+            model.zero_grad()
+            step(world, model)
+            ShardSGD(list(model.parameters())).step()
+
+    for ours, *theirs in zip(*(model.parameters() for model in (usual, *others)), strict=True):
+        assert all(torch.equal(ours.to_local(), other.to_local()) for other in theirs)
+        assert all(torch.equal(ours.grad.to_local(), other.grad.to_local()) for other in theirs)

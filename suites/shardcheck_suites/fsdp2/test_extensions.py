@@ -268,3 +268,45 @@ def test_a_hook_that_does_not_pad_is_refused_on_the_short_rank(world):
         else pytest.raises(ZeroDivisionError)
     ):
         model.unshard()
+
+
+@pytest.mark.covers(
+    "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiThread::test_all_gather_extension_hsdp_mesh"
+)
+@pytest.mark.world(size=4)
+def test_the_five_argument_hook_is_given_the_shard_mesh_and_the_whole_size(world):
+    def before(self, mesh, outer_size, outer_stride, module, mp_policy):
+        seen.append(
+            (mesh.mesh.tolist(), tuple(outer_size), tuple(outer_stride), module.in_features)
+        )
+        return (self,), None
+
+    def shard(model, _):
+        attach(fully_shard(model, mesh=hybrid(world)), before, widen)
+
+    seen, ranks = [], [0, 1] if world.rank < 2 else [2, 3]
+
+    train(world, partial(MLP, 4, 6, bias=False), shard, steps=1)
+
+    assert seen == [(ranks, (6, 4), (4, 1), 4), (ranks, (4, 6), (6, 1), 6)]
+
+
+@pytest.mark.covers(
+    "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiThread::test_all_gather_extensions_monkey_patch"
+)
+def test_hooks_attached_after_materialising_last_through_the_steps(world):
+    def build():
+        with torch.device("meta"):
+            return MLP(4, 6, bias=False)
+
+    def shard(model, mesh):
+        fully_shard(model, mesh=mesh).to_empty(device=world.device)
+        for part in (parameter.to_local().detach() for parameter in model.parameters()):
+            part.copy_(torch.arange(part.numel()).view(part.shape).add(world.rank).sin())
+        attach(model, lambda self, mesh: (calls.append(mesh) or (self,), None), widen)
+
+    calls = []
+
+    train(world, build, shard, optimizer=partial(torch.optim.Adam, lr=1e-2, foreach=False))
+
+    assert len(calls) == 2 * 3

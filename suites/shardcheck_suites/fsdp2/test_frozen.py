@@ -132,3 +132,17 @@ def test_a_parameter_frozen_after_training_gets_no_more_gradients(world):
     ).model
 
     assert model.stem.bias.grad is None
+
+
+@pytest.mark.covers(
+    "test_fully_shard_frozen.py::TestFullyShardFrozen::test_train_mixed_requires_grad_across_groups"
+)
+@pytest.mark.parametrize("reshard", [True, False, 2])
+def test_frozen_units_with_no_root_around_them(world, reshard):
+    def shard(model, mesh):
+        for block in model.blocks:
+            fully_shard(block, mesh=mesh, reshard_after_forward=reshard)
+
+    trace = train(world, Chain, shard, steps=2).traces[-1]
+
+    assert len(trace.of("reduce_scatter")) == 2

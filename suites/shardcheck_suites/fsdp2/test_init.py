@@ -206,6 +206,10 @@ def test_a_module_that_appears_twice_is_gathered_once(world):
     assert gathered_by(world, model) == ELEMENTS
     assert not is_sharded(model[1])
 
+    sharing = nn.Sequential(EVEN(), EVEN())
+    sharing[1].up = sharing[0].up
+    assert gathered_by(world, fully_shard(sharing, mesh=world.mesh())) == 2 * ELEMENTS - 4 * 6 - 6
+
 
 @pytest.mark.covers(
     "test_fully_shard_init.py::TestFullyShardManagedModulesAndStates::test_managed_modules_list_of_mlps",
@@ -368,6 +372,7 @@ def test_a_mesh_made_from_a_group_works_like_a_slice(world):
         sliced.mesh.tolist(),
         sliced.get_coordinate(),
     )
+    assert made.get_group() is sliced.get_group()
 
     train(world, Stack, by_block(made), tp=2, steps=2)
 
@@ -387,6 +392,12 @@ def test_a_hybrid_mesh_made_from_groups(world, separates):
         [across, within], world.device.type, usual.mesh, mesh_dim_names=names
     )
     assert made.get_coordinate() == usual.get_coordinate()
+    for name in names:
+        assert made[name] == usual[name]
+        ours, theirs = (
+            dist.get_process_group_ranks(mesh[name].get_group()) for mesh in (made, usual)
+        )
+        assert ours == theirs
 
     def shard(model, _):
         shard_blocks(model, made)
@@ -453,6 +464,7 @@ def test_fsdp_can_split_the_dimension_that_tensor_parallelism_left(world):
     for name, parameter in model.blocks.named_parameters():
         if parameter.ndim == 2:
             assert set(parameter.placements) == {Shard(0), Shard(1)}, name
+    assert all(any(p.is_shard() for p in each.placements) for each in model.parameters())
 
 
 @pytest.mark.covers(

@@ -186,3 +186,42 @@ def test_the_largest_limit_on_reduction_buffers_holds_for_all(world, limit, wher
 
     assert alive == [min(number, limit) for number in range(1, 6)]
     assert [internals.own_buffer_limit(block) for block in model.blocks[:2]] == own
+
+
+@pytest.mark.covers("test_fully_shard_memory.py::TestFullyShardMemory::test_fully_shard_del_memory")
+@pytest.mark.parametrize(
+    "meter", ["storages", pytest.param("allocator", marks=pytest.mark.world(needs="memory_stats"))]
+)
+def test_deleting_a_model_returns_all_of_its_memory(world, meter):
+    step(world, Stack(256, 512, 1).to(world.device))  # Libraries allocate their workspaces once.
+    mesh = world.mesh()
+    gc.collect()
+
+    with LiveBytes(world.device) if meter == "storages" else Allocator(world.backend) as memory:
+        model = shard_blocks(Stack(256, 512), mesh)
+        step(world, model)
+        assert memory.now() >= 2 * size_of(model) // world.size
+        del model
+        gc.collect()
+        world.backend.synchronize()
+
+        assert memory.now() == 0
+
+
+@pytest.mark.covers(
+    "test_fully_shard_memory.py::TestFullyShardMemory::test_fully_shard_training_memory_no_gc"
+)
+def test_optimizer_steps_leave_nothing_behind_without_the_cycle_collector(world):
+    sizes = []
+    gc.disable()
+
+    with LiveBytes(world.device) as memory:
+        model = shard_blocks(Stack(depth=1), world.mesh())
+        optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+        for _ in range(4):
+            step(world, model)
+            optimizer.step()
+            optimizer.zero_grad()
+            sizes.append(memory.now())
+
+    assert max(sizes[1:]) <= sizes[0]

@@ -161,3 +161,19 @@ def test_the_first_forward_adopts_a_replaced_parameter(world):
         model.scale = nn.Parameter(model.down.weight.detach().norm(dim=1))
 
     train(world, partial(on_meta, Scaled), shard)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_init.py::TestFullyShardMetaDeviceInit::test_meta_device_1d_init"
+)
+@pytest.mark.world(needs="device_memory")
+def test_a_meta_model_takes_the_default_mesh_and_an_adam_step(world):
+    model = on_meta(lambda: shard_blocks(Stack(3, 6, 1, buffer=True), None))
+    materialise(world, model)
+    before = model.stem.weight.to_local().detach().clone()
+
+    step(world, model)
+    torch.optim.Adam(model.parameters()).step()
+
+    assert model.stem.weight.device_mesh.mesh.tolist() == list(range(world.size))
+    assert (model.stem.weight.to_local() != before).all()

@@ -10,6 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 
 from shardcheck import record_collectives
+from shardcheck_suites.support import internals
 from shardcheck_suites.support.models import MLP, Model, Stack, Transformer
 from shardcheck_suites.support.releases import since
 from shardcheck_suites.support.schedules import halves, outline, schedule
@@ -492,3 +493,64 @@ def test_a_forward_without_gradients_leaves_the_next_step_alone(world):
         model(model.example().to(world.device))
 
     assert schedule(world, model) == usual
+
+
+@pytest.mark.covers(
+    "test_fully_shard_comm.py::TestFullyShardPrefetch::test_fully_shard_backward_prefetch"
+)
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("reshard", [True, 2, None, False])
+@pytest.mark.parametrize("how", ["none", "utils", "composable"])
+def test_the_order_after_two_forwards_holds_under_checkpointing(world, reshard, how):
+    model = Stack()
+    recompute(model, how)
+    shard_blocks(model, world.mesh(), reshard_after_forward=reshard)
+
+    with record_collectives() as trace:
+        loss = sum(model.loss(model.example().to(world.device)) for _ in range(2))
+        trace.note("backward")
+        loss.backward()
+
+    forward, backward = halves(trace)
+    blocks = ["blocks.0", "blocks.1", "blocks.2"]
+    root_again, blocks_again = ["root"] * bool(reshard), blocks * (reshard is not False)
+    assert forward.units == ["root", *blocks, *root_again, *blocks_again]
+    # Each forward's backward reshards the blocks, so the second gathers whatever the setting.
+    assert backward.of("all_gather").units == [*root_again, *blocks_again[::-1], *blocks[::-1]]
+    assert outline(backward).endswith(
+        "reduce_scatter blocks.1\nreduce_scatter blocks.0\nreduce_scatter root\n"
+    )
+    assert backward.of("reduce_scatter").units[-4:] == [*blocks[::-1], "root"]
+    assert backward.of("reduce_scatter").units.count("root") == 1
+
+
+@pytest.mark.covers(
+    "test_fully_shard_comm.py::TestFullyShardPrefetch::test_set_modules_to_forward_prefetch",
+    "test_fully_shard_comm.py::TestFullyShardPrefetch::test_set_modules_to_backward_prefetch",
+)
+@pytest.mark.parametrize(("forward", "backward"), [(1, 0), (2, 0), (0, 1), (0, 2)])
+def test_a_prefetch_is_issued_before_the_running_block_is_freed(world, forward, backward):
+    def one_pass(order, ahead, *endings):
+        yield "all_gather root"
+        for place, index in enumerate(order):
+            due = order[place + ahead if place else 0 : place + ahead + 1]
+            yield from (f"all_gather blocks.{other}" for other in due)
+            yield from (f"{ending} blocks.{index}" for ending in endings)
+        yield from (f"{ending} root" for ending in endings)
+
+    model = Stack(depth=4)
+    recompute(model, "utils")
+    shard_blocks(model, world.mesh(), reshard_after_forward=True)
+    prefetch_neighbours(model, forward, backward)
+    names = {module: name or "root" for name, module in model.named_modules()}
+
+    with (
+        record_collectives() as trace,
+        internals.after_each_reshard(lambda module: trace.note(f"free {names[module]}")),
+    ):
+        step(world, model)
+
+    assert outline(trace).splitlines() == [
+        *one_pass([0, 1, 2, 3], forward, "-- free"),
+        *one_pass([3, 2, 1, 0], backward or 1, "-- free", "reduce_scatter"),
+    ]

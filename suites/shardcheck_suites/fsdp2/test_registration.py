@@ -220,3 +220,22 @@ def test_a_list_is_resharded_when_its_last_member_raises(world):
         step(world, model)
 
     assert is_sharded(model.up) and is_sharded(model.down)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShardRegisteredParams::test_param_registration_after_forward",
+    "test_fully_shard_training.py::TestFullyShardRegisteredParams::test_param_registration_after_backward",
+)
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("reshard", [True, False, 2, None])
+def test_one_unit_with_uneven_and_empty_shards_after_forward_and_afterwards(world, reshard):
+    model, batch, reference = with_reference(world, MLP(3, 9))
+    fully_shard(model, mesh=world.mesh(), reshard_after_forward=reshard)
+
+    loss = model.loss(batch)
+
+    assert is_sharded(model) == bool(reshard)
+    loss.backward()
+    assert is_sharded(model)
+    assert_parameters_match(model, reference, exact=True)
+    assert_gradients_match(model, reference)

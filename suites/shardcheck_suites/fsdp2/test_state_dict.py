@@ -263,3 +263,34 @@ def test_a_checkpoint_loads_into_an_unsharded_model(world, world_tmp_path):
     dcp.load(plain.state_dict(), checkpoint_id=world_tmp_path, no_dist=True)
 
     assert_parameters_match(plain, reference)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_state_dict.py::TestFullyShardStateDictMultiProcess::test_dp_state_dict_save_load"
+)
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("layout", ["fsdp", "hsdp"])
+@pytest.mark.parametrize("width", [3, 4])
+def test_saving_and_loading_while_only_the_root_is_gathered(world, layout, width):
+    build = partial(Stack, width, 2 * width, 1)
+    model = shard_blocks(build(), mesh_of(world, layout))
+    model(model.example().to(world.device))
+    assert is_sharded(model.blocks) and not is_sharded(model.stem)
+
+    check_save_and_load(world, model, build, width == 4)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_state_dict.py::TestFullyShardStateDictMultiProcess::test_dp_tp_state_dict_save_load",
+    "test_fully_shard_state_dict.py::TestFullyShardStateDictMultiProcess::test_hsdp_tp_state_dict_save_load",
+)
+@pytest.mark.world(size=8, needs="coalesced_gather")
+@pytest.mark.parametrize("replicas", [1, 2], ids=["fsdp", "hsdp"])
+@pytest.mark.parametrize("width", [8, 10])
+def test_saving_and_loading_where_every_mesh_dimension_splits(world, replicas, width):
+    build = partial(MLP, width, 4 * width)
+    model, mesh = build(), world.mesh(replicate=replicas, shard=-1, tp=2)
+    split_layers(model, mesh["tp"])
+    fully_shard(model, mesh=mesh["replicate", "shard"] if replicas > 1 else mesh["shard"])
+
+    check_save_and_load(world, model, build, width % mesh["shard"].size() == 0)

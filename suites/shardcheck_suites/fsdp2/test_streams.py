@@ -455,3 +455,18 @@ def test_a_units_second_reduction_does_not_wait_for_its_first(world, detaches):
         first.can_overlap(copy_in) for first, copy_in in zip(reductions, copy_ins[1:], strict=False)
     ]
     assert sum(free) == 3
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShard1DTrainingCore::test_train_parity_multi_group"
+)
+@feature("set_custom_all_gather")
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("reshard", [False, 2])
+def test_slow_collectives_change_nothing_however_units_reshard(world, reshard):
+    def shard(model, mesh):
+        shard_blocks(model, mesh, reshard_after_forward=reshard)
+        comms.before_all_gather(model, lambda *_: delay(world))
+        comms.before_reduce_scatter(model, lambda *_: delay(world))
+
+    run_ahead(world, Stack, shard, after_step=lambda _: delay(world))

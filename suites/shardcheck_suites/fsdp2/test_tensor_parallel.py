@@ -93,7 +93,10 @@ def test_two_pipeline_stages_shard_apart(world):
     "test_fully_shard_state_dict.py::TestFullyShardStateDictMultiProcess::test_hsdp_tp_state_dict_save_load",
 )
 @pytest.mark.world(size=8)
-@pytest.mark.parametrize(("width", "reshard", "how"), [(3, True, "utils"), (16, False, "none")])
+@pytest.mark.parametrize(
+    ("width", "reshard", "how"),
+    [(3, True, "utils"), (16, False, "none"), (5, False, "utils"), (17, True, "none")],
+)
 def test_hybrid_sharding_with_tensor_parallelism(world, width, reshard, how):
     shard = split_and_shard(
         world.mesh(replicate=2, shard=2, tp=2), ("replicate", "shard"), reshard, how
@@ -278,3 +281,16 @@ def test_parameters_of_one_group_must_share_their_mesh_description(world):
         fully_shard(
             MLP(), mesh=mesh, shard_placement_fn=lambda _: internals.on_mesh(Shard(0), mesh)
         )
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShardNDTraining::test_shard_placement_fn_tp_ep"
+)
+@feature("ShardPlacementResult")
+@pytest.mark.world(size=8, needs="coalesced_gather")
+def test_experts_beside_tensor_parallelism_and_replicas(world):
+    shard = partial(shard_experts_apart, world, tp=2, replicas=2)
+
+    train(
+        world, Mixtures, shard, tp=2, divide_by=lambda name: 4 if "experts" in name else 8, steps=2
+    )

@@ -1,6 +1,6 @@
 """The one module of the suites that touches torch's private names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -41,6 +41,22 @@ def forcing_sum_reduction(wanted: bool) -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
         if wanted:
             patch.setattr(_fsdp_param_group.FSDPParamGroup, "__init__", initialise)
+        yield
+
+
+@contextmanager
+def after_each_reshard(note: Callable[[Any], object]) -> Iterator[None]:
+    """Call `note(module)` whenever a unit frees its gathered parameters."""
+    original = _fsdp_param_group.FSDPParamGroup.reshard
+
+    def reshard(group: Any) -> None:
+        was_gathered = group.is_unsharded
+        original(group)
+        if was_gathered and not group.is_unsharded:
+            note(group.modules[0])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_fsdp_param_group.FSDPParamGroup, "reshard", reshard)
         yield
 
 

@@ -218,7 +218,7 @@ def still_gathered(
     now = parameters_of(model)
     for unit in units:
         for name in unit.parameters if unit.setting("reshard_after_backward") else ():
-            if name in held and now.get(name) is not held[name]:
+            if name in held and held[name].requires_grad and now.get(name) is not held[name]:
                 return (
                     f"{name} is not sharded again after backward, so the next forward of "
                     f"{unit.name} would miss the optimizer's update. Either its backward hooks "
