@@ -18,7 +18,7 @@ SEEDS = range(200)
 
 
 def convolutions(width):
-    stages = [nn.Conv2d(3, width, 3), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2)]
+    stages = [nn.Conv2d(3, width, 3), nn.GroupNorm(2, width), nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(*stages, nn.Flatten(), nn.Linear(4 * width, 3))
 
 

@@ -1,9 +1,12 @@
 """`shardcheck check`."""
 
+import json
+
 import pytest
 
+from shardcheck.check import huggingface
 from shardcheck.check.guessing import CannotCheck
-from shardcheck.check.target import examine, find_factory
+from shardcheck.check.target import examine, examine_shrunk, find_factory
 
 MODELS = """
 import torch
@@ -121,3 +124,39 @@ def test_other_hugging_face_models_pass_on_one_pool(project):
 
     run.assert_all_passed(10)
     assert "LEAK" not in run.output
+
+
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "deepseek_v3"},
+        {"model_type": "bamba"},
+        {
+            "model_type": "dinov2",
+            "image_size": 518,
+            "patch_size": 14,
+            "hidden_size": 384,
+            "num_attention_heads": 6,
+        },
+        {"model_type": "phi3", "max_position_embeddings": 131072, "rope_scaling": LONG_ROPE},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_sizes_that_depend_on_each_other_shrink_together(tmp_path, config):
+    pytest.importorskip("transformers")
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+
+    assert examine_shrunk(huggingface.small_config(str(path), None), ranks=2) < 10**6
+
+
+def test_a_config_that_cannot_be_shrunk_is_our_fault():
+    pytest.importorskip("transformers")
+    config = huggingface.small_config("gpt2", None) | {"n_head": 5}
+
+    with pytest.raises(
+        CannotCheck, match=r"gap in shardcheck, not a fault of the model.*divisible"
+    ):
+        examine_shrunk(config, ranks=2)

@@ -2,12 +2,17 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import shardcheck_suites
+from shardcheck.backend.registry import create
+from shardcheck.results import expectations
 
 START = """
 import json, os, sys, torch, torch.distributed as dist, vendor
@@ -237,3 +242,14 @@ def test_the_suites_do_not_run_on_cpu_alone_where_torch_cannot_use_the_machines_
     )
 
     assert run.returncode == 2 and "has a card for hpu. Set PYTHON" in run.stderr, run.stderr
+
+
+@pytest.mark.parametrize(("backend", "tests"), [("cuda", 4), ("hpu", 1)])
+def test_a_vendors_expectations_name_tests_that_exist(project, backend, tests):
+    [entry] = expectations.load(create(backend).expectations)
+    file = Path(shardcheck_suites.__file__).parent / entry.pattern.partition("::")[0]
+
+    listed = project.dry_pytest(file, "--collect-only", "-q").output
+
+    ids = re.findall(r"\w+/\w+\.py::.*", re.sub(r"\[cpu-ws\d\]|cpu-ws\d-", "", listed))
+    assert sum(map(entry.names, ids)) == tests and entry.applies(backend, "2.13.0+cu130")

@@ -116,6 +116,19 @@ def examine(factory: Callable[[], Any], ranks: int) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
+def examine_shrunk(config: dict[str, Any], ranks: int) -> int:
+    """As `examine`, for a Hugging Face config. There the user wrote no factory to blame."""
+    try:
+        return examine(huggingface.factory(config), ranks)
+    except CannotCheck as error:
+        cause = str(error.__context__ or error).strip()[:500]
+        raise CannotCheck(
+            f"shardcheck could not shrink this config to a {config['architectures'][0]} that runs. "
+            f"That is a gap in shardcheck, not a fault of the model. What went wrong: {cause}\n"
+            "Write a factory that builds it with few and narrow layers, and give module:factory."
+        ) from None
+
+
 def _model_in(made: Any) -> nn.Module:
     if isinstance(made, tuple):
         made = made[0]

@@ -82,7 +82,7 @@ class Progress:
             return
         from shardcheck.check import huggingface, variants
         from shardcheck.check.guessing import CannotCheck
-        from shardcheck.check.target import examine, find_factory, is_factory
+        from shardcheck.check.target import examine, examine_shrunk, find_factory, is_factory
 
         target = self._options.target
         ranks = max(
@@ -90,11 +90,13 @@ class Progress:
         )
         try:
             if is_factory(target):
-                order, factory = target, find_factory(target)
+                order, parameters = target, examine(find_factory(target), ranks)
             else:
                 order = huggingface.small_config(target, self._options.architecture)
-                target, factory = f"{order['architectures'][0]}, shrunk", huggingface.factory(order)
-            parameters = examine(factory, ranks)
+                target, parameters = (
+                    f"{order['architectures'][0]}, shrunk",
+                    examine_shrunk(order, ranks),
+                )
         except CannotCheck as error:
             self.refusal = str(error)
             pytest.exit("refused")

@@ -216,3 +216,11 @@ def test_seeding_repeats_the_devices_numbers(world):
         draws.append(torch.rand(8, device=world.device).tolist())
 
     assert draws[0] == draws[2] != draws[1]
+
+
+def test_float32_products_are_not_rounded_to_tf32(world):
+    a, b = torch.randn(2, 64, 64)
+
+    assert_matches(a.to(world.device) @ b.to(world.device), a.double() @ b.double())
+    assert torch.get_float32_matmul_precision() == "highest"
+    assert not torch.backends.cudnn.allow_tf32
