@@ -238,3 +238,18 @@ def test_holding_back_combines_with_offload_and_with_staying_gathered(
             times if method == "gradient_sync" else MICROBATCHES,
             times if layout == "hsdp" else 0,
         ]
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShardHSDPTraining::test_train_parity_hsdp"
+)
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("syncs", [True, False], ids=["with_sync", "without_sync"])
+@pytest.mark.parametrize(("width", "reshard"), [(3, False), (17, True)])
+def test_checkpointed_blocks_accumulate_under_hybrid_sharding(world, syncs, width, reshard):
+    def shard(model, _):
+        recompute(model, "composable")
+        shard_blocks(model, mesh_of(world, "hsdp"), reshard_after_forward=reshard)
+
+    loss = accumulating(lambda model, last: model.set_requires_gradient_sync(syncs or last))
+    train(world, partial(Stack, width, 3 * width, 2), shard, loss, steps=2)

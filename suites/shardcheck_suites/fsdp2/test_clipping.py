@@ -82,7 +82,7 @@ def test_all_ranks_skip_the_step_when_one_overflows(world, tp, overflows):
         split_layers(model, mesh["tp"])
     shard_blocks(model, mesh["dp"])
     parameters = list(model.blocks.parameters())
-    optimizer = torch.optim.SGD(parameters, lr=0.1)
+    optimizer = torch.optim.Adam(parameters, lr=0.1)
     scaler = torch.amp.GradScaler(world.device.type, init_scale=2.0)
     scaler.scale(model.loss(model.example().to(world.device))).backward()
     scaled = parameters[-2].grad.to_local().clone()
@@ -96,6 +96,7 @@ def test_all_ranks_skip_the_step_when_one_overflows(world, tp, overflows):
 
     assert torch.equal(parameters[-2].grad.to_local(), scaled / 2)
     assert torch.equal(parameters[-2].to_local(), before) == overflows
+    assert bool(optimizer.state) != overflows
     assert scaler.get_scale() == (1.0 if overflows else 2.0)
 
 

@@ -60,12 +60,14 @@ class Halves(torch.Tensor):
         if func.overloadpacket in KEEPS_THE_WRAPPER:
             a, b = run(lambda t: t.a), run(lambda t: t.b)
             return [*map(cls, a, b)] if isinstance(a, list) else cls(a, b)
-        if isinstance(args[0], Halves) and func.overloadpacket.__name__.endswith("_"):
-            value = run(lambda t: t.a + t.b)
-            args[0].a.copy_(value / 2)
-            args[0].b.copy_(value / 2)
-            return args[0]
-        return run(lambda t: t.a + t.b)
+        values = {}
+        result = run(lambda t: values.setdefault(id(t), t.a + t.b))
+        if not func.overloadpacket.__name__.endswith("_"):
+            return result
+        for target in internals.tree_leaves(args[0]):
+            for half in (target.a, target.b) if isinstance(target, Halves) else ():
+                half.copy_(values[id(target)] / 2)
+        return None if result is None else args[0]
 
     def fsdp_post_all_gather(self, gathered, metadata, param_dtype, *, out=None):
         a, b = gathered
@@ -310,3 +312,14 @@ def test_hooks_attached_after_materialising_last_through_the_steps(world):
     train(world, build, shard, optimizer=partial(torch.optim.Adam, lr=1e-2, foreach=False))
 
     assert len(calls) == 2 * 3
+
+
+@pytest.mark.covers(
+    "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiProcess::test_all_gather_extensions_train_parity",
+    "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiThread::test_all_gather_extension_outer_size_stride",
+)
+@pytest.mark.parametrize("kernel", ["foreach", "fused"])
+def test_optimizers_that_take_lists_update_a_subclass(world, kernel):
+    adam = partial(torch.optim.AdamW, lr=0.01, **{kernel: True})
+
+    train(world, partial(Stack, 3, 9, 1, bias=False), wrapping(Padding), optimizer=adam, steps=2)

@@ -108,8 +108,7 @@ class Rounds(Model):
         for _ in range(3):
             x = self.frozen(self.trained(x).tanh())
             with torch.no_grad():
-                extra = self.trained(x)
-            x = x + extra
+                x += self.trained(x)
         return x
 
 

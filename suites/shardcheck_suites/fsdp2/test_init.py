@@ -11,6 +11,7 @@ from torch.distributed._composable import replicate
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 from shardcheck import assert_gradients_match, assert_matches, record_collectives
 from shardcheck_suites.support import internals
@@ -311,7 +312,7 @@ def test_tensor_parallel_parameters_gain_a_mesh_dimension(world):
     placements = [columns, columns, (Shard(0), Shard(1)), (Shard(0), Replicate())]
     assert [parameter.placements for parameter in model.parameters()] == placements
     for ours, whole in zip(model.parameters(), reference.parameters(), strict=True):
-        assert (ours.device_mesh.mesh_dim_names, ours.stride()) == (("dp", "tp"), whole.stride())
+        assert (ours.device_mesh, ours.stride()) == (mesh, whole.stride())
     assert_parameters_match(model, reference, exact=True)
 
 
@@ -329,6 +330,12 @@ def test_the_first_forward_finds_the_root_and_names_its_units(world):
 
     assert trace.units == ["root", "0.up", "0.down"]
     assert is_sharded(model[0]) and not is_sharded(model[1])  # Only the root stays gathered.
+    assert internals.roots_among(model) == [
+        (model, True),
+        *((c, False) for c in model[0].children()),
+    ]
+    assert internals.parameter_names(model[0].down) == ["0.down.weight", "0.down.bias"]
+    assert internals.parameter_names(model) == [name for name, _ in model[1].named_parameters("1")]
     with torch.device("meta"):
         unfinished = nn.Sequential(MLP(), MLP(bias=False))
     for module in (unfinished[0], unfinished):
@@ -571,3 +578,20 @@ def test_trainable_parameters_of_one_unit_share_a_dtype(world, frozen):
     else:
         with pytest.raises(AssertionError, match="uniform original parameter dtype"):
             step(world, model)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_init.py::TestFullyShardShardPlacementFn::test_init_2d_transformer_shard_diff_dim"
+)
+@pytest.mark.world(size=4)
+def test_a_placement_function_splits_a_sequence_parallel_norm(world):
+    model, mesh = Transformer(depth=1), world.mesh(dp=2, tp=2)
+    nn.init.normal_(model.norm.weight)
+    reference = copy.deepcopy(model)
+    split_layers(model, mesh["tp"])
+    parallelize_module(model.norm, mesh["tp"], SequenceParallel())
+
+    shard_blocks(model, mesh["dp"], shard_placement_fn=dimension_left_whole)
+
+    assert model.norm.weight.placements == (Shard(0), Replicate())
+    assert_parameters_match(model, reference, exact=True)

@@ -5,6 +5,7 @@ import torch
 from expecttest import assert_expected_inline
 from torch.distributed.fsdp import fully_shard
 
+from shardcheck_suites.support import internals
 from shardcheck_suites.support.models import MLP
 from shardcheck_suites.support.training import (
     by_child,
@@ -66,3 +67,16 @@ def test_the_profiler_names_each_stage_and_unit(world):
     stages += ["post_backward_accumulate", "post_backward_reshard", "post_backward_reduce"]
     assert {f"FSDP::{stage} (down)" for stage in stages} <= names
     assert {"FSDP::forward_prefetch for down", "FSDP::backward_prefetch for up"} <= names
+
+
+@pytest.mark.covers("test_fully_shard_logging.py::LoggingTests::test_fsdp_logging")
+@pytest.mark.world(size=1, fresh=True)
+def test_torchs_logging_knows_fsdp2_by_the_name_fsdp(world, capfd):
+    model = fully_shard(MLP(), mesh=world.mesh())
+    step(world, model)
+    assert "FSDP::" not in capfd.readouterr().err
+
+    internals.set_logs(fsdp=logging.DEBUG)  # As TORCH_LOGS=+fsdp does.
+    step(world, model)
+
+    assert "FSDP::root_post_backward" in capfd.readouterr().err

@@ -38,8 +38,9 @@ LAYOUTS = pytest.mark.parametrize(
         {"reshard_after_forward": False},
         {"reshard_after_forward": 2},
         {"shard_placement_fn": largest_dimension},
+        {"shard_placement_fn": largest_dimension, "reshard_after_forward": False},
     ],
-    ids=["reshard", "keep", "reshard_to_2", "largest_dimension"],
+    ids=["reshard", "keep", "reshard_to_2", "largest_dimension", "largest_dimension_kept"],
 )
 
 
@@ -284,10 +285,13 @@ def test_low_precision_parameters_can_reduce_in_float32(world):
 @pytest.mark.world(needs="bf16")
 @pytest.mark.parametrize("uses_primal", [False, True], ids=["constant", "linear"])
 def test_a_first_forward_inside_jvp(world, uses_primal):
-    first, second = nn.Linear(5, 5), nn.Linear(5, 3)
-    weight = second.weight.detach().clone()
+    first, second = nn.Linear(5, 5, device="meta"), nn.Linear(5, 3, device="meta")
     for layer in (first, second):
         fully_shard(layer, mesh=world.mesh(), mp_policy=BF16, reshard_after_forward=False)
+        layer.to_empty(device=world.device)
+        for part in (parameter.to_local().detach() for parameter in layer.parameters()):
+            part.copy_(torch.arange(part.numel()).view(part.shape).add(world.rank).sin())
+    weight = torch.cat(world.exchange(second.weight.to_local().detach()))
     x = torch.randn(2, 5, device=world.device)
     hidden = first(x)
 

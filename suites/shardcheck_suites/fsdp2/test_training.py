@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from shardcheck import assert_gradients_match, assert_matches
 from shardcheck_suites.support import internals
 from shardcheck_suites.support.models import MLP, Model, Stack, Transformer
+from shardcheck_suites.support.releases import since
 from shardcheck_suites.support.schedules import tally
 from shardcheck_suites.support.training import (
     as_one,
@@ -285,7 +286,8 @@ def test_converting_to_float64_after_sharding(world, swaps):
         by_child()(model, mesh)
         model.to(torch.float64)
 
-    model = train(world, MLP, shard, lambda model, batch: model.loss(batch.double())).model
+    adam = partial(torch.optim.Adam, lr=0.01, foreach=True)
+    model = train(world, MLP, shard, lambda m, batch: m.loss(batch.double()), optimizer=adam).model
 
     for tensor in (t for p in model.parameters() for t in (p, p.grad)):
         assert {tensor.dtype, tensor.to_local().dtype, internals.spec_dtype(tensor)} == {
@@ -329,3 +331,12 @@ def test_buffers_stay_whole_and_per_rank(world):
 
     assert type(model.norm.running_mean) is torch.Tensor
     assert_matches(model.norm.num_batches_tracked, torch.tensor(3))
+
+
+@pytest.mark.covers(
+    "test_fully_shard_comm.py::TestFullyShardReduceOpWorldSize1::test_size1_reduceop"
+)
+@since("2.9", "special case for a group of one")
+@pytest.mark.world(size=1)
+def test_a_group_of_one_sums_where_others_average(world):
+    assert internals.default_reduce_op(world.group) == torch.distributed.ReduceOp.SUM

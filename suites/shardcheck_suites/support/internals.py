@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_param_group
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_common, _fsdp_param_group
 from torch.distributed.tensor import placement_types
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -26,6 +26,7 @@ scoped_library = torch.library._scoped_library
 lookup_compiler = torch._dynamo.lookup_backend
 default_store = torch.distributed.distributed_c10d._get_default_store
 plain_dispatch = torch._C.DisableTorchFunctionSubclass
+set_logs = torch._logging.set_logs
 dynamo_counters = torch._dynamo.utils.counters
 
 
@@ -66,6 +67,19 @@ def state_of(module: Any) -> Any:
 
 def group_of(module: Any) -> Any:
     return state_of(module)._fsdp_param_group
+
+
+def default_reduce_op(group: Any) -> Any:
+    return _fsdp_collectives._get_gradient_divide_factors(group, None, torch.float32)[2]
+
+
+def roots_among(root: Any) -> list[tuple[Any, bool]]:
+    """Each unit that the root knows of, in its order, and whether it takes itself for a root."""
+    return [(state._modules[0], state._is_root) for state in state_of(root)._state_ctx.all_states]
+
+
+def parameter_names(module: Any) -> list[str]:
+    return [parameter._param_fqn for parameter in group_of(module).fsdp_params]
 
 
 def gather_asynchronously(root: Any) -> None:
