@@ -106,10 +106,9 @@ class Expected:
         if not self.must_be_finite:
             errors.masked_fill_(wide == wide_expected, 0)
         if self.relative:
-            own = (self.relative * tolerance.current().factor * wide_expected.abs()).nan_to_num(
-                0, 0
-            )
-            errors.masked_fill_((errors <= own) & (own > self.allowed), 0)
+            own = self.relative * wide_expected.abs().nan_to_num(0, 0)
+            is_mask = own > self.allowed
+            errors.masked_fill_(is_mask & (errors <= own * tolerance.current().factor), 0)
         if torch.int64 in (got.dtype, expected.dtype) and not wide.is_complex():
             # float64 counts exactly only to 2**53.
             errors.masked_fill_((errors == 0) & (got.long() != expected.long()), 1)
