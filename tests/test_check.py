@@ -134,6 +134,7 @@ LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0
     [
         {"model_type": "deepseek_v3"},
         {"model_type": "bamba"},
+        {"model_type": "dots1"},
         {
             "model_type": "dinov2",
             "image_size": 518,

@@ -232,10 +232,12 @@ def test_cpu_ranks_see_no_gpu_and_are_not_forked_from_a_process_that_loaded_a_de
 
 def test_the_suites_do_not_run_on_cpu_alone_where_torch_cannot_use_the_machines_card(project):
     project.write("bin/hl-smi", "#!/bin/sh").chmod(0o755)
+    shutil.copytree(Path(__file__).parents[1] / "ci", project.folder / "ci")
+    project.write("ci/install.py", "")  # A test must not change the environment that runs it.
     variables = {"PYTHON": sys.executable, "PATH": f"{project.folder}/bin:{os.environ['PATH']}"}
 
     run = subprocess.run(
-        [Path(__file__).parents[1] / "ci" / "run-suites", "--version"],
+        [project.folder / "ci" / "run-suites", "--version"],
         env=project.environment | variables,
         capture_output=True,
         text=True,

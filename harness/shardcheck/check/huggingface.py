@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from shardcheck.protocol.wording import first_line
 
 _WORDS = 131
 _AT_MOST = {
+    0: "num_kv_shared_layers",
     1: "first_k_dense_replace n_group topk_group n_groups mamba_n_groups num_dense_layers "
-    "num_nextn_predict_layers num_group num_expert_group",
+    "num_nextn_predict_layers num_group num_expert_group n_shared_experts",
     2: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers "
     "decoder_layers num_key_value_heads num_experts_per_tok max_window_layers moe_topk moe_k "
-    "num_experts_per_token linear_num_key_heads index_n_heads",
+    "num_experts_per_token linear_num_key_heads index_n_heads num_blocks",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads "
     "decoder_attention_heads num_local_experts num_experts n_routed_experts moe_num_experts "
     "linear_num_value_heads rotary_dim qk_rope_head_dim qk_nope_head_dim",
@@ -26,7 +28,7 @@ _AT_MOST = {
     "linear_value_head_dim index_head_dim state_size mamba_d_state ssm_state_size",
     16: "kv_lora_rank q_lora_rank mamba_chunk_size chunk_size",
     32: "hidden_size n_embd d_model dim embedding_size emb_dim word_embed_proj_dim lru_width "
-    "attention_hidden_size",
+    "attention_hidden_size embedding_dim",
     48: "intermediate_size n_inner d_ff dff d_inner ffn_dim hidden_dim encoder_ffn_dim "
     "decoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size ffn_hidden_size "
     "intermediate_size_mlp shared_intermediate_size dense_intermediate_size",
@@ -34,7 +36,8 @@ _AT_MOST = {
     _WORDS: "vocab_size decoder_vocab_size unpadded_vocab_size vocab_size_per_layer_input",
 }
 _LIMITS = {name: limit for limit, names in _AT_MOST.items() for name in names.split()}
-_NEEDED = ("n_routed_experts", "num_experts_per_tok")  # Some default configs leave them out.
+# Some default configs leave these out.
+_NEEDED = ("n_routed_experts", "n_shared_experts", "num_experts_per_tok")
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
@@ -69,7 +72,9 @@ def small_config(name: str, architecture: str | None) -> dict[str, Any]:
     if takes and not isinstance(config, takes):  # The language model of one that sees or hears.
         parts = (getattr(config, part, None) for part in config.sub_configs)
         config = next((part for part in parts if isinstance(part, takes)), config)
-    if not (isinstance(found, type) and isinstance(config, takes)):
+    if not (
+        isinstance(found, type) and (isinstance(config, takes) or architecture == _usual(config))
+    ):
         raise CannotCheck(
             f"transformers has no class {architecture} for a {config.model_type} config; "
             "name one with --architecture"
@@ -146,7 +151,11 @@ def _keep_consistent(config: dict[str, Any], small: dict[str, Any]) -> None:
 
 def factory(config: dict[str, Any]) -> Callable[[], nn.Module]:
     model = getattr(_transformers(), config["architectures"][0])
-    return lambda: model(model.config_class.from_dict(json.loads(json.dumps(config)))).train()
+    # Some model types have a config of their own, and borrow the class of another.
+    kind = model.config_class
+    with suppress(KeyError):  # The mapping is lazy, and its `get` finds nothing.
+        kind = _transformers().CONFIG_MAPPING[config["model_type"]]
+    return lambda: model(kind.from_dict(json.loads(json.dumps(config)))).train()
 
 
 def is_pretrained_model(model: nn.Module) -> bool:
