@@ -120,7 +120,7 @@ class Progress:
         if report.when == "teardown":
             error = getattr(report, "world", {}).get("worst_error")
             self.rows.append(
-                [variant, world, self._outcome, f"{error:.1e}" if error else "", self._note]
+                [variant, world, self._outcome, "" if error is None else f"{error:.1e}", self._note]
             )
             line = f"[{len(self.rows)}/{self._total}] {variant} on {world}: {self._outcome}"
             print(line, file=self._out, flush=True)
