@@ -1,5 +1,6 @@
 """Activation checkpointing, and units made of a list of modules."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -8,11 +9,12 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from shardcheck import assert_gradients_match, record_collectives
+from shardcheck import assert_gradients_match, assert_matches, record_collectives
 from shardcheck_suites.support.models import MLP, Stack, Transformer
 from shardcheck_suites.support.releases import feature, since
 from shardcheck_suites.support.training import (
     BF16,
+    batches,
     by_block,
     is_sharded,
     local,
@@ -317,3 +319,27 @@ def test_a_head_that_runs_alone_on_chunks_casts_its_outputs(world, tied, reshard
     shard = head_in_a_list(reshard, policy, body_policy=policy if where == "everywhere" else None)
 
     train(world, build, shard, loss, steps=2)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShard1DTrainingCompose::test_partial_group_forward_then_standalone",
+    "test_fully_shard_training.py::TestFullyShard1DTrainingCompose::test_partial_group_forward_grad_accum_chunked",
+)
+@partial_groups
+@pytest.mark.parametrize("microbatches", [1, 3])
+def test_a_chunked_head_gets_the_same_gradients_in_a_list_as_alone(world, microbatches):
+    alone, mesh = Transformer(depth=1), world.mesh()
+    listed, batch = copy.deepcopy(alone), batches(world, alone)[world.rank].to(world.device)
+    head_in_a_list()(listed, mesh)
+    for module in (alone.norm, alone.head):
+        fully_shard(module, mesh=mesh)
+    shard_blocks(alone, mesh, reshard_after_forward=True)
+
+    for model in (alone, listed):
+        for index in range(microbatches):
+            model.set_requires_gradient_sync(index == microbatches - 1)
+            model.set_is_last_backward(index == microbatches - 1)
+            whole_chunked_loss(model, batch.roll(index, 1))
+
+    for (name, ours), theirs in zip(listed.named_parameters(), alone.parameters(), strict=True):
+        assert_matches(local(ours.grad), local(theirs.grad), name)

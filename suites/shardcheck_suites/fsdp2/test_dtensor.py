@@ -81,7 +81,9 @@ def test_training_on_a_mesh_with_named_data_parallel_dimensions(world, layout, r
         options = {"reshard_after_forward": reshard, "shard_placement_fn": choose}
         fully_shard(distribute(model, mesh), mesh=mesh, dp_mesh_dims=dims(**names), **options)
 
-    train(world, Wide, shard, spmd_loss(mesh), tp=tp, steps=2)
+    # DTensor takes seconds to plan Adam's ops on each new mesh, so only two cases use it.
+    adam = {} if reshard else {"optimizer": partial(torch.optim.Adam, lr=0.01, foreach=False)}
+    train(world, Wide, shard, spmd_loss(mesh), tp=tp, steps=2, **adam)
 
 
 @pytest.mark.covers("test_fully_shard_dtensor.py::TestFullyShardDTensor::test_dtensor_train_parity")
@@ -128,6 +130,7 @@ def test_tensor_parallel_placements_are_kept(world, avoids_tp):
         (Shard(0), Shard(1)),
         bias,
     ]
+    assert {parameter.device_mesh for parameter in model.parameters()} == {mesh}
     assert_matches(model.up.weight, whole, exact=True)
 
 
