@@ -8,7 +8,7 @@ import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from shardcheck_suites.support import comms, internals
-from shardcheck_suites.support.memory import LiveBytes, size_of
+from shardcheck_suites.support.memory import LiveBytes, collect_until, size_of
 from shardcheck_suites.support.models import Stack, Transformer
 from shardcheck_suites.support.releases import feature
 from shardcheck_suites.support.training import (
@@ -124,7 +124,7 @@ def test_deleting_a_model_frees_its_shards(world, trains):
         step(world, model)
 
     del model
-    gc.collect()
+    collect_until(lambda: all(storage() is None for storage in storages))
 
     assert not any(storage() is not None for storage in storages)
 
@@ -202,8 +202,8 @@ def test_deleting_a_model_returns_all_of_its_memory(world, meter):
         step(world, model)
         assert memory.now() >= 2 * size_of(model) // world.size
         del model
-        gc.collect()
         world.backend.synchronize()
+        collect_until(lambda: memory.now() == 0)
 
         assert memory.now() == 0
 

@@ -1,7 +1,9 @@
 """Live bytes on a device, counted from storages, so that no allocator statistics are needed."""
 
+import gc
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,3 +52,12 @@ class LiveBytes(TorchDispatchMode):
     def take_peak(self) -> int:
         peak, self._peak = max(self._peak, self.now()), 0
         return peak
+
+
+def collect_until(is_freed: Callable[[], bool]) -> None:
+    """For at most two seconds: another thread may let go of a model just after backward returns."""
+    for _ in range(100):
+        gc.collect()
+        if is_freed():
+            return
+        time.sleep(0.02)
