@@ -16,6 +16,7 @@ from typing import TextIO
 import pytest
 
 from shardcheck.cli.suites import CommandError, add_world_arguments, world_options
+from shardcheck.plugin.items import notes_of
 from shardcheck.protocol.wording import first_line, table
 
 _VARIANTS = Path(__file__).parents[1] / "check" / "variants.py"
@@ -118,7 +119,7 @@ class Progress:
                 first_line(report.longrepr[2].removeprefix("Skipped: ")),
             )
         if report.when == "teardown":
-            error = getattr(report, "world", {}).get("worst_error")
+            error = (notes_of(report) or {}).get("worst_error")
             self.rows.append(
                 [variant, world, self._outcome, "" if error is None else f"{error:.1e}", self._note]
             )

@@ -96,8 +96,9 @@ class Expected:
         ]
         got, expected = _wide(got, expected)
         ratio = float((got * expected.conj()).sum().real / expected.abs().square().sum())
-        if got.numel() > 1 and (got - ratio * expected).abs().max() <= allowed * abs(ratio):
-            lines += [f"  every element is {ratio:.5g} times what it should be"] * (ratio != 1)
+        is_multiple = (got - ratio * expected).abs().max() <= allowed * abs(ratio)
+        if got.numel() > 1 and ratio != 1 and is_multiple:
+            lines.append(f"  every element is {ratio:.5g} times what it should be")
         return "\n".join(lines)
 
     def _errors(self, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

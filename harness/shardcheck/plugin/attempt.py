@@ -11,7 +11,7 @@ from shardcheck.plugin.sessions import PoolSession
 from shardcheck.protocol.messages import Message, Report
 from shardcheck.verdict.judge import Verdict, judge
 from shardcheck.verdict.matching import Matcher
-from shardcheck.verdict.phase import Phase
+from shardcheck.verdict.phase import FAILURES, Phase
 
 _FINALIZER_TIMEOUT = 0.7
 """Seconds for the surviving ranks of a broken pool to run their finalizers."""
@@ -47,7 +47,7 @@ class Attempt:
         # These stay so if we are interrupted.
         self.failed = self._is_cut_short = self._has_stale_calls = True
         phase, verdict = self._run(when, request, self._timeout - self._spent)
-        self.failed = verdict.outcome in ("failed", "xfailed", "uncollected", "unstarted")
+        self.failed = verdict.outcome in FAILURES
         self._set_up_failed = self.failed and when == "setup"
         self._is_cut_short = len(phase.reports()) < len(phase.ranks)
         stale = [call for call in phase.matcher.pending() if call.call.owner == "test"]

@@ -7,6 +7,9 @@ from shardcheck.protocol.messages import Report
 from shardcheck.verdict import waits
 from shardcheck.verdict.matching import Matcher, Pending
 
+FAILURES = ("failed", "xfailed", "uncollected", "unstarted")
+"""The outcomes after which a pool is not trusted."""
+
 
 @dataclass
 class RankState:
@@ -38,7 +41,7 @@ class Phase:
 
     def reported(self, rank: int, report: Report) -> None:
         self.ranks[rank].report = report
-        if report.outcome in ("failed", "xfailed", "uncollected", "unstarted"):
+        if report.outcome in FAILURES:
             self.failed_ranks.append(rank)
 
     def exited(self, rank: int, how: str, stack: str) -> None:
