@@ -19,7 +19,7 @@ from shardcheck.verdict.judge import judge
 
 with closing(LocalForkServer(["shardcheck.world.recorder"])) as server:
     cpu = Probes(server, ["cpu"], print).found()["cpu"]
-    pool = Pools("script", partial(Placement.on, server), console=None).start(cpu, 2, 60, 3)
+    pool = Pools(partial(Placement.on, server), console=None).start("script", cpu, 2, 60, 3)
     print(judge(pool.run(RunTest(), timeout=60)).text)
 """
 SCRIPT = """

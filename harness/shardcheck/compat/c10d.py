@@ -18,6 +18,7 @@ from shardcheck.compat.patching import patched
 FUNCTIONAL_MODULE = "torch.distributed._functional_collectives"
 FUNCTIONAL_OPS = "_c10d_functional"
 """The namespace of `wait_tensor`, in which a functional collective blocks."""
+_IN_ONE_PROCESS = ("fake", "threaded")
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
@@ -26,10 +27,15 @@ def groups() -> dict[dist.ProcessGroup, None]:
     return dict.fromkeys(c10d._world.pg_names)
 
 
+def has_default_group() -> bool:
+    """`is_initialized` is also true of a group that a test has half destroyed."""
+    return dist.is_initialized() and dist.group.WORLD in c10d._world.pg_map
+
+
 def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
-    """None for a group that is fake, or unknown to `torch.distributed`."""
+    """None for a group that lives in one process, or is unknown to `torch.distributed`."""
     ranks = c10d._world.pg_group_ranks.get(group)
-    if ranks is None or c10d._world.pg_map[group][0] == "fake":
+    if ranks is None or c10d._world.pg_map[group][0] in _IN_ONE_PROCESS:
         return None
     return sorted(ranks, key=ranks.__getitem__)
 
@@ -51,7 +57,7 @@ def around_new_groups(
     @wraps(original)
     def new_group(size: int, rank: int | None, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
         library, _, name = args[:3]
-        if rank is None or library == "fake":
+        if rank is None or library in _IN_ONE_PROCESS:
             return original(size, rank, ranks, *args, **kwargs)
         op = "new_group" if ranks else "init_process_group"
         with watch(op, name, list(ranks or range(size))):

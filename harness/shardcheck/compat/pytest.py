@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest import skipping
 from _pytest.config import default_plugins
 from _pytest.fixtures import getfixturemarker
 from _pytest.junitxml import LogXML
+from _pytest.unittest import TestCaseFunction, UnitTestCase
 
 BUILTIN_MODULES = [f"_pytest.{name}" for name in (*default_plugins, "_argcomplete")]
 """What `pytest.main` imports, and `import pytest` does not."""
@@ -116,3 +118,37 @@ def coverage_settings(config: pytest.Config) -> dict[str, Any] | None:
         "branch": controller.cov_branch,
         "config_file": controller.cov_config,
     }
+
+
+def all_fixture_definitions(item: pytest.Function) -> list[pytest.FixtureDef[Any]]:
+    """Every fixture that the test will be given, directly or not."""
+    return [definitions[-1] for definitions in item._fixtureinfo.name2fixturedefs.values()]
+
+
+def is_unittest(node: object) -> bool:
+    return isinstance(node, UnitTestCase | TestCaseFunction)
+
+
+def raise_stored_error(item: pytest.Item) -> None:
+    """pytest keeps what a unittest method raised until it makes the report."""
+    __tracebackhide__ = True
+    if errors := getattr(item, "_excinfo", None):
+        first = errors.pop(0)
+        raise first.value.with_traceback(first.tb)
+
+
+def reason_to_skip(item: pytest.Item) -> str | None:
+    skip = skipping.evaluate_skip_marks(item)
+    return skip.reason if skip else None
+
+
+def expected_failure(item: pytest.Item) -> dict[str, Any] | None:
+    """The arguments of the xfail mark whose condition holds."""
+    xfail = skipping.evaluate_xfail_marks(item)
+    names = ("reason", "run", "strict", "raises")
+    return {name: getattr(xfail, name) for name in names} if xfail else None
+
+
+def evaluate_xfail(item: pytest.Item) -> None:
+    """What pytest's set-up hook does, so that the report of a failure honours the mark."""
+    item.stash[skipping.xfailed_key] = skipping.evaluate_xfail_marks(item)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from shardcheck.launch.job import Job
 from shardcheck.launch.leases import Lease
+from shardcheck.launch.processes import describe_exit
 from shardcheck.protocol.journal import Owner
 from shardcheck.protocol.messages import (
     Address,
@@ -16,6 +17,7 @@ from shardcheck.protocol.messages import (
     DumpStacks,
     Exited,
     FromChild,
+    MayExit,
     Message,
     Poll,
     PostMortem,
@@ -34,6 +36,8 @@ from shardcheck.verdict.phase import Phase, RankState
 _POLL_EVERY = 0.1
 _GRACE = 0.8
 """After one rank fails, how long others that are still working get to fail likewise."""
+_GRACE_FOR_THE_CAUSE = 10.0
+"""The same after a rank lost its peer, which may have closed its group as it failed."""
 _STALL = 0.4
 """How long a stall must last. A refused call, or a wait that is about to end, looks like one."""
 _SERVER_TIMEOUT = 20.0
@@ -61,6 +65,7 @@ class Pool:
         self.last_stacks: list[str] = []
         """Where the ranks were when an exception here, such as a time-out's, ended a phase."""
         self._console = console
+        self._may_exit: dict[int, list[str] | None] = {}
 
     def run(self, request: Message | None, timeout: float) -> Phase:
         """Send it to every live rank, and watch until the outcome is certain.
@@ -68,6 +73,7 @@ class Pool:
         With no request, watch for the report that each rank sends unasked once it has started.
         """
         phase = Phase([RankState() for _ in range(self.size)], self.matcher, timeout)
+        self._may_exit.clear()
         phase.absent = set(range(self.size)) - self.job.alive
         phase.may_stay_unmatched = _still_alive_after(request)
         if request:
@@ -120,7 +126,8 @@ class Pool:
             elif phase.failed_ranks:
                 first_failure = first_failure or now
                 # An expected failure leaves the outcome open: another rank may fail otherwise.
-                is_certain = now - first_failure > _GRACE and not phase.has_only_expected_failures()
+                grace = _GRACE_FOR_THE_CAUSE if phase.has_only_induced_failures() else _GRACE
+                is_certain = now - first_failure > grace and not phase.has_only_expected_failures()
                 if is_certain or phase.all_are_deadlocked():
                     break
             if now < next_poll:
@@ -159,6 +166,10 @@ class Pool:
         match received.message:
             case Report() as report:
                 phase.reported(rank, report)
+            case MayExit(codes):
+                self._may_exit[rank] = None if codes is None else list(map(describe_exit, codes))
+            case Exited(how) if (ways := self._may_exit.get(rank, [])) is None or how in ways:
+                phase.reported(rank, Report("passed"))
             case Exited(how, stack):
                 phase.exited(rank, how, stack)
             case Stacks(dump, stopped):

@@ -53,14 +53,13 @@ class Pools:
 
     def __init__(
         self,
-        module: str,
         place: Callable[[int], Placement],
         console: Console,
         streams: bool = False,
         leases: Path | None = None,
     ) -> None:
         """`leases` is a folder shared with the other controllers that want the same devices."""
-        self._module, self._place, self._console = module, place, console
+        self._place, self._console = place, console
         self._streams, self._leases = streams, leases
         self._warm: dict[WorldId, Pool] = {}
         self._device_types: dict[WorldId, str] = {}
@@ -87,7 +86,13 @@ class Pools:
         return list(self._warm.values())
 
     def start(
-        self, info: BackendInfo, size: int, timeout: float, *arguments: Any, init_group: bool = True
+        self,
+        module: str,
+        info: BackendInfo,
+        size: int,
+        timeout: float,
+        *arguments: Any,
+        init_group: bool = True,
     ) -> Pool:
         world = WorldId(info.name, size)
         self._make_room(world, info)
@@ -107,7 +112,7 @@ class Pools:
             RankSpec(info.name, rank, size, *local, devices, init_group, store, placement.address)
             for rank, local in enumerate(placement.local)
         ]
-        job = Job(placement.servers, self._module, [[s, *arguments] for s in specs], self._streams)
+        job = Job(placement.servers, module, [[s, *arguments] for s in specs], self._streams)
         pool = self._warm[world] = Pool(job, self._console, lease)
         self._device_types[world] = info.device_type
         verdict = judge(pool.run(None, timeout))

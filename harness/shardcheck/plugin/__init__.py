@@ -15,8 +15,9 @@ from shardcheck.plugin.parametrize import Parametrize
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.plugin.selection import Selection
 from shardcheck.plugin.snapshots import Snapshots
+from shardcheck.plugin.unittests import Unittests
 from shardcheck.plugin.xdist import Workers, pytest_xdist_auto_num_workers
-from shardcheck.protocol.role import on_rank
+from shardcheck.protocol.role import on_adopting_rank, on_rank
 from shardcheck.rank import fixtures
 
 __all__ = ["pytest_addoption", "pytest_configure", "pytest_xdist_auto_num_workers"]
@@ -36,11 +37,17 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     plugins = config.pluginmanager
     if on_rank():
-        plugins.register(Parametrize(None))
+        if not on_adopting_rank():
+            plugins.register(Parametrize(None))
         return
     runtime = Runtime(config, Options.read(config))
-    for plugin in (Parametrize(runtime), Selection(runtime), Workers(runtime)):
+    parametrize = Parametrize(runtime)
+    for plugin in (parametrize, Unittests(parametrize), Selection(runtime), Workers(runtime)):
         plugins.register(plugin)
+    if runtime.options.adopt:
+        from shardcheck.plugin.adoption import Adoption
+
+        plugins.register(Adoption(runtime))
     if "TORCHELASTIC_RUN_ID" in os.environ:
         from shardcheck.plugin.torchrun import UnderTorchrun
 

@@ -47,7 +47,7 @@ class Attempt:
         # These stay so if we are interrupted.
         self.failed = self._is_cut_short = self._has_stale_calls = True
         phase, verdict = self._run(when, request, self._timeout - self._spent)
-        self.failed = verdict.outcome in FAILURES
+        self.failed = verdict.outcome in FAILURES or _left_some_ranks_behind(phase, verdict)
         self._set_up_failed = self.failed and when == "setup"
         self._is_cut_short = len(phase.reports()) < len(phase.ranks)
         stale = [call for call in phase.matcher.pending() if call.call.owner == "test"]
@@ -85,10 +85,20 @@ class Attempt:
         notes = self.notes
         notes["leaks"] += [leak for leak in report.leaks if leak not in notes["leaks"]]
         notes["snapshots"] += map(astuple, report.snapshots if keeps_snapshots else ())
+        if report.touched_device is not None:
+            notes["touched_device"] = report.touched_device or notes.get("touched_device", False)
         if report.worst_error is not None:
             notes["worst_error"] = max(report.worst_error, notes.get("worst_error", 0.0))
         if report.tolerance_used is not None:
             notes["tolerance_used"] = max(report.tolerance_used, notes.get("tolerance_used", 0.0))
+
+
+def _left_some_ranks_behind(phase: Phase, verdict: Verdict) -> bool:
+    """It was skipped for what only some of them needed."""
+    skipped = [report for report in phase.reports().values() if report.skips_all or report.idle]
+    return verdict.kind == "unsupported" and (
+        len(skipped) < len(phase.ranks) or bool(phase.matcher.pending())
+    )
 
 
 ATTEMPT = pytest.StashKey[Attempt]()

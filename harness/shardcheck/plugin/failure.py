@@ -54,7 +54,11 @@ def rerun_command(item: pytest.Item, options: Options) -> str:
         words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
     if options.backends != ["auto"]:
         words += ["--world-backends", plan.world.backend]
-    if plan.world.size not in plan.spec.sizes([]) or (options.sizes and not plan.spec.size):
+    if config.getoption("shardcheck_adopt"):
+        words += ["--world-adopt"]
+    if plan.adopted:
+        words += ["--world-sizes", options.typed["sizes"]] if "sizes" in options.typed else []
+    elif plan.world.size not in plan.spec.sizes([]) or (options.sizes and not plan.spec.size):
         words += ["--world-sizes", str(plan.world.size)]
     for name in ("timeout", "timeout_scale", "expectations"):
         if name in options.typed:

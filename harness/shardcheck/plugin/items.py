@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import pytest
 
 from shardcheck.compat.pytest import fixture_definitions
 from shardcheck.plugin.options import is_configured
 from shardcheck.protocol.marker import WorldId, WorldSpec
-from shardcheck.protocol.messages import Address
+from shardcheck.protocol.messages import Address, ListedTest
 from shardcheck.rank.address import address_of
 from shardcheck.rank.fixtures import is_ours
 
@@ -17,6 +17,13 @@ _ARGUMENTS = [argument.name for argument in fields(WorldSpec)]
 MARKER = f"world({', '.join(_ARGUMENTS)}): run the test on several ranks"
 PARAMETER = "_shardcheck_world"
 SUITES = "shardcheck_suites"
+
+
+class PoolKind(NamedTuple):
+    """Tests of one kind can follow each other on the same ranks."""
+
+    world: WorldId
+    adopts: bool
 
 
 @dataclass
@@ -28,9 +35,15 @@ class Plan:
     address: Address
     id: str
     """The portable one."""
+    adopted: ListedTest | None = None
     tolerance: float = 1.0
     expectations: dict[str, str] = field(default_factory=dict)
     """The kind of each entry that applies."""
+
+    @property
+    def pool(self) -> PoolKind:
+        size = self.adopted.processes if self.adopted else self.world.size
+        return PoolKind(WorldId(self.world.backend, size), bool(self.adopted))
 
 
 PLAN = pytest.StashKey[Plan]()
@@ -48,6 +61,7 @@ class Notes(TypedDict, total=False):
     snapshots: list[tuple[str, int, str, str]]
     worst_error: float
     tolerance_used: float
+    touched_device: bool
 
 
 def notes_of(report: pytest.TestReport) -> Notes | None:

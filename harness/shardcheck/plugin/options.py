@@ -64,6 +64,10 @@ _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
     "preload": ("MODULES", "", _words, "import these once, before the ranks are forked"),
     "split": ("JOB/JOBS", "1/1", _share, "run one even share of the tests, as in 2/4"),
 }
+_SWITCHES = {
+    "fresh": "give every test new ranks",
+    "adopt": "also run PyTorch's and DeepSpeed's test classes on our ranks, on each backend",
+}
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -72,9 +76,9 @@ def add_options(parser: pytest.Parser) -> None:
         about += f" (default: {default})" if default else ""
         group.addoption(_flag(name), dest=f"shardcheck_{name}", metavar=metavar, help=about)
         parser.addini(f"world_{name}", about, default="")
-    about = "give every test new ranks"
-    group.addoption("--world-fresh", dest="shardcheck_fresh", action="store_true", help=about)
-    parser.addini("world_fresh", about, type="bool", default=False)
+    for name, about in _SWITCHES.items():
+        group.addoption(_flag(name), dest=f"shardcheck_{name}", action="store_true", help=about)
+        parser.addini(f"world_{name}", about, type="bool", default=False)
 
 
 def _flag(name: str) -> str:
@@ -96,6 +100,7 @@ class Options:
     preload: list[str]
     split: tuple[int, int]
     fresh: bool
+    adopt: bool
     typed: dict[str, str]
     """What was given on the command line."""
 
@@ -116,16 +121,20 @@ class Options:
                 raise pytest.UsageError(f"{source}: {error}") from None
             if parse in (_path, _paths):
                 values[name] = [folder / path for path in values[name]]
-        fresh = config.getoption("shardcheck_fresh") or config.getini("world_fresh")
-        return cls(**values, fresh=fresh, typed=typed)
+        values |= {name: is_set(config, name) for name in _SWITCHES}
+        return cls(**values, typed=typed)
 
 
 def is_configured(config: pytest.Config) -> bool:
     """Whether any option or ini key of ours is set, which shows that the project uses us."""
-    return any(
-        config.getoption(f"shardcheck_{name}") or config.getini(f"world_{name}")
-        for name in (*_OPTIONS, "fresh")
-    )
+    return any(is_set(config, name) for name in (*_OPTIONS, *_SWITCHES))
+
+
+def is_set(config: pytest.Config, name: str) -> bool:
+    try:
+        return bool(config.getoption(f"shardcheck_{name}") or config.getini(f"world_{name}"))
+    except ValueError as error:
+        raise pytest.UsageError(f"world_{name}: {error}; write true or false") from None
 
 
 def _ini(config: pytest.Config, key: str) -> str:

@@ -77,7 +77,7 @@ class Outcomes:
         run.backends = [asdict(info) for info in collected.backends]
         for info in run.backends:
             del info["expectations"], info["problem"], info["broken"], info["sizes"]
-        run.planned = list(collected.planned.values())
+        run.planned, run.adopted = list(collected.planned.values()), collected.adopted
         for writer in self._writers:
             writer.write(run)
 
@@ -101,6 +101,9 @@ class Outcomes:
         _update(result, report, notes["cause"])
         if report.when == "teardown":
             result.worst_error = notes.get("worst_error")
+            result.touched_device = notes.get("touched_device")
+            if result.passed_on_host:
+                result.reason = "it never touched the device"
             if notes.get("leaks"):
                 self._leaks[report.nodeid] = notes["leaks"]
             self._note_expectations(result, notes)

@@ -28,10 +28,10 @@ class Parametrize:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
         yield  # Last, because the project's own hook may give `world` values of its own.
         if items.asks_for_world(metafunc.definition, marks_of_cases(metafunc)):
-            worlds = partial(self._worlds, metafunc.definition)
+            worlds = partial(self.worlds, metafunc.definition)
             parametrize_each_case(metafunc, items.PARAMETER, worlds)
 
-    def _worlds(self, function: pytest.Item, marks: list[pytest.Mark]) -> list[WorldId]:
+    def worlds(self, function: pytest.Item, marks: list[pytest.Mark]) -> list[WorldId]:
         if not items.asks_for_world(function, marks):
             return []
         try:
@@ -56,6 +56,13 @@ def named_worlds(test: pytest.Item) -> list[WorldId]:
     config, function = test.config, address_of(test).name.partition("[")[0]
     named = _named_on_command_line(tuple(config.args), config.invocation_params.dir)
     return [world for path, world in named.get(function, ()) if path in (test.path, None)]
+
+
+def named_backends(module: pytest.Module) -> list[str]:
+    """The same for all of a file's tests."""
+    config = module.config
+    named = _named_on_command_line(tuple(config.args), config.invocation_params.dir).values()
+    return [world.backend for ids in named for path, world in ids if path in (module.path, None)]
 
 
 @cache

@@ -14,6 +14,7 @@ from shardcheck.plugin.attempt import ATTEMPT, Attempt
 from shardcheck.plugin.console import Terminal
 from shardcheck.plugin.debugging import PostMortems
 from shardcheck.plugin.items import PLAN
+from shardcheck.plugin.options import is_set
 from shardcheck.plugin.reporting import Reporting, raise_as_outcome
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.plugin.schedule import Schedule
@@ -60,14 +61,19 @@ class Runner:
     def _set_up(self, item: pytest.Item) -> Verdict:
         plan, following = item.stash[PLAN], self._schedule.next_on_pool(item)
         session = self._sessions.ready_for(item, following, self._schedule.needs_own_pool(item))
-        timeout = (plan.spec.timeout or self._options.timeout) * self._options.timeout_scale
-        attempt = self._begin_attempt(item, session, timeout)
+        attempt = self._begin_attempt(item, session, self._timeout(item))
         session.kept_for, session.pool.label = following, item.nodeid
-        request = SetUp(plan.address, _address(following), next(self._serials), plan.tolerance)
+        serial = next(self._serials)
+        request = SetUp(plan.address, _address(following), serial, plan.tolerance, plan.world.size)
         verdict = attempt.run("setup", request)
         if verdict.outcome == "uncollected":
             self._sessions.not_collected(item, session, verdict)
         return verdict
+
+    def _timeout(self, item: pytest.Item) -> float:
+        plan, options = item.stash[PLAN], self._options
+        its_harnesses = plan.adopted and not is_set(item.config, "timeout") and plan.adopted.timeout
+        return (plan.spec.timeout or its_harnesses or options.timeout) * options.timeout_scale
 
     def call(self, item: pytest.Item) -> None:
         self._conclude(item, item.stash[ATTEMPT].run("call", RunTest()))
@@ -99,7 +105,7 @@ class Runner:
 
     def _release_after_skip(self, item: pytest.Item, following: pytest.Item | None) -> None:
         """It was skipped here, but the ranks may have kept fixtures for it."""
-        session = self._sessions.warm(item.stash[PLAN].world)
+        session = self._sessions.warm(item.stash[PLAN].pool)
         if session and session.kept_for is item:
             attempt = self._begin_attempt(item, session, self._runtime.start_timeout)
             session.kept_for = following

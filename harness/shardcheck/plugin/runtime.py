@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from shardcheck.launch.probes import Probes
     from shardcheck.launch.torchrun import Torchrun
 
+_DEVICES_OF_PYTORCHS_CI = 4
+
 
 @dataclass
 class Collected:
@@ -29,6 +31,8 @@ class Collected:
     chosen: list[str] = field(default_factory=list)
     planned: dict[str, list[Any]] = field(default_factory=dict)
     """By pytest's id: the portable id, backend and size of each selected test."""
+    adopted: list[str] = field(default_factory=list)
+    """The files that hold adopted tests."""
     stale: list[str] = field(default_factory=list)
     """What is wrong with each expectation that applies to no test."""
     error: str = ""
@@ -70,7 +74,8 @@ class Runtime:
             raise pytest.UsageError("shardcheck needs POSIX processes. On Windows, use WSL.")
         from shardcheck.launch.fork_server import LocalForkServer
 
-        server = LocalForkServer([*self.options.preload, "shardcheck.rank.preload"])
+        adapters = ["shardcheck.adapters.preload"] if self.options.adopt else []
+        server = LocalForkServer([*self.options.preload, "shardcheck.rank.preload", *adapters])
         self.config.add_cleanup(server.close)
         return server
 
@@ -108,6 +113,15 @@ class Runtime:
             return []
         collected.chosen += chosen
         return chosen
+
+    def device_count(self, info: BackendInfo) -> int:
+        """How many devices adopted tests are told of. Many take that for their world's size."""
+        if self.torchrun:
+            return self.torchrun.size
+        asked = max(self.options.sizes, default=None)
+        if info.devices is None or info.simulated or info.shares_devices:
+            return asked or _DEVICES_OF_PYTORCHS_CI
+        return min(asked or info.devices, info.devices)
 
     @property
     def follows(self) -> bool:

@@ -37,4 +37,4 @@ class Schedule:
         following = self._successors.get(item)
         if following is None or self.needs_own_pool(item) or self.needs_own_pool(following):
             return None
-        return following if following.stash[PLAN].world == item.stash[PLAN].world else None
+        return following if following.stash[PLAN].pool == item.stash[PLAN].pool else None

@@ -1,23 +1,22 @@
 """Decides which distributed tests can run, and in what order."""
 
 from collections.abc import Generator
-from typing import Any
 
 import pytest
 
 from shardcheck.plugin import items
-from shardcheck.plugin.items import PLAN, Plan
+from shardcheck.plugin.items import PLAN, Plan, PoolKind
 from shardcheck.plugin.options import is_configured
 from shardcheck.plugin.parametrize import named_worlds
 from shardcheck.plugin.runtime import Collected, Runtime
-from shardcheck.protocol.marker import WorldId
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.wording import count
 from shardcheck.rank.address import address_of
 
 _CANNOT_RUN = (
-    "{} cannot run on ranks, because pytest cannot parametrise it by backend and size. "
-    "Write it as a function or a plain class, and ask for `world`."
+    "this kind of test, or one whose marker was added after collection, cannot run on ranks, "
+    "because pytest cannot parametrise it by backend and size. Write it as a function or a class, "
+    "and ask for `world`."
 )
 
 
@@ -38,6 +37,7 @@ class Selection:
         if world := items.world_parameter(item):
             names = address_of(item), items.portable_id(item, world)
             item.stash[PLAN] = Plan(world, items.spec_of(item), *names)
+        if PLAN in item.stash:
             self._distributed.append(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -55,7 +55,7 @@ class Selection:
             items.clear()  # xdist's own process says it, once.
         yield
         self._take_share(items)
-        _group_by_world(items)
+        _group_by_pool(items)
 
     def _prepare(self, collected: Collected) -> str:
         """Mark what cannot run, and hand the rest to the ranks. Returns what stops the run."""
@@ -84,7 +84,7 @@ class Selection:
 
     def _why_skipped(self, item: pytest.Item, info: BackendInfo) -> str:
         plan, torchrun = item.stash[PLAN], self._runtime.torchrun
-        size, spec = plan.world.size, plan.spec
+        size, spec = plan.pool.world.size, plan.spec
         if torchrun and size != torchrun.size:
             return f"needs {spec.demands()}, and torchrun launched {count(torchrun.size, 'rank')}"
         if not (torchrun or spec.sizes(self._runtime.options.sizes) or named_worlds(item)):
@@ -107,7 +107,7 @@ class Selection:
         """Take every n-th test, in an order that no shuffling plugin changes."""
         job, jobs = self._runtime.options.split
         if jobs > 1:
-            ordered = sorted(selected, key=lambda item: (str(_world_of(item)), item.nodeid))
+            ordered = sorted(selected, key=lambda item: (str(_pool_of(item)), item.nodeid))
             ours = set(ordered[job - 1 :: jobs])
             self._runtime.config.hook.pytest_deselected(
                 items=[i for i in selected if i not in ours]
@@ -122,44 +122,27 @@ class Selection:
                 nodeid: [plan.id, plan.world.backend, plan.world.size]
                 for nodeid, plan in plans.items()
             }
+            adopted = {plan.address.path for plan in plans.values() if plan.adopted}
+            self._runtime.collected.adopted = sorted(adopted)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if PLAN in item.stash or item.get_closest_marker("skip"):
             return
         if items.asks_for_world(item):
-            kind = "this kind of test, or one whose marker was added after collection,"
-            if _is_unittest(item):
-                kind = "a unittest.TestCase"
-            pytest.fail(_CANNOT_RUN.format(kind), pytrace=False)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, Any, Any]:
-        """pytest gives a unittest method no arguments, so only its failure shows the request."""
-        report = yield
-        if _is_unittest(item) and call.excinfo and call.excinfo.type is TypeError:
-            lacks_world = "required positional argument: 'world'" in str(call.excinfo.value)
-            if lacks_world and hasattr(report.longrepr, "addsection"):
-                report.longrepr.addsection("shardcheck", _CANNOT_RUN.format("a unittest.TestCase"))
-        return report
+            pytest.fail(_CANNOT_RUN, pytrace=False)
 
 
-def _is_unittest(item: pytest.Item) -> bool:
-    return getattr(item, "nofuncargs", False)
+def _pool_of(item: pytest.Item) -> PoolKind | None:
+    return item.stash[PLAN].pool if PLAN in item.stash else None
 
 
-def _world_of(item: pytest.Item) -> WorldId | None:
-    return item.stash[PLAN].world if PLAN in item.stash else None
-
-
-def _group_by_world(selected: list[pytest.Item]) -> None:
+def _group_by_pool(selected: list[pytest.Item]) -> None:
     """Bring each pool's tests together. Ordinary tests keep their places."""
     places = [place for place, item in enumerate(selected) if PLAN in item.stash]
-    groups: dict[WorldId | None, list[pytest.Item]] = {}
+    groups: dict[PoolKind | None, list[pytest.Item]] = {}
     for place in places:
-        groups.setdefault(_world_of(selected[place]), []).append(selected[place])
+        groups.setdefault(_pool_of(selected[place]), []).append(selected[place])
     for place, item in zip(
         places, (item for group in groups.values() for item in group), strict=True
     ):

@@ -10,7 +10,7 @@ from shardcheck.compat.pytest import coverage_settings, temporary_folders
 from shardcheck.launch.limits import why_too_large
 from shardcheck.launch.pool import Console, Pool
 from shardcheck.launch.pools import CannotStart, Placement, Pools
-from shardcheck.plugin.items import PLAN
+from shardcheck.plugin.items import PLAN, PoolKind
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.protocol.marker import WorldId
 from shardcheck.protocol.messages import Collect, Release, SessionSpec
@@ -24,6 +24,7 @@ class PoolSession:
     """The state that the sessions on one pool's ranks have in common."""
 
     pool: Pool
+    adopts: bool
     collected: set[str] = field(default_factory=set)
     kept_for: pytest.Item | None = None
     """The test for which the ranks are keeping wide fixtures alive."""
@@ -35,11 +36,9 @@ class Sessions:
     def __init__(self, runtime: Runtime, console: Console) -> None:
         self._runtime, self._config = runtime, runtime.config
         streams = self._config.getoption("capture", "no") == "no"
-        self.pools = Pools(
-            "shardcheck.rank.main", self._place, console, streams, runtime.shared_folder
-        )
+        self.pools = Pools(self._place, console, streams, runtime.shared_folder)
         self._sessions: dict[WorldId, PoolSession] = {}
-        self._first_to_fail: dict[tuple[WorldId, object], str] = {}
+        self._first_to_fail: dict[tuple[PoolKind, object], str] = {}
         self._keeps_folders = False
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -49,16 +48,17 @@ class Sessions:
             if PLAN in item.stash
         )
 
-    def warm(self, world: WorldId) -> PoolSession | None:
-        return self._sessions[world] if self.pools.warm(world) else None
+    def warm(self, kind: PoolKind) -> PoolSession | None:
+        session = self._sessions[kind.world] if self.pools.warm(kind.world) else None
+        return session if session and session.adopts == kind.adopts else None
 
     def ready_for(self, item: pytest.Item, following: pytest.Item | None, new: bool) -> PoolSession:
         """Ranks that have imported both tests' files. Raises `CannotStart`."""
         plan = item.stash[PLAN]
         for scope in (plan.spec.init_group, plan.address.path, _function_of(item)):
-            if first := self._first_to_fail.get((plan.world, scope)):
+            if first := self._first_to_fail.get((plan.pool, scope)):
                 raise CannotStart(Verdict("unstarted", f"not run, for the same cause as {first}"))
-        session = (None if new else self.warm(plan.world)) or self._start(item)
+        session = (None if new else self.warm(plan.pool)) or self._start(item)
         if session.kept_for not in (None, item):  # A plugin runs tests in an order of its own.
             self.release(session)
         paths = {test.stash[PLAN].address.path for test in (item, following) if test}
@@ -82,7 +82,7 @@ class Sessions:
             self._runtime.errors.append(f"a wide fixture's teardown failed: {verdict.text}")
 
     def close(self, in_order: bool) -> None:
-        for session in filter(None, map(self.warm, self._sessions)):
+        for session in [s for world, s in self._sessions.items() if self.pools.warm(world)]:
             if not in_order:
                 self.pools.kill(session.pool)
             elif session.kept_for:
@@ -91,46 +91,58 @@ class Sessions:
         self._runtime.errors += self.pools.idle_crashes if in_order else []
 
     def _start(self, item: pytest.Item) -> PoolSession:
-        runtime, world, spec = self._runtime, item.stash[PLAN].world, item.stash[PLAN].spec
-        if not runtime.torchrun and (problem := why_too_large(world.size)):
+        runtime, kind, spec = self._runtime, item.stash[PLAN].pool, item.stash[PLAN].spec
+        if not runtime.torchrun and (problem := why_too_large(kind.world.size)):
             raise CannotStart(Verdict("unstarted", problem))
-        assert runtime.collected
-        info, timeout = runtime.collected.found[world.backend], runtime.start_timeout + world.size
+        folders = temporary_folders(self._config) if self._keeps_folders else None
+        basetemp = folders and str(folders.mktemp("world"))
         try:
-            pool = self.pools.start(
-                info, world.size, timeout, self._describe(), init_group=spec.init_group
-            )
+            pool = start_pool(runtime, self.pools, kind, basetemp, spec.init_group)
         except CannotStart as error:
-            what = f"the group of {world} could not start"
+            what = f"the group of {kind.world} could not start"
             self._give_up(item, spec.init_group, what, error.verdict)
-        self._sessions[world] = PoolSession(pool)
-        return self._sessions[world]
+        self._sessions[kind.world] = PoolSession(pool, kind.adopts)
+        return self._sessions[kind.world]
 
     def _give_up(self, item: pytest.Item, scope: object, what: str, verdict: Verdict) -> NoReturn:
-        self._first_to_fail[item.stash[PLAN].world, scope] = item.nodeid
+        self._first_to_fail[item.stash[PLAN].pool, scope] = item.nodeid
         message = ": ".join(filter(None, [what, verdict.message]))
         raise CannotStart(Verdict("unstarted", message, verdict.where, verdict.evidence))
 
     def _place(self, size: int) -> Placement:
         return self._runtime.placement or Placement.on(self._runtime.server, size)
 
-    def _describe(self) -> SessionSpec:
-        config, folders = self._config, temporary_folders(self._config)
-        worker = getattr(config, "workerinput", {})
-        # pytest finds its root by which arguments exist as files, and this run creates some.
-        root = [f"--rootdir={config.rootpath}"]
-        if config.inipath:
-            root += ["-c", str(config.inipath)]
-        return SessionSpec(
-            arguments=[*root, *config.invocation_params.args],
-            argv=sys.argv,
-            folder=str(config.invocation_params.dir),
-            basetemp=str(folders.mktemp("world")) if folders and self._keeps_folders else None,
-            xdist_worker={
-                k: worker[k] for k in ("workerid", "workercount", "testrunuid") if worker
-            },
-            coverage=coverage_settings(config),
-        )
+
+def start_pool(
+    runtime: Runtime,
+    pools: Pools,
+    kind: PoolKind,
+    basetemp: str | None = None,
+    init_group: bool = True,
+) -> Pool:
+    assert runtime.collected
+    info, size = runtime.collected.found[kind.world.backend], kind.world.size
+    module, arguments = "shardcheck.rank.main", []
+    if kind.adopts:
+        module, arguments = "shardcheck.adapters.main", [runtime.device_count(info)]
+    session, timeout = _describe(runtime.config, basetemp), runtime.start_timeout + size
+    return pools.start(module, info, size, timeout, session, *arguments, init_group=init_group)
+
+
+def _describe(config: pytest.Config, basetemp: str | None) -> SessionSpec:
+    worker = getattr(config, "workerinput", {})
+    # pytest finds its root by which arguments exist as files, and this run creates some.
+    root = [f"--rootdir={config.rootpath}"]
+    if config.inipath:
+        root += ["-c", str(config.inipath)]
+    return SessionSpec(
+        arguments=[*root, *config.invocation_params.args],
+        argv=sys.argv,
+        folder=str(config.invocation_params.dir),
+        basetemp=basetemp,
+        xdist_worker={k: worker[k] for k in ("workerid", "workercount", "testrunuid") if worker},
+        coverage=coverage_settings(config),
+    )
 
 
 def _function_of(item: pytest.Item) -> str:

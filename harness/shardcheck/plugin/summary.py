@@ -7,6 +7,7 @@ from shardcheck.plugin.runtime import Collected
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.wording import count, first_line, table
 from shardcheck.results.files import OUTCOMES, Result
+from shardcheck.results.matrix import label
 
 
 def describe(info: BackendInfo) -> str:
@@ -43,6 +44,10 @@ def summary(
     lines += [
         f"{info.name} is {describe(info)}" for info in collected.found.values() if info.broken
     ]
+    for backend in collected.chosen:
+        if on_host := [r for r in results if r.backend == backend and r.passed_on_host]:
+            lines.append(f"{backend} passed {len(on_host)} that never touched the device:")
+            lines += [f"  {label(result)}" for result in on_host]
     for test, what in leaks.items():
         listed = ", ".join(what[:5]) + ", ..." * (len(what) > 5)
         lines.append(f"LEAK: {test} {listed}; its ranks were replaced")

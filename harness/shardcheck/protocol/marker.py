@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from shardcheck.protocol.capabilities import CAPABILITIES
@@ -48,6 +48,10 @@ class WorldSpec:
             if not spec.allows(size):
                 raise ValueError(f"size={size} contradicts the marker's own {spec.demands()}")
         return spec
+
+    def adopted(self, processes: int) -> "WorldSpec":
+        """An adopted test's class gives the size, whatever its markers say."""
+        return replace(self, size=(processes,), min_size=1, multiple_of=1, init_group=True)
 
     def allows(self, size: int) -> bool:
         pinned_elsewhere = self.size and size not in self.size

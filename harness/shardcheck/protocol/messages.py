@@ -208,6 +208,13 @@ class Collect(Message):
 
 
 @dataclass
+class ListTests(Message):
+    """Import this file, and report its adopted tests."""
+
+    path: str
+
+
+@dataclass
 class SetUp(Message):
     """Begin a test."""
 
@@ -216,6 +223,8 @@ class SetUp(Message):
     serial: int
     """Counts the run's tests, so that each gets names of its own."""
     tolerance: float
+    size: int
+    """The size in its id. An adopted test's pool may have more ranks, or fewer."""
 
 
 @dataclass
@@ -287,6 +296,38 @@ class Snapshot(Message):
     expected: str
 
 
+@dataclass
+class MayExit(Message):
+    """The test expects this rank's process to end."""
+
+    codes: list[int] | None
+    """Negative for a signal. None for any."""
+
+
+@dataclass
+class ListedMark(Message):
+    """A mark of an adopted test. An argument that is no JSON value crosses as text."""
+
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+@dataclass
+class ListedTest(Message):
+    """An adopted test, as one backend has it."""
+
+    address: Address
+    names: list[str]
+    """Those of its classes and its own, as they are shown."""
+    line: int
+    size: int
+    processes: int
+    timeout: float | None
+    """What its harness would give it."""
+    marks: list[ListedMark]
+
+
 Outcome = Literal[
     "passed",
     "failed",
@@ -318,6 +359,17 @@ class Report(Message):
     threads: int = 0
     """Other threads that may yet issue a collective."""
     stops_session: bool = False
+    idle: bool = False
+    """Whether the rank had no part in the phase, and so no opinion on skipping."""
+    skips_all: bool = False
+    """Whether its skip holds for every rank, because the backend lacks what it needed."""
+    thread: str = ""
+    """Which rank failed, where the test's ranks are threads of this one."""
+    touched_device: bool | None = None
+    """Known only of an adopted test on an accelerator."""
+    listed: list[ListedTest] = field(default_factory=list)
+    has_others: bool = False
+    """Whether the listed file also has tests that are not adopted."""
 
 
 # Between the processes that torchrun launched.

@@ -1,6 +1,6 @@
 """Which kind of process this is."""
 
-_on_rank = False
+_on_rank = _adopts = False
 
 
 def on_rank() -> bool:
@@ -11,3 +11,13 @@ def on_rank() -> bool:
 def become_rank() -> None:
     global _on_rank
     _on_rank = True
+
+
+def on_adopting_rank() -> bool:
+    """Whether this rank runs other harnesses' tests, and none of ours."""
+    return _adopts
+
+
+def become_adopting_rank() -> None:
+    global _adopts
+    _adopts = True

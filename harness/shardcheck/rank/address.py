@@ -13,4 +13,8 @@ _relative = cache(os.path.relpath)
 def address_of(item: pytest.Item) -> Address:
     """Both sides read it before plugins modify the items."""
     names = [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
-    return Address(_relative(item.path, item.config.rootpath), "::".join(names))
+    return Address(path_of(item), "::".join(names))
+
+
+def path_of(node: pytest.Item | pytest.Module) -> str:
+    return _relative(node.path, node.config.rootpath)

@@ -15,6 +15,10 @@ class NotCollected(Exception):
     """This rank does not have the test that the controller asked for."""
 
 
+class SkippedWhole(NotCollected):
+    """The file skipped itself as it was imported."""
+
+
 class Collector:
     """Finds a test by its address, and collects no more than the path to it."""
 
@@ -82,7 +86,13 @@ class Collector:
         """Each node is made once, because fixtures and their scopes belong to the object."""
         if node not in self._children:
             node.ihook.pytest_collectstart(collector=node)
-            report = node.ihook.pytest_make_collect_report(collector=node)
+            try:
+                report = node.ihook.pytest_make_collect_report(collector=node)
+            except SystemExit as ending:  # As PyTorch's files do, where they have no device.
+                kind = NotCollected if ending.code else SkippedWhole
+                raise kind(f"{node.name} called sys.exit({ending.code!r}) on import") from None
+            if report.skipped and isinstance(report.longrepr, tuple):
+                raise SkippedWhole(report.longrepr[2].removeprefix("Skipped: "))
             if not report.passed:
                 self._errors.append(str(report.longrepr))
                 return []

@@ -11,7 +11,7 @@ import os
 import random
 import sys
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -30,6 +30,7 @@ from shardcheck.world import World
 from shardcheck.world.threads import busy_threads, owners
 
 SEED = 0
+_KEPT = "the children of a class"
 State = dict[tuple[str, Any], Any]
 """Keyed by the kind of thing and which one. What does not exist has no entry."""
 
@@ -64,8 +65,7 @@ class Isolation:
         for key, (old, new) in watcher.changes().items():
             self._base.setdefault(("patch", key), old)
             self._patched["patch", key] = new
-        state: State = {("setting", name): item.read() for name, item in self._settings.items()}
-        state.update(self._patched)
+        state = self._read_settings() | self._patched
         state.update({("variable", name): value for name, value in os.environb.items()})
         state.pop(("variable", b"PYTEST_CURRENT_TEST"), None)
         state.update({("group", group): True for group in c10d.groups()})
@@ -127,6 +127,30 @@ class Isolation:
                 return (yield)
         finally:
             self._seed()  # The first test to use it must start like the later ones.
+
+    @contextmanager
+    def apart_from_fixtures(self, kept: bool) -> Iterator[None]:
+        """Give the block the settings of a new process. What it changes may be `kept`."""
+        outer = self._read_settings()
+        own = self._fixtures.setdefault(_KEPT, {}) if kept else {}
+        self._write_settings(self._base | self._files.get(self._file, {}) | own)
+        self._seed()
+        try:
+            with self._changes(own) if kept else nullcontext():
+                yield
+        finally:
+            self._write_settings(outer)
+
+    def stop_keeping(self) -> None:
+        self._fixtures.pop(_KEPT, None)
+
+    def _read_settings(self) -> State:
+        return {("setting", name): item.read() for name, item in self._settings.items()}
+
+    def _write_settings(self, wanted: State) -> None:
+        for key, value in self._read_settings().items():
+            if value != wanted[key]:
+                self._settings[key[1]].write(wanted[key])
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         self._fixtures.pop(fixturedef, None)

@@ -14,17 +14,15 @@ from shardcheck.protocol.messages import RankSpec
 from shardcheck.world import World
 from shardcheck.world.exchange import Exchange
 
+PLACE_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _NEVER = timedelta(days=1)  # The controller keeps the time, and can explain a hang.
 _served: list[dist.Store] = []
 
 
-def join(spec: RankSpec, folder: str) -> tuple[World, dist.Store]:
-    os.environ.update(
-        RANK=str(spec.rank),
-        WORLD_SIZE=str(spec.size),
-        LOCAL_RANK=str(spec.local_rank),
-        LOCAL_WORLD_SIZE=str(spec.local_size),
-    )
+def take_device(spec: RankSpec, folder: str) -> tuple[World, dist.Store]:
+    """With no process group."""
+    place = spec.rank, spec.size, spec.local_rank, spec.local_size
+    os.environ.update(zip(PLACE_VARIABLES, map(str, place), strict=True))
     os.environ.pop("TORCHELASTIC_RUN_ID", None)  # A pytest that a test starts is not torchrun's.
     if spec.local_size == spec.size:
         loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -36,18 +34,24 @@ def join(spec: RankSpec, folder: str) -> tuple[World, dist.Store]:
     torch.empty(1, device=device)  # Or the first mesh would choose a device itself.
 
     store = _connect(spec, folder)
+    exchange = Exchange(store, spec.rank, spec.size)
+    return World(spec.rank, spec.size, spec.local_rank, device, backend, exchange), store
+
+
+def join(spec: RankSpec, folder: str) -> tuple[World, dist.Store]:
+    world, store = take_device(spec, folder)
+    backend = world.backend
     if spec.init_group:
         options = {"timeout": _NEVER, **backend.group_options()}
         dist.init_process_group(
             backend.group_backend(), store=store, rank=spec.rank, world_size=spec.size, **options
         )
         if backend.collectives != "gloo":  # Most libraries connect at their first collective.
-            dist.all_reduce(torch.ones(1, device=device))
+            dist.all_reduce(torch.ones(1, device=world.device))
             backend.synchronize()
     else:
         _offer_rendezvous(spec, store)
-    exchange = Exchange(store, spec.rank, spec.size)
-    return World(spec.rank, spec.size, spec.local_rank, device, backend, exchange), store
+    return world, store
 
 
 def _connect(spec: RankSpec, folder: str) -> dist.Store:

@@ -5,11 +5,14 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import pytest
+import torch.distributed as dist
 
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.messages import RankSpec, Report, SessionSpec
@@ -17,19 +20,31 @@ from shardcheck.protocol.role import become_rank
 from shardcheck.rank.join import join
 from shardcheck.rank.options import RankOptions
 from shardcheck.rank.session import RankSession
+from shardcheck.world import World
 
 # The fork server imported some plugins, so pytest cannot rewrite their own asserts.
 _PRELOADED = "-Wignore:Module already imported so:pytest.PytestAssertRewriteWarning"
 
 
 def main(endpoints: Endpoints, spec: RankSpec, session: SessionSpec) -> None:
+    serve(
+        endpoints, session, partial(join, spec, endpoints.folder), partial(RankSession, endpoints)
+    )
+
+
+def serve(
+    endpoints: Endpoints,
+    session: SessionSpec,
+    start: Callable[[], tuple[World, dist.Store]],
+    new_session: Callable[..., RankSession],
+) -> None:
     become_rank()
     _leave_a_stack_on_exit(endpoints.stacks)
     with suppress(AttributeError, OSError):
         # Otherwise gloo's threads preempt each other, and a collective takes three times as long.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
-        world, store = join(spec, endpoints.folder)
+        world, store = start()
     except BaseException as error:
         message = traceback.format_exception_only(error)[-1]
         endpoints.channel.send(Report("failed", message, traceback=traceback.format_exc()))
@@ -39,7 +54,7 @@ def main(endpoints: Endpoints, spec: RankSpec, session: SessionSpec) -> None:
     with suppress(FileNotFoundError):  # Another machine may keep the project elsewhere.
         os.chdir(session.folder)
     sys.argv[:] = session.argv
-    rank = RankSession(endpoints, world, store, basetemp, session.xdist_worker)
+    rank = new_session(world, store, basetemp, session.xdist_worker)
     options = RankOptions(world.rank, session, basetemp)
     end = [*session.arguments, "--"].index("--")  # The last filter wins.
     arguments = [*session.arguments[:end], _PRELOADED, *session.arguments[end:]]

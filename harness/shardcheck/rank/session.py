@@ -2,8 +2,9 @@
 
 import faulthandler
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,16 +29,18 @@ from shardcheck.protocol.messages import (
     Snapshot,
     TearDown,
 )
+from shardcheck.protocol.role import on_adopting_rank
 from shardcheck.rank import debugger, reports, snapshots
 from shardcheck.rank.collector import Collector, NotCollected
 from shardcheck.rank.fixtures import SHARED_FOLDER, WORLD
 from shardcheck.rank.hints import hints_for
 from shardcheck.rank.isolation import Isolation
+from shardcheck.rank.unittests import Unittests
 from shardcheck.world import World
 from shardcheck.world.recorder import Recorder
 from shardcheck.world.threads import busy_threads
 
-_When = Literal["setup", "call", "teardown"]
+When = Literal["setup", "call", "teardown"]
 
 
 class RankSession:
@@ -58,6 +61,7 @@ class RankSession:
         self._recorder = Recorder(endpoints.journal)
         self._raised: pytest.ExceptionInfo[Any] | None = None
         self._teardown = Report("passed")
+        self._kept_for: pytest.Item | None = None
         self._failed_subtest: Report | None = None
         self._warnings: list[RecordedWarning] = []
         self._snapshots: list[Snapshot] = []
@@ -81,18 +85,22 @@ class RankSession:
         debugger.connect_debuggers(self._channel, self._world.rank)
         print_freed_tensors_safely()
         self._isolation = Isolation(self._world, self._store)
-        session.config.pluginmanager.register(self._isolation)
+        for plugin in (self._isolation, Unittests(gives_world=not on_adopting_rank())):
+            session.config.pluginmanager.register(plugin)
         self._send(Report("passed"))
-        while True:
-            match self._next_request():
-                case Collect(paths):
-                    self._send(self._collect(paths))
-                case SetUp() as request:
-                    self._send(self._run(request))
-                case Release(next_test):
-                    self._send(self._release(next_test))
-                case Shutdown():
-                    return True
+        while (request := self._next_request()) != Shutdown():
+            self._send(self._answer(request))
+        return True
+
+    def _answer(self, request: Message) -> Report:
+        match request:
+            case Collect(paths):
+                return self._collect(paths)
+            case SetUp():
+                return self._run(request)
+            case Release(next_test):
+                return self._release(next_test)
+        raise TypeError(f"a rank between tests cannot answer {request!r}")
 
     def _next_request(self) -> Message:
         while isinstance(request := self._channel.receive(), PostMortem):
@@ -125,17 +133,24 @@ class RankSession:
             item = self._collector.find(request.test)
         except (NotCollected, pytest.UsageError) as error:
             return Report("uncollected", str(error))
-        item.config.stash[SHARED_FOLDER] = self._basetemp / f"shared{request.serial}"
-        self._isolation.before(item.nodeid, request.test.path, request.serial)
+        self._begin(item, request)
         following = self._find(request.next_test)
         with tolerance.scaled(request.tolerance) as allowed:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         report = self._teardown
         self._recorder.forget()
-        report.leaks = self._isolation.after()
+        report.leaks = self._clean_up(self._kept_for)
         report.warnings, self._warnings = self._warnings, []
         report.worst_error, report.tolerance_used = allowed.worst_error, allowed.used
         return report
+
+    def _begin(self, item: pytest.Item, request: SetUp) -> None:
+        item.config.stash[SHARED_FOLDER] = self._basetemp / f"shared{request.serial}"
+        self._isolation.before(item.nodeid, request.test.path, request.serial)
+
+    def _clean_up(self, following: pytest.Item | None) -> list[str]:
+        """Returns the leaks."""
+        return self._isolation.after()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Function, nextitem: pytest.Item | None) -> bool:
@@ -146,15 +161,15 @@ class RankSession:
         if isinstance(request := self._next_request(), RunTest):
             self._send(self._phase(item, hooks, "call"))
             request = self._next_request()
-        following = nextitem if request == TearDown(keep_fixtures=True) else None
-        self._teardown = self._phase(item, hooks, "teardown", nextitem=following)
+        self._kept_for = nextitem if request == TearDown(keep_fixtures=True) else None
+        self._teardown = self._phase(item, hooks, "teardown", nextitem=self._kept_for)
         forget_run(item)
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
-    def _phase(self, item: pytest.Item, hooks: Any, when: _When, **arguments: Any) -> Report:
-        hook = getattr(hooks, f"pytest_runtest_{when}")
-        call = pytest.CallInfo.from_call(lambda: hook(item=item, **arguments), when)
+    def _phase(self, item: pytest.Item, hooks: Any, when: When, **arguments: Any) -> Report:
+        hook = partial(getattr(hooks, f"pytest_runtest_{when}"), item=item, **arguments)
+        call = pytest.CallInfo.from_call(lambda: self._perform(item, when, hook), when)
         made = hooks.pytest_runtest_makereport(item=item, call=call)
         report = reports.summarise(item, call, made)
         if self._failed_subtest and report.outcome != "failed":
@@ -167,23 +182,22 @@ class RankSession:
         report.snapshots, self._snapshots[:] = self._snapshots[:], []
         return report
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None]:
-        yield
+    def _perform(self, item: pytest.Item, when: When, run: Callable[[], object]) -> None:
+        __tracebackhide__ = True
+        run()
         try:
             self._world.backend.finish_phase()
         except Exception as error:  # It belongs to no line of ours.
             raise pytest.fail.Exception(f"{type(error).__name__}: {error}", pytrace=False) from None
 
-    pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
-
     def _release(self, next_test: Address | None) -> Report:
         """Tear down what was kept for a test that will not come."""
+        following = self._find(next_test)
         call = pytest.CallInfo.from_call(
-            lambda: tear_down_until(self._session, self._find(next_test)), "teardown"
+            partial(tear_down_until, self._session, following), "teardown"
         )
         if call.excinfo is None:
-            return Report("passed", leaks=self._isolation.after())
+            return Report("passed", leaks=self._clean_up(following))
         text = str(call.excinfo.getrepr(style="short", chain=True))
         return Report("failed", call.excinfo.exconly(), traceback=text)
 

@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "shardcheck-results", 1
+FORMAT, VERSION = "shardcheck-results", 2
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed", "not run")
+ON_HOST = "passed on the host"
+"""How reports show a pass that never touched its backend's device."""
 BAD = ("failed", "error")
 _CLOSING = b"\n]}\n"
 
@@ -30,6 +32,16 @@ class Result:
     worst_error: float | None = None
     """The largest difference from the reference, over the reference's largest element."""
     detail: str = ""
+    touched_device: bool | None = None
+    """Known only of an adopted test on an accelerator."""
+
+    @property
+    def passed_on_host(self) -> bool:
+        return self.outcome in ("passed", "xpassed") and self.touched_device is False
+
+    @property
+    def shown(self) -> str:
+        return ON_HOST if self.passed_on_host else self.outcome
 
     @property
     def executed(self) -> bool:
@@ -47,6 +59,8 @@ class Run:
     backends: list[dict[str, Any]] = field(default_factory=list)
     planned: list[list[Any]] = field(default_factory=list)
     """The id, backend and size of every selected test, so that a killed run shows its gaps."""
+    adopted: list[str] = field(default_factory=list)
+    """The files that hold adopted tests."""
     tests: list[Result] = field(default_factory=list)
 
     def torch_version(self, backend: str) -> str:
@@ -103,12 +117,19 @@ def read(path: Path) -> Run:
             "Upgrade shardcheck."
         )
     try:
-        _require(version == VERSION, f"its version is {version!r}")
-        return _parse(data)
+        _require(type(version) is int and version >= 1, f"its version is {version!r}")
+        return _parse(_from_version_1(data) if version == 1 else data)
     except KeyError as error:
         raise ResultsError(f"{path} is damaged: {error} is missing") from None
     except (TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ResultsError(f"{path} is damaged: {error}") from None
+
+
+def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
+    _require(isinstance(data["tests"], list), "tests is not a list")
+    for test in data["tests"]:
+        test["touched_device"] = None
+    return data | {"adopted": []}
 
 
 def _parse(data: dict[str, Any]) -> Run:
@@ -119,12 +140,16 @@ def _parse(data: dict[str, Any]) -> Run:
         texts = type(test.id) is type(test.backend) is type(test.reason) is type(test.detail) is str
         numbers = type(test.size) is int and _is_number(test.seconds)
         error = test.worst_error is None or _is_number(test.worst_error)
-        if not (texts and numbers and error and test.outcome in OUTCOMES):
+        touched = test.touched_device is None or type(test.touched_device) is bool
+        if not (texts and numbers and error and touched and test.outcome in OUTCOMES):
             raise ValueError(f"the entry for {test.id!r} is not valid")
     for test_id, backend, size in run.planned:
         _require(
             type(test_id) is type(backend) is str and type(size) is int, "planned is not valid"
         )
+    _require(
+        isinstance(run.adopted, list) and {*map(type, run.adopted)} <= {str}, "adopted is not valid"
+    )
     for info in run.backends:
         _require(
             isinstance(info["name"], str) and isinstance(info["versions"], dict), "bad backend"

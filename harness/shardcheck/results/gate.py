@@ -18,7 +18,8 @@ def parse(text: str) -> dict[str, int]:
 
 
 def shortfalls(floors: Mapping[str, int], results: Iterable[Result]) -> list[str]:
-    executed = Counter(b for b, *_ in {(r.backend, r.id, r.size) for r in results if r.executed})
+    counted = {(r.backend, r.id, r.size) for r in results if r.executed and not r.passed_on_host}
+    executed = Counter(backend for backend, *_ in counted)
     return [
         f"{backend} executed {executed[backend]} tests, and {floor} are required"
         for backend, floor in floors.items()

@@ -6,12 +6,16 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from shardcheck.results.files import BAD, Result, Run
+from shardcheck.results.files import BAD, ON_HOST, OUTCOMES, Result, Run
 
 Test = tuple[str, int]
 """An id and a world size."""
+SHOWN = (OUTCOMES[0], ON_HOST, *OUTCOMES[1:])
 # Where two machines ran one test, a failure outranks a pass, and a pass outranks a skip.
-_RANK = {o: n for n, o in enumerate(("not run", "skipped", "passed", "xpassed", "xfailed", *BAD))}
+_RANK = {
+    o: n
+    for n, o in enumerate(("not run", "skipped", ON_HOST, "passed", "xpassed", "xfailed", *BAD))
+}
 
 
 class Column(NamedTuple):
@@ -30,9 +34,11 @@ def _by_release(column: Column) -> tuple[str, list[int], str]:
 
 
 @cache
-def area_of(test_id: str) -> str:
-    """`fsdp2/training` for the tests of `fsdp2/test_training.py`."""
-    folder, slash, file = test_id.partition("::")[0].rpartition("/")
+def _area_of(path: str, is_adopted: bool) -> str:
+    """`fsdp2/training` for `fsdp2/test_training.py`. An adopted suite's folders are its areas."""
+    folder, slash, file = path.rpartition("/")
+    if is_adopted and folder:
+        return folder
     return folder + slash + file.removeprefix("test_").removesuffix(".py")
 
 
@@ -43,7 +49,9 @@ class Matrix:
         columns: dict[Column, dict[Test, Result]] = defaultdict(dict)
         self.hardware: dict[Column, set[str]] = defaultdict(set)
         self.unfinished = 0
+        self._adopted: set[str] = set()
         for run in runs:
+            self._adopted.update(run.adopted)
             self.unfinished += not run.complete
             column_of = cache(lambda backend, run=run: Column(backend, run.torch_version(backend)))
             for info in run.backends:
@@ -52,20 +60,24 @@ class Matrix:
             for result in run.results():
                 column, test = columns[column_of(result.backend)], (result.id, result.size)
                 known = column.get(test)
-                if known is None or _RANK[result.outcome] > _RANK[known.outcome]:
+                if known is None or _RANK[result.shown] > _RANK[known.shown]:
                     column[test] = result
         self.columns = {column: columns[column] for column in sorted(columns, key=_by_release)}
         self.tests = sorted({test for column in columns.values() for test in column})
 
     def outcome(self, column: Column, test: Test) -> str:
         result = self.columns.get(column, {}).get(test)
-        return result.outcome if result else "not run"
+        return result.shown if result else "not run"
+
+    def area_of(self, test_id: str) -> str:
+        path = test_id.partition("::")[0]
+        return _area_of(path, path in self._adopted)
 
     def counts(self) -> dict[str, list[Counter[str]]]:
         """For each area and then for `all`, the outcomes in each column."""
         areas: dict[str, list[Test]] = defaultdict(list)
         for test in self.tests:
-            areas[area_of(test[0])].append(test)
+            areas[self.area_of(test[0])].append(test)
         rows = {
             area: [Counter(self.outcome(column, test) for test in tests) for column in self.columns]
             for area, tests in sorted(areas.items())
@@ -91,11 +103,13 @@ class Matrix:
             for column in [old] if old in self.columns else newer or [old]:
                 now = self.outcome(column, (before.id, before.size))
                 kind = {"skipped": "newly skipped", "not run": "no longer run"}.get(now)
+                if now == ON_HOST and not before.passed_on_host:
+                    kind = "no longer on the device"
                 if now in BAD or (now == "xfailed" and before.outcome != "xfailed"):
                     kind = "regressions"
                 if kind:
                     found[kind].append(
-                        f"{label(before)} on {column}: was {before.outcome}, now {now}"
+                        f"{label(before)} on {column}: was {before.shown}, now {now}"
                     )
         return found
 

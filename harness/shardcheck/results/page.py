@@ -3,8 +3,7 @@
 import json
 from importlib.resources import files
 
-from shardcheck.results.files import OUTCOMES
-from shardcheck.results.matrix import Matrix, area_of
+from shardcheck.results.matrix import SHOWN, Matrix
 from shardcheck.results.text import Sections
 
 
@@ -21,9 +20,7 @@ def page(matrix: Matrix, sections: Sections) -> str:
                     ]
                 if result.worst_error:
                     errors[index] = f"{result.worst_error:.1e}"
-        outcomes = "".join(
-            str(OUTCOMES.index(matrix.outcome(column, test))) for test in matrix.tests
-        )
+        outcomes = "".join(str(SHOWN.index(matrix.outcome(column, test))) for test in matrix.tests)
         hardware = ", ".join(sorted(filter(None, matrix.hardware[column])))
         columns.append(
             {
@@ -35,8 +32,8 @@ def page(matrix: Matrix, sections: Sections) -> str:
             }
         )
     data = {
-        "outcomes": OUTCOMES,
-        "tests": [[test_id, size, area_of(test_id)] for test_id, size in matrix.tests],
+        "outcomes": SHOWN,
+        "tests": [[test_id, size, matrix.area_of(test_id)] for test_id, size in matrix.tests],
         "columns": columns,
         "texts": list(texts),
         "sections": sections,

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 
 from shardcheck.protocol.wording import count, first_line, table
-from shardcheck.results.files import BAD, OUTCOMES
-from shardcheck.results.matrix import Matrix, label
+from shardcheck.results.files import BAD
+from shardcheck.results.matrix import SHOWN, Matrix, label
 
 Sections = dict[str, list[str]]
 _MOST_LISTED = 50
@@ -14,7 +14,7 @@ _MOST_LISTED = 50
 def cell(outcomes: Counter[str]) -> str:
     if outcomes.keys() <= {"not run"}:
         return "not run"
-    return ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes[outcome])
+    return ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in SHOWN if outcomes[outcome])
 
 
 def failures(matrix: Matrix) -> Sections:

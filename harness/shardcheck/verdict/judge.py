@@ -10,11 +10,10 @@ from shardcheck.protocol.messages import Report
 from shardcheck.protocol.wording import first_line, name_ranks, table
 from shardcheck.verdict import stacks, waits
 from shardcheck.verdict.matching import Pending, unequal_split
-from shardcheck.verdict.phase import Phase
+from shardcheck.verdict.phase import Phase, lost_its_peer
 from shardcheck.verdict.stacks import short_path
 
 _Key = TypeVar("_Key", bound=Hashable)
-_INDUCED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _MOST_TRACEBACKS = 3
 
 
@@ -42,6 +41,7 @@ def judge(phase: Phase) -> Verdict:
         _uncollected,
         _mismatch,
         _crash,
+        _unsupported,
         _exception,
         _missing_partner,
         _deadlock,
@@ -55,6 +55,7 @@ def judge(phase: Phase) -> Verdict:
                 verdict.evidence += _strays(phase)
             return verdict
     reports = list(phase.reports().values())
+    reports = [report for report in reports if not report.idle] or reports
     report = next((report for report in reports if report.outcome != "passed"), reports[0])
     return Verdict(report.outcome, report.message, report.where)
 
@@ -122,6 +123,15 @@ def _crash(phase: Phase) -> Verdict | None:
     return Verdict("failed", message, where, evidence + _other_ranks(phase, told=alike))
 
 
+def _unsupported(phase: Phase) -> Verdict | None:
+    """One rank found that the backend lacks something, and the others were left without it."""
+    reports = phase.reports().values()
+    skip = next((report for report in reports if report.skips_all), None)
+    if skip and phase.has_only_induced_failures():
+        return Verdict("skipped", skip.message, skip.where)
+    return None
+
+
 def _exception(phase: Phase) -> Verdict | None:
     reports = phase.reports()
     failed = [rank for rank in phase.failed_ranks if reports[rank].outcome != "xfailed"]
@@ -132,11 +142,12 @@ def _exception(phase: Phase) -> Verdict | None:
             report = reports[phase.failed_ranks[0]]
             return Verdict("xfailed", report.message, report.where)
         return None
+    failed.sort(key=lambda rank: lost_its_peer(reports[rank]))
     first = reports[failed[0]]
     alike = [rank for rank in failed if _identity(reports[rank]) == _identity(first)]
     verb = "failed" if len(alike) == len(phase.ranks) else "failed first"
     at = f", {_at(first.where)}" if first.where else ""
-    message = f"{_of(phase, alike)} {verb}{at}: {first_line(first.message)}"
+    message = f"{first.thread or _of(phase, alike)} {verb}{at}: {first_line(first.message)}"
     evidence = [first.traceback, *_other_ranks(phase, told=alike, shown={first.where})]
     return Verdict(first.outcome, message, first.where, evidence, raising_rank=failed[0])
 
@@ -206,7 +217,7 @@ def _by_stack(phase: Phase) -> list[list[int]]:
 
 
 def _split_skip(phase: Phase) -> Verdict | None:
-    reports = phase.reports()
+    reports = {rank: report for rank, report in phase.reports().items() if not report.idle}
     skipped = [rank for rank, report in reports.items() if report.outcome == "skipped"]
     if len(skipped) in (0, len(reports)):
         return None
@@ -239,10 +250,6 @@ def _strays(phase: Phase) -> list[str]:
     ]
 
 
-def _lost_its_peer(report: Report) -> bool:
-    return bool(_INDUCED.search(report.message))
-
-
 def _other_ranks(
     phase: Phase, told: Iterable[int] = (), shown: Iterable[str] = (), waiters: bool = True
 ) -> list[str]:
@@ -253,7 +260,7 @@ def _other_ranks(
     for how, ranks in _grouped(dead, lambda rank: phase.ranks[rank].exit).items():
         lines.append(f"then {name_ranks(ranks)} {first_line(how)}")
     failed = {r: report for r, report in phase.reports().items() if r in others and r not in dead}
-    induced = [rank for rank, report in failed.items() if _lost_its_peer(report)]
+    induced = [rank for rank, report in failed.items() if lost_its_peer(report)]
     if induced:
         lines.append(
             f"then {name_ranks(induced)} lost the connection, {_at(failed[induced[0]].where)}"

@@ -1,5 +1,6 @@
 """Everything observed while the ranks ran one phase: a start, a set-up, a call or a teardown."""
 
+import re
 from dataclasses import dataclass, field
 
 from shardcheck.protocol.journal import Owner
@@ -9,6 +10,11 @@ from shardcheck.verdict.matching import Matcher, Pending
 
 FAILURES = ("failed", "xfailed", "uncollected", "unstarted")
 """The outcomes after which a pool is not trusted."""
+_INDUCED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+
+
+def lost_its_peer(report: Report) -> bool:
+    return bool(_INDUCED.search(report.message))
 
 
 @dataclass
@@ -80,6 +86,10 @@ class Phase:
     def has_only_expected_failures(self) -> bool:
         reports = (self.ranks[rank].report for rank in self.failed_ranks)
         return all(report and report.outcome == "xfailed" for report in reports)
+
+    def has_only_induced_failures(self) -> bool:
+        reports = (self.ranks[rank].report for rank in self.failed_ranks)
+        return all(report and lost_its_peer(report) for report in reports)
 
     def all_are_deadlocked(self) -> bool:
         return {*self.working()} <= {wait.rank for wait in self.deadlocked()}

@@ -37,6 +37,7 @@ _NOT_THE_CALLER = (
     os.path.join(sysconfig.get_path("stdlib"), "contextlib"),
     "<",
 )
+_TORCHS_TESTS = f"{Path(torch.__file__).with_name('testing')}{os.sep}"
 
 
 class Journal:
@@ -113,9 +114,13 @@ def _origin() -> tuple[str, str]:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "", unit
 
 
+def _is_a_caller(path: str) -> bool:
+    return not path.startswith(_NOT_THE_CALLER) or path.startswith(_TORCHS_TESTS)
+
+
 def _caller(frame: FrameType | None) -> tuple[FrameType | None, str]:
     unit = ""
-    while frame and (code := frame.f_code).co_filename.startswith(_NOT_THE_CALLER):
+    while frame and not _is_a_caller((code := frame.f_code).co_filename):
         if not unit and code.co_name in fsdp.UNIT_METHODS:
             unit = fsdp.unit_of_frame(frame)
         frame = frame.f_back

@@ -1,0 +1,1 @@
+"""Runs tests that were written for other harnesses, on our ranks."""

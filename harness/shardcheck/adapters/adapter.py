@@ -1,0 +1,38 @@
+"""What an adapter says about its harness."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pytest
+
+from shardcheck.adapters.launcher import Launcher
+
+
+class Shape(NamedTuple):
+    """What one run of a test needs."""
+
+    size: int
+    """Its world's size, as its id gives it."""
+    processes: int
+    timeout: float | None = None
+
+
+class Adapter(ABC):
+    """Has a harness call the launcher wherever it would start processes. A rank has one of each."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher, self.devices = launcher, launcher.devices
+
+    @staticmethod
+    @abstractmethod
+    def recognises(cls: type) -> bool:
+        """Whether the test class is of this harness. It must import nothing."""
+
+    @abstractmethod
+    def adopt(self, item: pytest.Function) -> Iterator[Shape]:
+        """Prepare a collected test, and give a shape for each time that it is to run."""
+
+    def names(self, item: pytest.Function, names: list[str]) -> list[str]:
+        """Its classes' names and its own, as they are to be shown on every backend."""
+        return names

@@ -1,0 +1,75 @@
+"""PyTorch's helpers choose a device as they are imported. Have them choose the backend's.
+
+Translation makes them take "cuda". That runs, but a test may compare the name with a tensor's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardcheck.translation import Devices
+from shardcheck.translation.wrapping import converting
+
+
+def _fsdp(devices: Devices, module: Any) -> None:
+    module.DEVICE_TYPE = devices.type
+
+
+def _dtensor(devices: Devices, module: Any) -> None:
+    module.DEVICE_TYPE = devices.type
+    # It refuses a library that it has not heard of.
+    module.DTensorTestBase.backend = property(
+        lambda case: "gloo" if case.device_type == "cpu" else "nccl"
+    )
+
+
+def _device_types(devices: Devices, module: Any) -> None:
+    class OwnBase(module.DeviceTypeTestBase):
+        """For a device that PyTorch has no such class for."""
+
+        device_type = devices.type
+
+        @classmethod
+        def get_primary_device(cls) -> str:
+            return str(devices.own)
+
+        @classmethod
+        def get_all_devices(cls) -> list[str]:
+            names = (f"{devices.type}:{index}" for index in range(devices.count))
+            return list(dict.fromkeys([str(devices.own), *names]))
+
+    own = {"cpu": module.CPUTestBase, "cuda": module.CUDATestBase}.get(devices.type, OwnBase)
+
+    def bases(except_for: Any = None, only_for: Any = None, *_: Any, **__: Any) -> list[type]:
+        """One, since the test runs once for each backend."""
+        wanted, unwanted = _kinds(only_for), _kinds(except_for)
+        if devices.type in unwanted:
+            return []
+        if not wanted or wanted & {devices.type, "cuda", "privateuse1"}:
+            return [own]
+        return [module.CPUTestBase] if "cpu" in wanted else []
+
+    def translated(kinds: Any) -> Any:
+        return (
+            list(map(devices.translate, kinds))
+            if isinstance(kinds, list)
+            else devices.translate(kinds)
+        )
+
+    module.get_desired_device_type_test_bases = bases
+    module.onlyOn.__init__ = converting(module.onlyOn.__init__, device_type=translated)
+
+
+def _kinds(given: Any) -> set[str]:
+    return {
+        torch.device(k).type if ":" in k else k
+        for k in ([given] if isinstance(given, str) else given or ())
+    }
+
+
+choose_the_device: dict[str, Callable[[Devices, Any], None]] = {
+    "common_fsdp": _fsdp,
+    "distributed._tensor.common_dtensor": _dtensor,
+    "common_device_type": _device_types,
+}

@@ -1,0 +1,31 @@
+"""What torch's compilers must be told of a function that takes the place of a built-in one."""
+
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.jit._builtins import _find_builtin, _register_builtin
+
+
+def script_as(replacement: Any, original: Any) -> None:
+    """TorchScript knows built-in functions by identity."""
+    if op := _find_builtin(original):
+        _register_builtin(replacement, op)
+
+
+def compile_as(replacement: Any, original: Any) -> None:
+    script_as(replacement, original)
+    torch.compiler.allow_in_graph(replacement)
+
+
+def holds_data(value: object) -> bool:
+    """Whether it is a tensor, and not one that a tracer made up."""
+    return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor | FunctionalTensor)
+
+
+def is_importing() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code.co_name == "_find_and_load" for frame in frames)

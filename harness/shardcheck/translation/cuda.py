@@ -1,0 +1,124 @@
+"""What users' code gets from `torch.cuda`, and the count that every device module gives it."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, NoReturn
+
+import torch
+
+from shardcheck.compat import builtins
+from shardcheck.translation import host
+from shardcheck.translation.devices import Devices
+from shardcheck.translation.wrapping import overlay, vendors
+
+_NEWEST_NCCL = (2, 99, 0)
+"""A test that needs more of NCCL than the library has will name it."""
+
+
+def answer_for_cuda(devices: Devices) -> None:
+    vendors.extend(f"{name.partition('.')[0]}." for name in devices.backend.imports)
+    module = getattr(torch, devices.type)
+    counted = {"device_count": lambda: devices.count}
+    if devices.is_host:
+        counterparts, choose = host.FUNCTIONS, host.set_device
+    else:
+        counterparts = {
+            name: _translating(value, devices) if inspect.isfunction(value) else value
+            for name, value in vars(module).items()
+        }
+        choose = counterparts["set_device"]
+    overlay(module, counted | {"set_device": choose})
+    overlay(torch.accelerator, counted | _accelerator(devices, choose))
+    if devices.type == "cuda":
+        return
+    answers = _plain_answers(devices) | counterparts | counted
+    for name, part in list(sys.modules.items()):
+        if f"{name}.".startswith("torch.cuda.") and not name.startswith("torch.cuda.amp"):
+            overlay(part, dict(_answers_of(part, answers, devices)))
+
+
+def _translating(function: Callable[..., Any], devices: Devices) -> Callable[..., Any]:
+    takes_device_first = next(iter(inspect.signature(function).parameters), "") in (
+        "device",
+        "index",
+    )
+
+    @wraps(function)
+    def translated(*args: Any, **kwargs: Any) -> Any:
+        if takes_device_first:
+            args = (*map(devices.translate, args[:1]), *args[1:])
+        if "device" in kwargs:
+            kwargs["device"] = devices.translate(kwargs["device"])
+        return function(*args, **kwargs)
+
+    return translated
+
+
+def _accelerator(devices: Devices, choose: Callable[[Any], None]) -> dict[str, Any]:
+    answers: dict[str, Any] = {"set_device_index": choose, "set_device_idx": choose}
+    if devices.is_host:
+        answers |= {
+            "is_available": lambda: True,
+            "current_accelerator": lambda check_available=False: devices.own,
+            "current_device_index": host.FUNCTIONS["current_device"],
+            **{name: host.FUNCTIONS[name] for name in ("current_stream", "synchronize")},
+        }
+    return answers
+
+
+def _plain_answers(devices: Devices) -> dict[str, Any]:
+    """Those that the backend's declaration gives, for a module that has no function for them."""
+
+    def capability(device: Any = None) -> tuple[int, int]:
+        if builtins.is_importing():  # For a decorator's condition, which must not skip the file.
+            return 0, 0
+        raise devices.no_counterpart("torch.cuda.get_device_capability")
+
+    return {
+        "init": lambda: None,
+        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "is_bf16_supported": lambda including_emulation=True: devices.backend.has("bf16"),
+        "is_current_stream_capturing": lambda: False,
+        "get_device_name": lambda device=None: devices.backend.device_name(),
+        "get_device_capability": capability,
+        "version": lambda: _NEWEST_NCCL,
+    }
+
+
+def _answers_of(module: Any, answers: dict[str, Any], devices: Devices) -> Any:
+    for name, value in vars(module).items():
+        is_cudas = str(getattr(value, "__module__", "")).startswith("torch.cuda")
+        if not (callable(value) and is_cudas) or _is_exception(value):
+            continue
+        if name in answers:
+            yield name, answers[name]
+        elif name.endswith("Tensor") and hasattr(torch, name):
+            yield name, partial(_legacy_tensor, getattr(torch, name), devices)
+        else:
+            yield name, missing(f"{module.__name__}.{name}", devices)
+
+
+def _is_exception(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseException)
+
+
+def _legacy_tensor(on_host: Any, devices: Devices, *args: Any) -> Any:
+    return on_host(*args).to(devices.type)
+
+
+def missing(name: str, devices: Devices) -> type:
+    """Harmless as an annotation or in `isinstance`. Calling it, or a member, skips the test."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise devices.no_counterpart(name)
+
+    def member(_: object, attribute: str) -> type:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        return missing(f"{name}.{attribute}", devices)
+
+    metaclass = type("type", (type,), {"__call__": refuse, "__getattr__": member})
+    return metaclass(name.rpartition(".")[2], (), {})

@@ -1,0 +1,49 @@
+"""What "cuda" and a device's index mean on one backend."""
+
+import unittest
+from typing import Any
+
+import torch
+
+from shardcheck.backend.interface import Backend
+
+_Device = torch.device  # Before a stand-in takes that name.
+
+
+class NoCounterpart(unittest.SkipTest):
+    """The code needs something of CUDA's or NCCL's that the backend does not have."""
+
+
+class Devices:
+    """The devices that translated code sees. They may be more than there are."""
+
+    def __init__(self, backend: Backend, own: torch.device, count: int) -> None:
+        self.backend, self.own, self.count = backend, own, count
+        self.type = own.type
+        self.is_host = own.type == "cpu"
+        self.touched = False
+        """Whether a tensor was made on the device, or moved to it."""
+        self.lacked = ""
+        """The message of the last `NoCounterpart`, which other code may have wrapped."""
+        self._real_count = backend.device_count() or 1
+
+    def translate(self, device: Any) -> Any:
+        """A name stays a name, and anything that is no device stays as it is."""
+        if type(device) is int and device >= 0:
+            return self.own if self.is_host else device % self._real_count
+        if type(device) is _Device:
+            return _Device(self._name(device.type, device.index))
+        if isinstance(device, str):
+            kind, colon, index = device.partition(":")
+            if index.isdecimal() or not colon:
+                return self._name(kind, int(index) if colon else None)
+        return device
+
+    def _name(self, kind: str, index: int | None) -> str:
+        if kind in ("cuda", self.type):
+            kind, index = self.type, None if self.is_host else index and index % self._real_count
+        return kind if index is None else f"{kind}:{index}"
+
+    def no_counterpart(self, name: str) -> NoCounterpart:
+        self.lacked = f"{name} has no counterpart on {self.backend}"
+        return NoCounterpart(self.lacked)

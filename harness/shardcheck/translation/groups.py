@@ -1,0 +1,59 @@
+"""Process groups and meshes: "nccl" becomes the backend's library. Any other name is kept."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import device_mesh, distributed_c10d
+
+from shardcheck.translation.cuda import missing
+from shardcheck.translation.devices import Devices
+from shardcheck.translation.wrapping import converting, overlay
+
+
+def translate_groups(devices: Devices) -> None:
+    backend = devices.backend
+
+    def library(name: Any) -> Any:
+        if not isinstance(name, str):
+            return name
+        if name.lower() == "nccl":
+            return backend.group_backend()
+        if ":" not in name:
+            return name
+        pairs = (pair.partition(":") for pair in name.lower().split(","))
+        libraries = {
+            devices.translate(kind): backend.collectives if given == "nccl" else given
+            for kind, _, given in pairs
+        }
+        if devices.is_host and len(libraries) == 1:
+            return libraries.popitem()[1]
+        return ",".join(map(":".join, libraries.items()))
+
+    def own_library(name: Any) -> Any:
+        """Left to itself, torch takes the device's usual library, which `cuda:gloo` is not."""
+        usual = dist.Backend.default_device_backend_map.get(devices.type)
+        return library("nccl" if name is None and usual != backend.collectives else name)
+
+    def bound(device: Any) -> Any:
+        return None if devices.is_host else devices.translate(device)
+
+    def indices(given: Any) -> Any:
+        return None if devices.is_host else given and list(map(devices.translate, given))
+
+    for name, converters in (
+        ("init_process_group", {"backend": own_library, "device_id": bound}),
+        ("new_group", {"backend": library, "device_id": bound}),
+        ("barrier", {"device_ids": indices}),
+    ):
+        converted = converting(getattr(distributed_c10d, name), **converters)
+        for module in (dist, distributed_c10d):
+            setattr(module, name, converted)
+
+    mesh: Any = device_mesh.DeviceMesh
+    mesh.__init__ = converting(mesh.__init__, device_type=devices.translate)
+
+    answers: dict[str, Any] = {"is_nccl_available": lambda: True}
+    if backend.collectives != "nccl":
+        answers["ProcessGroupNCCL"] = missing("torch.distributed.ProcessGroupNCCL", devices)
+    for module in (dist, distributed_c10d):
+        overlay(module, answers)
