@@ -30,6 +30,10 @@ class Sim(Accelerator):
     def group_backend(self) -> str:
         return "sim:gloo"  # With no library for host tensors, as on NCCL.
 
+    def missing(self) -> dict[str, str]:
+        """It averages by itself, where gloo does not."""
+        return {name: why for name, why in super().missing().items() if name != "reduce_avg"}
+
     def finish_phase(self) -> None:
         super().finish_phase()
         if races := self.module.take_races():

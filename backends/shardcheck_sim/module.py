@@ -1,6 +1,7 @@
 """`torch.sim`: what `torch.cuda` is to CUDA. Importing this loads the device."""
 
 import ctypes
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -119,6 +120,11 @@ def max_memory_allocated(device: Any = None) -> int:
 
 def reset_peak_memory_stats(device: Any = None) -> None:
     _library.sim_reset_peak_memory()
+
+
+def _sleep(cycles: int) -> None:
+    """As `torch.cuda._sleep`, at 1 GHz. The host waits, since it runs every kernel."""
+    time.sleep(cycles / 1e9)
 
 
 def empty_cache() -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shardcheck import Unavailable
-from shardcheck_sim import compat
+from shardcheck_sim import batch_norm, compat
 
 _LOWER_PRECISION = (
     *(
@@ -59,5 +59,7 @@ dist.Backend.backend_capability["gloo"].append("sim")
 _libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 for _name in (*_LOWER_PRECISION, *_FLOAT32):
     _libraries[0].impl(_name, _autocasting(_name, _name in _LOWER_PRECISION), compat.AUTOCAST.name)
+for _kernel in batch_norm.KERNELS:
+    _libraries[0].impl(_kernel.__name__, torch.compiler.disable(_kernel), "PrivateUse1")
 if not compat.autocast_has_fallback():
     _libraries[1].fallback(torch.library.fallthrough_kernel, compat.AUTOCAST.name)

@@ -87,12 +87,18 @@ c10::intrusive_ptr<c10d::ProcessGroup> host_twin(c10d::ProcessGroup& group) {
 }
 
 // gloo has no PREMUL_SUM: multiply the contribution, and sum.
-void premultiply(c10::IValue& reduce_op, c10::IValue& contribution, bool in_place) {
+// Before torch 2.9 its reduce-scatter sums when asked for AVG, so that goes the same way.
+void premultiply(c10::IValue& reduce_op, c10::IValue& contribution, bool in_place, int ranks) {
   auto op = reduce_op.toCustomClass<c10d::ReduceOp>();
-  if (op->op_ != c10d::ReduceOp::PREMUL_SUM) return;
-  auto* factor = static_cast<c10d::NCCLPreMulSumSupplement*>(op->supplement_.get());
-  double value = factor->tensor_factor.defined() ? factor->tensor_factor.item<double>()
-                                                 : factor->double_factor;
+  constexpr bool averages = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 9;
+  double value = 1.0 / ranks;
+  if (op->op_ == c10d::ReduceOp::PREMUL_SUM) {
+    auto* factor = static_cast<c10d::NCCLPreMulSumSupplement*>(op->supplement_.get());
+    value = factor->tensor_factor.defined() ? factor->tensor_factor.item<double>()
+                                            : factor->double_factor;
+  } else if (op->op_ != c10d::ReduceOp::AVG || averages) {
+    return;
+  }
   contribution = map_tensors(contribution, [&](const at::Tensor& tensor) {
     return in_place ? tensor.mul_(value) : tensor.mul(value);
   });
@@ -127,6 +133,8 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   // The first argument is the output, and a second one that holds tensors is the input.
   bool only_reads = name == "c10d::send" || name == "c10d::barrier" ||
                     (name == "c10d::broadcast_" && argument("root_rank")->toInt() == group->getRank());
+  // NCCL only counts their elements, and gloo cuts them along the first dimension.
+  bool takes_any_shape = name == "c10d::_allgather_base_" || name == "c10d::_reduce_scatter_base_";
   c10::IValue output = (*stack)[first];
   size_t tensor_arguments = *schema.argumentIndexWithName("process_group");
   for (size_t i = 0; i < tensor_arguments; ++i)
@@ -138,10 +146,11 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       work->held.push_back(tensor);
       work->blocks.insert(block_of(tensor));
       if (i == 0) work->outputs.push_back(tensor);
-      return alias;
+      return takes_any_shape && alias.is_contiguous() ? alias.view(-1) : alias;
     });
   if (c10::IValue* reduce_op = argument("reduce_op"))
-    premultiply(*reduce_op, (*stack)[first + tensor_arguments - 1], tensor_arguments == 1);
+    premultiply(*reduce_op, (*stack)[first + tensor_arguments - 1], tensor_arguments == 1,
+                group->getSize());
 
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   if (schema.returns().empty()) return;

@@ -25,6 +25,7 @@ class AdoptedSession(RankSession):
         become_adopting_rank()
         super().__init__(*arguments)
         self._launcher, self._devices = launcher, launcher.devices
+        self._recorder.vet = self._devices.refuse_what_is_lacking
         self._adapters = {adapter: adapter(launcher) for adapter in ADAPTERS}
         self._listed: dict[pytest.Item, list[ListedTest]] = {}
 

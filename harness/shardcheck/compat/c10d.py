@@ -57,7 +57,7 @@ def around_new_groups(
     @wraps(original)
     def new_group(size: int, rank: int | None, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
         library, _, name = args[:3]
-        if rank is None or library in _IN_ONE_PROCESS:
+        if rank is None or size == 1 or library in _IN_ONE_PROCESS:
             return original(size, rank, ranks, *args, **kwargs)
         op = "new_group" if ranks else "init_process_group"
         with watch(op, name, list(ranks or range(size))):

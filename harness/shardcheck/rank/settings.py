@@ -55,6 +55,9 @@ def settings(device_type: str) -> dict[str, Setting]:
         ),
         "precision": Setting(torch_state.precision, torch_state.set_precision),
         "mkldnn": _attribute(backends.mkldnn, "enabled"),
+        "debug level": Setting(
+            torch.distributed.get_debug_level, torch.distributed.set_debug_level
+        ),
         "working directory": Setting(_working_directory, os.chdir),
         "import path": Setting(lambda: sys.path[:], partial(_replace_items, sys.path)),
     }

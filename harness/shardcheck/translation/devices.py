@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardcheck.backend.interface import Backend
+from shardcheck.protocol.journal import Call
 
 _Device = torch.device  # Before a stand-in takes that name.
 
@@ -25,6 +26,7 @@ class Devices:
         """Whether a tensor was made on the device, or moved to it."""
         self.lacked = ""
         """The message of the last `NoCounterpart`, which other code may have wrapped."""
+        self._lacks = backend.missing()
         self._real_count = backend.device_count() or 1
 
     def translate(self, device: Any) -> Any:
@@ -43,6 +45,16 @@ class Devices:
         if kind in ("cuda", self.type):
             kind, index = self.type, None if self.is_host else index and index % self._real_count
         return kind if index is None else f"{kind}:{index}"
+
+    def refuse_what_is_lacking(self, call: Call) -> None:
+        """gloo would raise on some of these, and give a wrong result for others."""
+        if call.op != "reduce_scatter" and self.backend.collectives == "gloo":
+            reductions = ["PREMUL_SUM"]  # gloo has AVG for the others.
+        else:
+            reductions = ["PREMUL_SUM", "AVG"]
+        for name in reductions:
+            if name in call.options and f"reduce_{name.lower()}" in self._lacks:
+                raise self.no_counterpart(f"{call.op} with ReduceOp.{name}")
 
     def no_counterpart(self, name: str) -> NoCounterpart:
         self.lacked = f"{name} has no counterpart on {self.backend}"

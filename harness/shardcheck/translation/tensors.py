@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck.compat import builtins
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import Overlay, Replacement, converting, stand_in
+from shardcheck.translation.wrapping import Replacement, converting, is_read_by_a_user, stand_in
 
 _FILLED = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
 _FACTORIES = (
@@ -28,8 +28,9 @@ def translate_tensors(devices: Devices) -> None:
     _translate_functions(devices)
     _translate_classes(devices)
     if devices.type != "cuda":
-        real = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
-        torch.Tensor.is_cuda = Overlay(real, lambda x: x.device.type == devices.type)  # type: ignore[assignment]
+        torch.Tensor.is_cuda = property(  # type: ignore[assignment]
+            lambda tensor: tensor.device.type == (devices.type if is_read_by_a_user() else "cuda")
+        )
     if devices.is_host:
         _translate_for_the_host()
 

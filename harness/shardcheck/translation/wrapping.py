@@ -12,48 +12,29 @@ vendors: list[str] = []
 """More packages that must know which device they are on, each with a final dot."""
 
 
-class Overlay:
-    """An attribute that has another value for users' code than for torch's own.
-
-    Were torch to believe in CUDA, it would take paths that only CUDA has.
-    """
-
-    def __init__(self, real: Callable[[Any], Any], translated: Callable[[Any], Any]) -> None:
-        self._real, self._translated = real, translated
-
-    def __get__(self, owner: Any, kind: type | None = None) -> Any:
-        if owner is None:
-            return self
-        caller = f"{sys._getframe(1).f_globals.get('__name__')}."
-        is_user = caller.startswith("torch.testing.") or not (
-            caller.startswith(_SEE_THE_TRUTH) or caller.startswith(tuple(vendors))
-        )
-        return (self._translated if is_user else self._real)(owner)
+def is_read_by_a_user() -> bool:
+    """In a property's getter. If torch believed in CUDA, it would take CUDA's paths."""
+    reader = f"{sys._getframe(2).f_globals.get('__name__')}."
+    return reader.startswith("torch.testing.") or not reader.startswith((*_SEE_THE_TRUTH, *vendors))
 
 
-class _ModuleOverlay(Overlay):
+def _overlaid(module: ModuleType, name: str, value: Any) -> property:
     """What a test assigns, as by `mock.patch`, holds for everyone."""
+    real, original = vars(module), vars(module).get(name)
 
-    def __init__(self, module: ModuleType, name: str, value: Any) -> None:
-        original = vars(module).get(name)
+    def read(_: object) -> Any:
+        if real.get(name) is original and is_read_by_a_user():
+            return value
+        if name not in real:
+            raise AttributeError(name)
+        return real[name]
 
-        def real(_: object) -> Any:
-            if name not in vars(module):
-                raise AttributeError(name)
-            return vars(module)[name]
-
-        super().__init__(real, lambda _: value if vars(module).get(name) is original else real(_))
-        self._name = name
-
-    def __set__(self, module: ModuleType, value: Any) -> None:
-        vars(module)[self._name] = value
-
-    def __delete__(self, module: ModuleType) -> None:
-        del vars(module)[self._name]
+    return property(read, lambda _, new: real.update({name: new}), lambda _: real.pop(name))
 
 
 def overlay(module: ModuleType, values: Mapping[str, Any]) -> None:
-    attributes = {name: _ModuleOverlay(module, name, value) for name, value in values.items()}
+    """Give these attributes other values for users' code than for torch's own."""
+    attributes = {name: _overlaid(module, name, value) for name, value in values.items()}
     module.__class__ = type("module", (type(module),), attributes)
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from shardcheck.compat import c10d
 from shardcheck.compat.patching import patched
 from shardcheck.compat.tensors import storage_id
-from shardcheck.protocol.journal import Refused
+from shardcheck.protocol.journal import Call, Refused
 from shardcheck.world import signatures
 from shardcheck.world.journal import journal
 from shardcheck.world.trace import add_to_open_traces
@@ -29,6 +29,8 @@ class Recorder:
 
     def __init__(self, descriptor: int) -> None:
         journal.open(descriptor)
+        self.vet: Callable[[Call], None] = lambda call: None
+        """Sees each call first, and may refuse it."""
         # Holding a `Work` would keep its tensors alive, so only the newest is held: its Python
         # object must last until the caller gets it.
         self._works: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -70,6 +72,7 @@ class Recorder:
         if members is None:
             return run()
         call = signatures.describe(name, arguments, group, members)
+        self.vet(call)
         number = journal.issue(call)
         try:
             result = run()

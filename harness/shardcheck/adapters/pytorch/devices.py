@@ -3,6 +3,7 @@
 Translation makes them take "cuda". That runs, but a test may compare the name with a tensor's.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,16 @@ import torch
 
 from shardcheck.translation import Devices
 from shardcheck.translation.wrapping import converting
+
+
+def _utilities(devices: Devices, module: Any) -> None:
+    def either(pattern: Any) -> Any:
+        """An expected message names the device that the test asked for."""
+        is_text = isinstance(pattern, str)
+        return re.sub(r"\bcuda\b", f"(?:cuda|{devices.type})", pattern) if is_text else pattern
+
+    case = module.TestCase
+    case.assertRaisesRegex = converting(case.assertRaisesRegex, expected_regex=either)
 
 
 def _fsdp(devices: Devices, module: Any) -> None:
@@ -69,6 +80,7 @@ def _kinds(given: Any) -> set[str]:
 
 
 choose_the_device: dict[str, Callable[[Devices, Any], None]] = {
+    "common_utils": _utilities,
     "common_fsdp": _fsdp,
     "distributed._tensor.common_dtensor": _dtensor,
     "common_device_type": _device_types,
