@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+ADOPTED = Path(__file__).parent / "adopted"
 STANDINS = Path(__file__).parent / "standins"
 # Importing torch in pytest's own process too would make each launch half as long again.
 PRELUDE = """\
@@ -69,6 +70,13 @@ class Project:
 
     def tests(self, source, name="test_it.py"):
         return self.write(name, PRELUDE + textwrap.dedent(source))
+
+    def adopt(self, *names):
+        """Copy these suites from `adopted/`, with the modules that they import."""
+        for name in ("bases", "pooled", *names):
+            source = (ADOPTED / f"{name}.py").read_text()
+            self.write(f"test_{name}.py" if name in names else f"{name}.py", source)
+        self.write("conftest.py", "pytest_plugins = ['pooled']" * ("on_pools" in names))
 
     def line(self, text, name="test_it.py"):
         """`test_it.py:12`, for the one line that holds `text`."""

@@ -14,11 +14,22 @@ import torch
 import torch.distributed as dist
 import torch.utils.flop_counter
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from shardcheck import record_collectives
-from shardcheck.compat import c10d, dtensor, dynamo, fsdp, modules, python, tensors, torch_state
+from shardcheck.compat import (
+    builtins,
+    c10d,
+    dtensor,
+    dynamo,
+    fsdp,
+    modules,
+    python,
+    tensors,
+    torch_state,
+)
 from shardcheck.compat import pytest as pytest_internals
 from shardcheck_sim import compat as sim
 
@@ -35,6 +46,7 @@ def test_groups_are_listed_with_their_ranks_and_announced_as_they_are_made(world
         group = dist.new_group([0, 1], timeout=timedelta(seconds=90))
 
     assert list(c10d.groups()) == [world.group, group] and c10d.ranks_of(group) == [0, 1]
+    assert c10d.has_default_group()
     assert c10d.timeout_of(group, world.device) == 90
     assert seen == [("new_group", group.group_name, [0, 1])]
 
@@ -191,6 +203,16 @@ def test_what_torch_knows_of_a_tensor():
     assert tensors.tree_leaves(tensors.tree_map(str, {"a": [1]})) == ["1"]
 
 
+def test_a_tracers_tensors_hold_no_data_and_an_import_can_be_noticed(project, monkeypatch):
+    with FakeTensorMode():
+        fake = torch.ones(1)
+    project.write("asks.py", "from shardcheck.compat.builtins import *\nanswer = is_importing()")
+    monkeypatch.syspath_prepend(project.folder)
+
+    assert list(map(builtins.holds_data, [torch.ones(1), fake, 1])) == [True, False, False]
+    assert __import__("asks").answer and not builtins.is_importing()
+
+
 def test_a_freed_tensor_can_be_printed(world):
     (x := torch.ones(3)).untyped_storage().resize_(0)
 
@@ -293,6 +315,23 @@ def test_fixtures_can_be_found_by_name(request, tmp_path, wait):
     assert list(pytest_internals.fixture_names(plugin)) == ["world"]
     assert pytest_internals.is_builtin(builtin) and not pytest_internals.is_builtin(ours)
     assert set(pytest_internals.BUILTIN_MODULES) <= sys.modules.keys()
+
+
+@pytest.mark.skipif("False", reason="never")
+@pytest.mark.xfail("False", reason="never")
+def test_marks_can_be_evaluated_and_a_new_function_has_its_parameters_in_its_id(request, wait):
+    node = request.node
+    new = pytest_internals.new_function(pytest.Function, node.parent, "test_a[b-1]", lambda: None)
+    new.add_marker(pytest.mark.skipif("True", reason="why"))
+    new.add_marker(pytest.mark.xfail("True", reason="known", strict=True))
+
+    assert (new.nodeid, new.originalname) == (f"{node.parent.nodeid}::test_a[b-1]", "test_a")
+    assert list(map(pytest_internals.reason_to_skip, [node, new])) == [None, "why"]
+    assert list(map(pytest_internals.expected_failure, [node, new])) == [
+        None,
+        {"reason": "known", "run": True, "strict": True, "raises": None},
+    ]
+    assert "wait" in [each.argname for each in pytest_internals.all_fixture_definitions(node)]
 
 
 PYTEST_PLUGIN = """

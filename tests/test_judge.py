@@ -312,3 +312,31 @@ def test_the_users_line_is_found_whatever_their_folder_is_called(folder):
 
     assert stacks.innermost(stack) == f"{folder}/t.py:2"
     assert stacks.render(stack)[0] == f"  {folder}/t.py:2: in f"
+
+
+def test_what_the_backend_lacks_skips_every_rank_but_hides_no_failure():
+    def verdict(*other):
+        ranks = Ranks()
+        ranks.report(1, "skipped", "no graphs", skips_all=True)
+        ranks.report(0, *other)
+        return judge(ranks.phase).outcome
+
+    assert verdict("passed") == verdict("failed", "Connection closed by peer") == "skipped"
+    assert verdict("failed", "assert 1 == 2") == "failed"
+
+
+@pytest.mark.parametrize(("idle", "outcome"), [(True, "skipped"), (False, "failed")])
+def test_a_rank_that_had_no_part_has_no_opinion_on_skipping(idle, outcome):
+    ranks = Ranks()
+    ranks.report(0, "skipped", "not here")
+    ranks.report(1, idle=idle)
+
+    assert judge(ranks.phase).outcome == outcome
+
+
+def test_a_lost_connection_is_not_the_first_failure_even_if_it_is_reported_first():
+    ranks = Ranks()
+    ranks.report(0, "failed", "Connection reset by peer")
+    ranks.report(1, "failed", "assert 1 == 2")
+
+    assert judge(ranks.phase).message == "rank 1 of 2 failed first: assert 1 == 2"

@@ -19,7 +19,7 @@ PUBLIC_ALL_THE_SAME = {
 def private_names(source):
     for node in ast.walk(ast.parse(source)):
         match node:
-            case ast.Attribute(value=ast.Name("self" | "cls")):
+            case ast.Attribute(value=ast.Name("self" | "cls") | ast.Call(ast.Name("super"))):
                 names = []
             case ast.Attribute(attr=name):
                 names = [name]
@@ -42,8 +42,9 @@ def test_each_way_to_use_a_private_name_is_seen(source):
     assert list(private_names(source)) == ["_b"]
 
 
-def test_private_names_are_used_in_compat_only():
-    elsewhere = [path for path in SOURCES if "compat" not in (path.parent.name, path.stem)]
+def test_private_names_are_used_in_compat_and_adapters_only():
+    allowed = {"compat", "pytorch", "deepspeed"}  # An adapter is all its harness's private names.
+    elsewhere = [path for path in SOURCES if allowed.isdisjoint((path.parent.name, path.stem))]
 
     found = [(path.name, name) for path in elsewhere for name in private_names(path.read_text())]
 

@@ -63,8 +63,6 @@ def test_uses_that_cannot_work_are_errors(project):
         """
         import unittest, pytest
         class Old(unittest.TestCase):
-            @pytest.mark.world(size=2)
-            def test_marked(self): pass
             def test_argument(self, world): pass
         def test_late(request): request.getfixturevalue("world")
         @pytest.mark.world(size=1000000)
@@ -75,10 +73,7 @@ def test_uses_that_cannot_work_are_errors(project):
     run = project.dry_pytest("--continue-on-collection-errors")
 
     assert "takes keyword arguments only, as in world(size=4)" in run.output
-    assert all(
-        "unittest.TestCase cannot run on ranks" in run[name].text
-        for name in ("test_marked", "test_argument")
-    )
+    assert "Mark it @pytest.mark.world, and use self.world" in run["test_argument"].text
     assert "asked for too late" in run["test_late"].text
     assert "cannot fit" in run["test_huge"].message
 

@@ -55,6 +55,20 @@ def test_version_1_of_each_format_opens_whole():
     )
 
 
+def test_version_2_of_results_opens_whole_and_tells_a_pass_on_the_host(tmp_path, capsys):
+    path, old = FORMATS / "results-v2.json", tmp_path / "old.json"
+    old.write_text(path.read_text().replace('"touched_device": false', '"touched_device": true'))
+
+    assert [result.touched_device for result in files.read(path).tests] == [True, False, None]
+    assert main(["report", str(path), "--require", "cuda=2"]) == 0
+    rows = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
+    assert ["theirs/deep", "1 passed, 1 passed on the host"] in rows
+    assert ["fsdp2/a", "1 passed"] in rows
+    assert main(["report", str(path), "--require", "cuda=3"]) == 1
+    assert main(["report", str(path), "--baseline", str(old)]) == 1
+    assert "was passed, now passed on the host" in capsys.readouterr().out
+
+
 def test_releases_are_shown_in_their_order(tmp_path, capsys):
     releases = ["2.8.0", "2.10.0", "2.14.1+cu130"]
     paths = [saved(tmp_path / f"{r}.json", torch=r, a="passed") for r in reversed(releases)]
@@ -82,9 +96,11 @@ def test_the_file_is_whole_after_every_test(tmp_path):
         (lambda text: "", "is damaged or is not JSON"),
         (lambda text: '{"tests": []}', "not a shardcheck results file"),
         (lambda text: "[]", "not a shardcheck results file"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade shardcheck"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "Upgrade shardcheck"),
         (lambda text: text.replace('"passed"', '"fine"'), "is not valid"),
         (lambda text: text.replace('"size": 2', '"size": "2"'), "is not valid"),
+        (lambda text: text.replace('"touched_device": null', '"touched_device": 0'), "not valid"),
+        (lambda text: text.replace('"adopted": []', '"adopted": [1]'), "not valid"),
         (lambda text: text.replace('"outcome"', '"result"'), "'outcome' is missing"),
         (
             lambda text: text.replace('"worst_error": null', '"worst_error": 1' + "0" * 400),

@@ -317,3 +317,41 @@ def test_a_wait_can_time_out(world):
     if world.rank == 0:
         with pytest.raises(RuntimeError, match="timed out"):
             dist.all_reduce(ones(), async_op=True).wait(timedelta(seconds=0.6))
+
+
+@pytest.mark.world(size=2)
+def test_sync_batch_norm_equals_batch_norm_on_the_joined_batch(world):
+    whole, weights = torch.randn(5, 3, 4), torch.randn(5, 3, 4)
+    own = slice(0, 2) if world.rank == 0 else slice(2, 5)
+    reference = nn.BatchNorm1d(3)
+    nn.init.normal_(reference.weight)
+    model = nn.SyncBatchNorm(3).to("sim")
+    model.load_state_dict(reference.state_dict())
+    x = whole[own].to("sim").requires_grad_()
+
+    (output := model(x)).backward(weights[own].to("sim"))
+    (expected := reference(whole.requires_grad_())).backward(weights)
+
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)
+    torch.testing.assert_close(
+        [output, x.grad, model.weight.grad, model.bias.grad, model.running_var],
+        [
+            expected[own],
+            whole.grad[own],
+            *(p.grad for p in reference.parameters()),
+            reference.running_var,
+        ],
+        check_device=False,
+    )
+
+
+@pytest.mark.world(size=2)
+def test_buffers_of_any_shape_are_gathered_and_scattered_flat(world):
+    gathered, scattered = ones(2, 3, 2), ones(2, 3)
+
+    dist.all_gather_into_tensor(gathered, ones(6) * world.rank)
+    dist.reduce_scatter_tensor(scattered, gathered, dist.ReduceOp.AVG)
+
+    assert gathered.flatten().tolist() == [0] * 6 + [1] * 6
+    assert scattered.flatten().tolist() == [world.rank] * 6

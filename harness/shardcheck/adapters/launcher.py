@@ -82,6 +82,7 @@ class Launcher:
 
     def serve(self, when: str) -> None:
         """Each phase on the other ranks."""
+        __tracebackhide__ = True
         self._when, self.took_part = when, False
         while when != "teardown" and (launch := self._share(None)):
             self._take_part(launch)

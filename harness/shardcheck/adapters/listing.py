@@ -12,12 +12,16 @@ from shardcheck.rank.address import address_of
 _EVALUATED = ("skip", "skipif", "xfail", "parametrize", "usefixtures")
 
 
-def describe(item: pytest.Function, adapter: Adapter, shape: Shape) -> ListedTest:
-    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    names = adapter.names(item, [*classes, item.name])
+def describe(item: pytest.Function, shape: Shape, adapter: Adapter | None = None) -> ListedTest:
+    names = [node.name for node in item.listchain() if isinstance(node, pytest.Class)] + [item.name]
+    names = adapter.names(item, names) if adapter else names
+    return ListedTest(address_of(item), names, line_of(item), *shape, list(_marks(item)))
+
+
+def line_of(item: pytest.Item) -> int:
+    """From 0, which is also that of a test inherited from another file."""
     path, line, _ = item.reportinfo()
-    line = line if str(path) == str(item.path) else None
-    return ListedTest(address_of(item), names, line or 0, *shape, list(_marks(item)))
+    return line or 0 if str(path) == str(item.path) else 0
 
 
 def _marks(item: pytest.Function) -> Iterator[ListedMark]:

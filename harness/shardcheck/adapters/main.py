@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from collections import Counter
 from functools import partial
 
@@ -24,6 +25,7 @@ def main(endpoints: Endpoints, spec: RankSpec, session: SessionSpec, device_coun
         for name in PLACE_VARIABLES:  # A harness's children have only what it gives them.
             del os.environ[name]
         os.environ.update(inherited)
+        tempfile.tempdir = endpoints.folder  # A rank that is killed removes no file of its own.
         if spec.local_size < spec.size:
             _share_file_stores(store)
         return world, store

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from shardcheck.adapters import listing
+from shardcheck.adapters.adapter import Shape
 from shardcheck.adapters.imports import prepare_as_script
 from shardcheck.adapters.launcher import Launcher
 from shardcheck.adapters.registry import ADAPTERS, adapter_for
@@ -43,8 +44,13 @@ class AdoptedSession(RankSession):
             return Report("skipped", str(reason))
         except (NotCollected, pytest.UsageError) as error:
             return Report("uncollected", str(error))
-        tests = [test for item in items for test in self._listed.get(item, ())]
-        return Report("passed", listed=tests, has_others=not all(map(self._listed.get, items)))
+        others = [item for item in items if item not in self._listed]
+        if request.others:
+            functions = [item for item in others if isinstance(item, pytest.Function)]
+            tests = [listing.describe(item, Shape(1, 1)) for item in functions]
+        else:
+            tests = [test for item in items for test in self._listed.get(item, ())]
+        return Report("passed", listed=tests, has_others=bool(others))
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
@@ -52,7 +58,7 @@ class AdoptedSession(RankSession):
             if kind := adapter_for(getattr(item, "cls", None)):
                 adapter = self._adapters[kind]
                 shapes = list(adapter.adopt(item))
-                self._listed[item] = [listing.describe(item, adapter, shape) for shape in shapes]
+                self._listed[item] = [listing.describe(item, shape, adapter) for shape in shapes]
 
     def _begin(self, item: pytest.Item, request: SetUp) -> None:
         super()._begin(item, request)
@@ -77,7 +83,7 @@ class AdoptedSession(RankSession):
         if devices.lacked and devices.lacked in f"{report.message} {report.traceback}":
             report = Report("skipped", devices.lacked, skips_all=True)
         if report.outcome == "skipped":
-            report.where = f"{item.path}:{self._listed[item][0].line + 1}"
+            report.where = f"{item.path}:{listing.line_of(item) + 1}"
         if when == "call" and not devices.is_host:
             report.touched_device = devices.touched
         report.idle = not self._launcher.took_part

@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest
 from _pytest import skipping
@@ -15,6 +15,7 @@ from _pytest.fixtures import getfixturemarker
 from _pytest.junitxml import LogXML
 from _pytest.unittest import TestCaseFunction, UnitTestCase
 
+_Function = TypeVar("_Function", bound=pytest.Function)
 BUILTIN_MODULES = [f"_pytest.{name}" for name in (*default_plugins, "_argcomplete")]
 """What `pytest.main` imports, and `import pytest` does not."""
 COVERAGE_PLUGIN = "_cov"
@@ -152,3 +153,12 @@ def expected_failure(item: pytest.Item) -> dict[str, Any] | None:
 def evaluate_xfail(item: pytest.Item) -> None:
     """What pytest's set-up hook does, so that the report of a failure honours the mark."""
     item.stash[skipping.xfailed_key] = skipping.evaluate_xfail_marks(item)
+
+
+def new_function(kind: type[_Function], parent: Any, name: str, function: Any) -> _Function:
+    """One whose name has parameters. pytest 9.2 leaves them out of its id, without a `callspec`."""
+    original = name.partition("[")[0]
+    item: Any = kind.from_parent(parent, name=name, callobj=function, originalname=original)
+    if hasattr(item, "_id"):
+        item._id = item._id.parse(f"{parent.nodeid}::{name}")
+    return item

@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from shardcheck.compat.pytest import new_function
 from shardcheck.launch.pool import Pool
 from shardcheck.launch.pools import CannotStart, Placement, Pools
 from shardcheck.plugin import items
@@ -75,11 +76,8 @@ class Adoption:
     def _collect(
         self, module: pytest.Module, collect_here: Callable[[], Iterable[_Node]]
     ) -> list[_Node]:
-        reports = {backend: self._list(module, backend) for backend in self._backends(module)}
         top: dict[str, _Node] = {}
-        for backend, report in reports.items():
-            for test in report.listed:
-                self._add(module, top, backend, test)
+        reports = self._add_listed(module, top)
         problems = {name: r.message for name, r in reports.items() if r.outcome in FAILURES}
         if not problems and not any(report.has_others for report in reports.values()):
             if skip := next(
@@ -90,12 +88,28 @@ class Adoption:
 
         from shardcheck.adapters.registry import adapter_for
 
-        found = list(collect_here())
+        try:
+            found = list(collect_here())
+        except (Exception, pytest.skip.Exception, SystemExit):
+            if problems or not top:
+                raise
+            self._add_listed(module, top, others=True)  # Only a rank can import it.
+            return list(top.values())
         others = [n for n in found if not (isinstance(n, pytest.Class) and adapter_for(n.obj))]
         # A file that has none of these tests need not be importable on a rank.
         if problems and (top or len(others) < len(found) or not found):
             raise module.CollectError("\n".join(f"on {b}: {text}" for b, text in problems.items()))
         return [*top.values(), *others]
+
+    def _add_listed(
+        self, module: pytest.Module, top: dict[str, _Node], others: bool = False
+    ) -> dict[str, Report]:
+        request = ListTests(path_of(module), others)
+        reports = {backend: self._ask(backend, request) for backend in self._backends(module)}
+        for backend, report in reports.items():
+            for test in report.listed:
+                self._add(module, top, backend, test)
+        return reports
 
     def _backends(self, module: pytest.Module) -> list[str]:
         runtime = self._runtime
@@ -105,7 +119,7 @@ class Adoption:
         assert runtime.collected
         return [] if runtime.collected.error else list(dict.fromkeys(backends))
 
-    def _list(self, module: pytest.Module, backend: str) -> Report:
+    def _ask(self, backend: str, request: ListTests) -> Report:
         world = WorldId(backend, 1)
         try:
             pool: Pool = self._pools.warm(world) or start_pool(
@@ -113,7 +127,7 @@ class Adoption:
             )
         except CannotStart as error:
             return Report("failed", f"a rank could not start: {error.verdict.text}")
-        phase = pool.run(ListTests(path_of(module)), self._runtime.start_timeout)
+        phase = pool.run(request, self._runtime.start_timeout)
         if (verdict := judge(phase)).outcome == "failed":
             self._pools.kill(pool)
             return Report("failed", f"a rank could not import it: {verdict.text}")
@@ -132,9 +146,7 @@ class Adoption:
         world = WorldId(backend, test.size)
         function, _, parameters = test.names[-1].partition("[")
         name = f"{function}[{world}-{parameters}" if parameters else f"{function}[{world}]"
-        item = siblings[name] = AdoptedTest.from_parent(
-            parent, name=name, callobj=lambda: None, originalname=function
-        )
+        item = siblings[name] = new_function(AdoptedTest, parent, name, lambda: None)
         item.line = test.line
         for mark in _marks(test.marks):
             item.add_marker(mark)

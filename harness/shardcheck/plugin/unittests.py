@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from shardcheck.compat.pytest import is_unittest
+from shardcheck.compat.pytest import is_unittest, new_function
 from shardcheck.plugin import items
 from shardcheck.plugin.items import PLAN, Plan
 from shardcheck.plugin.parametrize import Parametrize
@@ -41,10 +41,7 @@ class Unittests:
         elif hasattr(test.cls, "_spawn_processes"):
             pytest.fail(f"{test.nodeid}: {_HAS_ITS_OWN_PROCESSES}", pytrace=False)
         for world in worlds:
-            name = f"{test.name}[{world}]"
-            item = pytest.Function.from_parent(
-                test.parent, name=name, callobj=test.obj, originalname=test.name
-            )
+            item = new_function(pytest.Function, test.parent, f"{test.name}[{world}]", test.obj)
             mark_as_unittest_would(test, item)
             item.stash[PLAN] = Plan(
                 world, items.spec_of(test), address_of(test), items.portable_id(item, world)

@@ -212,6 +212,8 @@ class ListTests(Message):
     """Import this file, and report its adopted tests."""
 
     path: str
+    others: bool = False
+    """Report those that no adapter knows instead, as tests of one rank."""
 
 
 @dataclass

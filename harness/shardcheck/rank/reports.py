@@ -13,7 +13,7 @@ from shardcheck.protocol.wording import clip
 
 _LONGEST = 64 * 1024
 _STRICT = "[XPASS(strict)] "
-_THIS_PACKAGE = f"{Path(__file__).parent}{os.sep}"
+_RUNNERS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in ("rank", "adapters"))
 
 
 def summarise(item: pytest.Item, call: pytest.CallInfo[Any], made: pytest.TestReport) -> Report:
@@ -47,7 +47,7 @@ def failure(
     crash = getattr(made.longrepr, "reprcrash", None)
     message = crash.message if crash else str(made.longrepr)
     where = f"{crash.path}:{crash.lineno}" if crash else ""
-    if where.startswith(_THIS_PACKAGE):
+    if where.startswith(_RUNNERS):
         where, message = "", message.removeprefix("Failed: ")
     if raised:
         frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(raised.tb)]

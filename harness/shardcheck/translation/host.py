@@ -12,13 +12,13 @@ class Event:
     """All work is done by the time that it is recorded."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        self._time = 0.0
+        self.time = 0.0
 
     def record(self, stream: Any = None) -> None:
-        self._time = time.perf_counter()
+        self.time = time.perf_counter()
 
     def elapsed_time(self, end: "Event") -> float:
-        return (end._time - self._time) * 1000
+        return (end.time - self.time) * 1000
 
     def query(self) -> bool:
         return True

@@ -9,9 +9,8 @@ from pathlib import Path
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+)/(?!.*shardcheck_suites)")
 _HARNESS = f"{Path(__file__).parents[1]}{os.sep}"
-_RUNNER = re.compile(
-    rf"^<|-packages/(_pytest|pluggy)/|^{re.escape(_HARNESS)}(rank|launch|compat|world/(?!world))"
-)
+_OURS = "(adapters|rank|launch|compat|translation|world/(?!world))"
+_RUNNER = re.compile(rf"^<|-packages/(_pytest|pluggy)/|^{re.escape(_HARNESS)}{_OURS}")
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,12 @@ Translation makes them take "cuda". That runs, but a test may compare the name w
 
 import re
 from collections.abc import Callable
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from shardcheck.translation import Devices
 from shardcheck.translation.wrapping import converting
@@ -32,6 +35,21 @@ def _dtensor(devices: Devices, module: Any) -> None:
     # It refuses a library that it has not heard of.
     module.DTensorTestBase.backend = property(
         lambda case: "gloo" if case.device_type == "cpu" else "nccl"
+    )
+
+
+class _AlsoNccl(str):
+    """A library's name, to a helper that skips unless the test asked for the device's own."""
+
+    def __ne__(self, other: object) -> bool:
+        return other not in ("nccl", str(self))
+
+
+def _sharded_tensor(devices: Devices, module: Any) -> None:
+    module.dist = view = ModuleType(dist.__name__)
+    vars(view).update(
+        __getattr__=partial(getattr, dist),
+        get_default_backend_for_device=lambda device: _AlsoNccl(devices.backend.collectives),
     )
 
 
@@ -83,5 +101,6 @@ choose_the_device: dict[str, Callable[[Devices, Any], None]] = {
     "common_utils": _utilities,
     "common_fsdp": _fsdp,
     "distributed._tensor.common_dtensor": _dtensor,
+    "distributed._shard.sharded_tensor": _sharded_tensor,
     "common_device_type": _device_types,
 }

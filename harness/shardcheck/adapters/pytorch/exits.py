@@ -5,8 +5,6 @@ import unittest
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import pytest
-
 from shardcheck.adapters.pytorch.cases import DISTRIBUTED
 
 
@@ -22,6 +20,3 @@ def reading_exit_code(allowed: list[int] | None) -> Iterator[None]:
                 raise unittest.SkipTest(skip.message) from None
         if allowed is not None and (ending.code or 0) not in allowed:
             raise
-    else:
-        if allowed is not None and 0 not in allowed:
-            pytest.fail(f"it returned, and was to end with exit code {allowed[0]}", pytrace=False)

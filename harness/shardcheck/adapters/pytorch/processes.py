@@ -38,9 +38,13 @@ class Processes(cases.PyTorchAdapter):
         def spawn(case: Any, *_: object) -> None:
             case.environment_at_spawn = self.launcher.environment()
 
+        def join(case: Any, method: Callable[..., Any]) -> None:
+            __tracebackhide__ = True
+            self._join(case, method)
+
         base = module.MultiProcessTestCase
         base._spawn_processes = base._start_processes = spawn
-        base._join_processes = lambda case, method: self._join(case, method)
+        base._join_processes = join
         base.run_test = _run_test
 
     def _join(self, case: Any, method: Callable[..., Any]) -> None:
@@ -65,7 +69,7 @@ class Processes(cases.PyTorchAdapter):
 
 def _clean_up(case: Any, do_cleanups: Callable[[], bool]) -> None:
     if not do_cleanups():
-        pytest.fail(f"a cleanup of {case} failed", pytrace=False)
+        _fail(f"a cleanup of {case} failed")
 
 
 def _child(file_name: str, fake: bool, codes: list[int] | None, item: Any, rank: int) -> None:
@@ -75,6 +79,12 @@ def _child(file_name: str, fake: bool, codes: list[int] | None, item: Any, rank:
     # A special code is due from rank 0, and allowed from the others.
     with ours, theirs, reading_exit_code(codes and codes[: 2 if rank else 1]):
         item.cls._run(rank, item.originalname, file_name, theirs, fake_pg=fake)
+        if codes and codes[0] and not rank:
+            _fail(f"it returned, and was to end with exit code {codes[0]}")
+
+
+def _fail(message: str) -> None:
+    pytest.fail(message, pytrace=False)
 
 
 def _run_test(case: Any, test_name: str, parent_pipe: object) -> None:
