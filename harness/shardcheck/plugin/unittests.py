@@ -38,7 +38,7 @@ class Unittests:
         worlds = self._parametrize.worlds(test, [])
         if not worlds:
             yield test
-        elif hasattr(test.cls, "_spawn_processes"):
+        elif hasattr(test.cls, "MAIN_PROCESS_RANK"):
             pytest.fail(f"{test.nodeid}: {_HAS_ITS_OWN_PROCESSES}", pytrace=False)
         for world in worlds:
             item = new_function(pytest.Function, test.parent, f"{test.name}[{world}]", test.obj)
