@@ -115,9 +115,14 @@ def test_a_fault_gets_its_rank_and_line(wrong, test, start, line, more):
 def test_a_failure_or_a_leak_does_not_reach_the_next_test(wrong):
     project, run = wrong
 
-    assert run["test_2_has_a_new_one"].outcome == run["test_state_2_is_clean"].outcome == "passed"
+    for following in ("2_has_a_new_one", "state_2_is_clean", "helper_2_is_clean"):
+        assert run[f"test_{following}"].outcome == "passed"
     assert "test_state_1_leaks[sim-ws2] changed test_faults.registry" in run.output
     project.assert_nothing_is_left()
+
+
+def test_inductor_is_not_swapped_for_another_compiler(wrong):
+    assert wrong[1]["test_inductor"].message == "Inductor has no counterpart on sim"
 
 
 def test_deepspeeds_sizes_fixtures_and_skips_keep_their_meaning(wrong):

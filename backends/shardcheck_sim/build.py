@@ -15,7 +15,17 @@ from filelock import FileLock
 from shardcheck import Unavailable
 
 SOURCES = Path(__file__).parent / "csrc"
-_PARTS = ("order", "lines", "memory", "device", "generator", "kernels", "transfers", "collectives")
+_PARTS = (
+    "order",
+    "lines",
+    "memory",
+    "device",
+    "generator",
+    "kernels",
+    "transfers",
+    "collectives",
+    "attention",
+)
 
 
 def library() -> Path:

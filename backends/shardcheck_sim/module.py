@@ -118,6 +118,15 @@ def max_memory_allocated(device: Any = None) -> int:
     return int(_library.sim_memory(True))
 
 
+memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated  # Nothing is cached.
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    values = {"current": memory_allocated(), "peak": max_memory_allocated()}
+    kinds = ("active", "allocated", "requested", "reserved")
+    return {f"{kind}_bytes.all.{when}": size for kind in kinds for when, size in values.items()}
+
+
 def reset_peak_memory_stats(device: Any = None) -> None:
     _library.sim_reset_peak_memory()
 

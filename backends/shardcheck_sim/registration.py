@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shardcheck import Unavailable
-from shardcheck_sim import batch_norm, compat
+from shardcheck_sim import attention, batch_norm, compat
 
 _LOWER_PRECISION = (
     *(
@@ -46,6 +46,15 @@ def _autocasting(name: str, lowers: bool) -> Any:
     return kernel
 
 
+def _as_one_op(function: Any) -> Any:
+    @torch.compiler.disable
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with compat.without_autocast():
+            return function(*args, **kwargs)
+
+    return kernel
+
+
 if _owner := compat.outside_device():
     raise Unavailable(f"torch's one slot for an outside device is taken by {_owner}")
 _module = import_module("shardcheck_sim.module")
@@ -59,7 +68,7 @@ dist.Backend.backend_capability["gloo"].append("sim")
 _libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 for _name in (*_LOWER_PRECISION, *_FLOAT32):
     _libraries[0].impl(_name, _autocasting(_name, _name in _LOWER_PRECISION), compat.AUTOCAST.name)
-for _kernel in batch_norm.KERNELS:
-    _libraries[0].impl(_kernel.__name__, torch.compiler.disable(_kernel), "PrivateUse1")
+for _kernel in (*attention.KERNELS, *batch_norm.KERNELS):
+    _libraries[0].impl(_kernel.__name__, _as_one_op(_kernel), "PrivateUse1")
 if not compat.autocast_has_fallback():
     _libraries[1].fallback(torch.library.fallthrough_kernel, compat.AUTOCAST.name)

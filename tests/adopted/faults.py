@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from bases import TwoRanks, total
 from torch.testing._internal import common_distributed as distributed
+from torch.testing._internal.common_composable import UnitModule
 
 Continuous = getattr(distributed, "MultiProcContinuousTest", None) or (
     distributed.MultiProcContinousTest
@@ -62,6 +63,15 @@ class Processes(TwoRanks):
 
     def test_state_1_leaks(self):
         registry.append(self.rank)
+
+    def test_helper_1_is_patched(self):
+        UnitModule.patched = True
+
+    def test_helper_2_is_clean(self):
+        self.assertFalse(hasattr(UnitModule, "patched"))
+
+    def test_inductor(self):
+        torch.compile(torch.sin)(torch.ones(1).cuda())
 
     def test_state_2_is_clean(self):
         self.assertEqual(registry, [])

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shardcheck
 
@@ -355,3 +356,46 @@ def test_buffers_of_any_shape_are_gathered_and_scattered_flat(world):
 
     assert gathered.flatten().tolist() == [0] * 6 + [1] * 6
     assert scattered.flatten().tolist() == [world.rank] * 6
+
+
+@pytest.mark.parametrize(("causal", "masked"), [(False, False), (True, False), (False, True)])
+def test_fused_attention_equals_the_hosts(causal, masked):
+    on_host = [torch.randn(2, 3, length, 4) for length in (5, 7, 7)]
+    on_host += [torch.randn(2, 3, 5, 7).index_fill(2, torch.tensor(1), -torch.inf)] * masked
+
+    def attend(tensors, kernel):
+        with sdpa_kernel(kernel):
+            leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+            output = nn.functional.scaled_dot_product_attention(*leaves, is_causal=causal)
+        return output, *torch.autograd.grad(output.square().sum(), leaves)
+
+    fused = attend([tensor.to("sim") for tensor in on_host], SDPBackend.EFFICIENT_ATTENTION)
+
+    assert "EfficientAttention" in fused[0].grad_fn.name()
+    torch.testing.assert_close(fused, attend(on_host, SDPBackend.MATH), check_device=False)
+
+
+def test_a_rank_can_send_to_itself():
+    sent, received = [ones() * 2, ones() * 3], [ones(), ones()]
+    group = dist.group.WORLD
+
+    works = [group.recv([received[0]], 0, 0), *(group.send([x], 0, 0) for x in sent)]
+    for work in (*works, group.recv([received[1]], 0, 0)):
+        work.wait()
+
+    assert [x.tolist() for x in received] == [[2] * 4, [3] * 4]
+
+
+def test_a_fused_step_takes_its_learning_rate_from_the_host():
+    (parameter := nn.Parameter(ones())).grad = ones()
+
+    torch.optim.Adam([parameter], lr=torch.tensor([0.5]), fused=True).step()
+
+    torch.testing.assert_close(parameter.detach(), ones() / 2)
+
+
+def test_memory_statistics_have_cudas_names():
+    before = torch.sim.memory_stats()["active_bytes.all.current"]
+    held = ones(256)
+
+    assert torch.sim.memory_stats()["active_bytes.all.current"] == before + held.nbytes

@@ -1,6 +1,8 @@
 // Collectives run over gloo on host aliases, and are ordered on streams as NCCL's are.
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include <deque>
+
 #include "sim.h"
 
 namespace sim {
@@ -10,7 +12,7 @@ struct Collective;
 auto& in_flight = *new std::vector<c10::intrusive_ptr<Collective>>;
 
 struct Collective final : c10d::Work {
-  c10::intrusive_ptr<c10d::Work> gloo;
+  c10::intrusive_ptr<c10d::Work> gloo;  // None between a rank and itself.
   std::vector<at::Tensor> held, outputs;  // Kept from reuse until someone waits, as NCCL does.
   std::set<const Block*> blocks;
   std::shared_ptr<Operation> operation;
@@ -23,7 +25,7 @@ struct Collective final : c10d::Work {
     {
       std::lock_guard<std::mutex> only(moving);
       try {
-        if (!std::exchange(moved, true)) gloo->wait(timeout);
+        if (!std::exchange(moved, true) && gloo) gloo->wait(timeout);
       } catch (...) {
         error = std::current_exception();
       }
@@ -53,7 +55,7 @@ struct Collective final : c10d::Work {
     move_data();
     return host_waits(done), true;
   }
-  int sourceRank() const override { return gloo->sourceRank(); }
+  int sourceRank() const override { return gloo ? gloo->sourceRank() : rank_; }
   std::vector<at::Tensor> result() override { return outputs; }
   // As NCCL's, it is complete at once, and orders only those who wait for it or are called back.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
@@ -105,6 +107,16 @@ void premultiply(c10::IValue& reduce_op, c10::IValue& contribution, bool in_plac
   reduce_op = c10::make_intrusive<c10d::ReduceOp>(c10d::ReduceOp::SUM);
 }
 
+// NCCL lets a rank send to itself, and gloo has no connection for that.
+void pass_to_self(const std::string& group, bool sends, const at::Tensor& tensor) {
+  static auto& unmatched = *new std::map<std::string, std::array<std::deque<at::Tensor>, 2>>;
+  auto& [sent, receivers] = unmatched[group];
+  sends ? sent.push_back(on_host(tensor, "send").flatten().clone()) : receivers.push_back(tensor);
+  if (sent.empty() || receivers.empty()) return;
+  on_host(receivers.front(), "recv").view(-1).copy_(sent.front());
+  sent.pop_front(), receivers.pop_front();
+}
+
 void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const std::string& name = schema.name();
@@ -152,9 +164,15 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     premultiply(*reduce_op, (*stack)[first + tensor_arguments - 1], tensor_arguments == 1,
                 group->getSize());
 
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-  if (schema.returns().empty()) return;
-  work->gloo = stack->back().toCustomClass<c10d::Work>();
+  c10::IValue* peer = work->pairwise ? argument(name == "c10d::send" ? "dst" : "src") : nullptr;
+  if (peer && peer->toInt() == group->getRank()) {
+    pass_to_self(group->getGroupName(), only_reads, work->held.front());
+    stack->resize(first + 1);
+  } else {
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+    if (schema.returns().empty()) return;
+    work->gloo = stack->back().toCustomClass<c10d::Work>();
+  }
   work->done = clock_of(stream);
   if (schema.returns().size() == 2) (*stack)[first] = output;
   stack->back() = c10::intrusive_ptr<c10d::Work>(work);

@@ -91,11 +91,11 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     c10::IValue& value = (*stack)[first + i];
     bool written = (declared.alias_info() && declared.alias_info()->isWrite()) ||
                    (updates_statistics && declared.name().rfind("running_", 0) == 0);
-    bool indexes = value.isOptionalTensorList();
+    bool indexes = value.isOptionalTensorList(), may_be_on_host = indexes || declared.name() == "lr";
     if (value.isDevice()) value = c10::Device(c10::kCPU);
     if (value.isGenerator()) generator = std::exchange(value, c10::IValue()).toGenerator();
     value = map_tensors(value, [&](const at::Tensor& tensor) {
-      if (!is_ours(tensor) && !written && (tensor.dim() == 0 || indexes)) return tensor;
+      if (!is_ours(tensor) && !written && (tensor.dim() == 0 || may_be_on_host)) return tensor;
       meet(tensor.device());
       if (!is_ours(tensor)) return tensor;
       arguments.push_back({tensor, on_host(tensor, name), written});

@@ -35,7 +35,8 @@ std::string file_of(void* frame) {
 bool is_telling(const std::string& file) {
   auto has = [&](const char* part) { return file.find(part) != std::string::npos; };
   if (has("/torch/distributed/fsdp/")) return true;
-  return !has("/torch/") && !has("/shardcheck/trace.py") && !has("/shardcheck_sim/");
+  return !has("/torch/") && !has("/shardcheck/world/") && !has("/shardcheck/translation/") &&
+         !has("/shardcheck_sim/");
 }
 
 }  // namespace

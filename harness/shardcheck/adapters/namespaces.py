@@ -20,8 +20,9 @@ class Namespaces:
     def __init__(self, renewed: Sequence[str]) -> None:
         """The `renewed` packages can be put back. The project's modules are only watched."""
         self._copies: list[tuple[Any, dict[str, Any], dict[str, Any], bool]] = []
+        prefixes = tuple(f"{package}." for package in renewed)
         for name, module in list(sys.modules.items()):
-            renews = name.partition(".")[0] in renewed
+            renews = f"{name}.".startswith(prefixes)
             if type(module) is ModuleType and (renews or _is_the_projects(module)):
                 for owner in (module, *_classes(module)):
                     values = _state(owner)
@@ -39,6 +40,8 @@ class Namespaces:
                     setattr(owner, name, values[name])
                     if name in contents:
                         _refill(values[name], contents[name])
+                elif isinstance(owner, type):
+                    delattr(owner, name)
         return leaks
 
 

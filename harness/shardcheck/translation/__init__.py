@@ -1,5 +1,6 @@
 """Lets code that names "cuda" and "nccl" run on any backend. It lasts for the life of a process."""
 
+from shardcheck.translation.compilers import translate_compilers
 from shardcheck.translation.cuda import answer_for_cuda
 from shardcheck.translation.devices import Devices, NoCounterpart
 from shardcheck.translation.groups import translate_groups
@@ -13,3 +14,4 @@ def translate(devices: Devices) -> None:
     translate_tensors(devices)
     answer_for_cuda(devices)
     translate_groups(devices)
+    translate_compilers(devices)

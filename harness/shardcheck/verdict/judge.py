@@ -267,9 +267,8 @@ def _other_ranks(
         )
     for ranks in _grouped(failed.keys() - induced, lambda rank: _identity(failed[rank])).values():
         report = failed[ranks[0]]
-        lines.append(
-            f"{name_ranks(ranks)} also failed, {_at(report.where)}: {first_line(report.message)}"
-        )
+        at = f", {_at(report.where)}" if report.where else ""
+        lines.append(f"{name_ranks(ranks)} also failed{at}: {first_line(report.message)}")
         if report.where not in shown and len(shown) < _MOST_TRACEBACKS:
             shown.add(report.where)
             lines.append(report.traceback)

@@ -55,8 +55,9 @@ class Processes(cases.PyTorchAdapter):
         code = getattr(case, "special_return_code_checks", {}).get(method, 0)
         codes = None if method in getattr(case, "skip_return_code_checks", ()) else [code, 0]
         child = partial(_child, case.file_name, getattr(case, "fake_pg", False), codes)
-        size = int(case.world_size)
-        self.launcher.launch(Launch(child, size, case.environment_at_spawn, exit_codes=codes))
+        launch = Launch(child, int(case.world_size), case.environment_at_spawn)
+        launch.exit_codes, launch.renews = codes, (cases.PACKAGE,)  # Tests patch its models.
+        self.launcher.launch(launch)
 
     def _tear_down_later(self, case: Any) -> None:
         """In the teardown phase, which starts once every rank has ended the test."""
