@@ -1,8 +1,8 @@
 """Run other projects' tests, unchanged, with --world-adopt. This is not part of CI.
 
 python ci/adoption/run.py pytorch                 # downloads torch 2.8 and its tests
-python ci/adoption/run.py torchtitan CHECKOUT     # in an environment that has its requirements
-python ci/adoption/run.py deepspeed CHECKOUT      # in one that has deepspeed and pytest<8.4
+python ci/adoption/run.py torchtitan CHECKOUT     # where its requirements and triton are installed
+python ci/adoption/run.py deepspeed CHECKOUT      # where deepspeed and pytest<8.4 are
 
 Other arguments go to pytest. The results are written to build/adoption.
 """
@@ -62,8 +62,8 @@ def pytorch() -> Suite:
         [record] = (environment / "conda-meta").glob("pytorch-2.8*.json")
         unpacked = json.loads(record.read_text())["extracted_package_dir"]
         shutil.copytree(Path(unpacked, "info", "test", "test"), folder)
-    samples = {"distributed/fsdp/": 140, "distributed/_composable/fsdp/": 70}
-    return Suite(python, folder, [*PYTORCH_FOLDERS, OPERATOR_DATABASE], "sim", samples)
+    os.environ["CONDA_PREFIX"] = str(environment)  # This build's Inductor reads it.
+    return Suite(python, folder, [*PYTORCH_FOLDERS, OPERATOR_DATABASE], "sim")
 
 
 def torchtitan(checkout: Path) -> Suite:
@@ -85,7 +85,11 @@ def adopted_tests(suite: Suite) -> list[str]:
     command = suite.adopting(*suite.arguments, "--collect-only")
     plan = WORK / "plan.txt"
     plugin = ["-p", "list_tests", f"--list-to={plan}"]
-    subprocess.run([*command, *plugin], cwd=suite.folder, env=with_plugin(), stdout=subprocess.PIPE)
+    listing = subprocess.run(
+        [*command, *plugin], cwd=suite.folder, env=with_plugin(), stdout=subprocess.PIPE, text=True
+    )
+    for line in re.findall(r"^ERROR .*", listing.stdout, flags=re.MULTILINE):
+        print(f"left out: {line}", flush=True)
     return [test for test in plan.read_text().splitlines() if re.search(r"-ws\d+[-\]]", test)]
 
 

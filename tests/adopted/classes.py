@@ -97,6 +97,14 @@ class ExitCodes(TwoRanks):
         os._exit(3 + self.rank)
 
 
+class Talkative(TwoRanks):
+    def _spawn_processes(self):
+        self._start_processes(lambda **arguments: None)
+
+    def test_skipped_as_its_parent_has_a_part(self):
+        raise AssertionError
+
+
 class Sharded(FSDPTest):
     world_size = 2
 
@@ -124,7 +132,7 @@ class Tensors(DTensorTestBase):
 class ShardedTensors(sharded_tensor.ShardedTensorTestBase):
     world_size = 2
 
-    @sharded_tensor.with_comms(init_rpc=False)
+    @sharded_tensor.with_comms
     def test_passed_in_a_sharded_tensors_group(self):
         self.assertEqual(total(2), 4)
 

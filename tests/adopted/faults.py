@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from bases import TwoRanks, total
 from torch.testing._internal import common_distributed as distributed
-from torch.testing._internal.common_composable import UnitModule
+from torch.testing._internal.common_fsdp import MLP
 
 Continuous = getattr(distributed, "MultiProcContinuousTest", None) or (
     distributed.MultiProcContinousTest
@@ -65,10 +65,10 @@ class Processes(TwoRanks):
         registry.append(self.rank)
 
     def test_helper_1_is_patched(self):
-        UnitModule.patched = True
+        MLP.patched = True
 
     def test_helper_2_is_clean(self):
-        self.assertFalse(hasattr(UnitModule, "patched"))
+        self.assertFalse(hasattr(MLP, "patched"))
 
     def test_inductor(self):
         torch.compile(torch.sin)(torch.ones(1).cuda())

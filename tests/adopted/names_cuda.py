@@ -38,6 +38,10 @@ class Devices(TestCase):
         self.assertEqual([t.device.type for t in made], [KIND] * len(made))
         self.assertTrue(all(t.is_cuda and isinstance(t.device, torch.device) for t in made))
 
+    def test_passed_an_expected_name(self):
+        self.assertEqual(f"on {torch.ones(1, device='cuda:1').device}", "on cuda:1")
+        self.assertNotEqual("meta", "cuda")
+
     def test_passed_other_devices_are_kept(self):
         x = torch.ones(2, device="cuda")
 
@@ -89,6 +93,13 @@ class Devices(TestCase):
             torch.cuda.nvtx.range_push("step")
         except Exception as error:
             raise RuntimeError("the step failed") from error
+
+    def test_skipped_a_kernel_for_cuda_alone(self):
+        library = torch.library.Library("acme", "FRAGMENT")
+        library.define("fused(Tensor x) -> Tensor")
+        library.impl("fused", torch.sin, "CUDA")
+
+        torch.ops.acme.fused(torch.ones(1).cuda())
 
 
 class Groups(TwoRanks):

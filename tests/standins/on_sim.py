@@ -356,6 +356,8 @@ def test_buffers_of_any_shape_are_gathered_and_scattered_flat(world):
 
     assert gathered.flatten().tolist() == [0] * 6 + [1] * 6
     assert scattered.flatten().tolist() == [world.rank] * 6
+    dist.group.WORLD.reduce_scatter_tensor_coalesced([flat := ones(6)], [gathered]).wait()
+    assert flat.tolist() == [2 * world.rank] * 6
 
 
 @pytest.mark.parametrize(("causal", "masked"), [(False, False), (True, False), (False, True)])

@@ -146,7 +146,8 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   bool only_reads = name == "c10d::send" || name == "c10d::barrier" ||
                     (name == "c10d::broadcast_" && argument("root_rank")->toInt() == group->getRank());
   // NCCL only counts their elements, and gloo cuts them along the first dimension.
-  bool takes_any_shape = name == "c10d::_allgather_base_" || name == "c10d::_reduce_scatter_base_";
+  bool takes_any_shape = name == "c10d::_allgather_base_" || name == "c10d::_reduce_scatter_base_" ||
+                         name.ends_with("_tensor_coalesced_");
   c10::IValue output = (*stack)[first];
   size_t tensor_arguments = *schema.argumentIndexWithName("process_group");
   for (size_t i = 0; i < tensor_arguments; ++i)

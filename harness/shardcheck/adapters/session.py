@@ -80,8 +80,8 @@ class AdoptedSession(RankSession):
 
     def _phase(self, item: pytest.Item, hooks: Any, when: When, **arguments: Any) -> Report:
         report, devices = super()._phase(item, hooks, when, **arguments), self._devices
-        if devices.lacked and devices.lacked in f"{report.message} {report.traceback}":
-            report = Report("skipped", devices.lacked, skips_all=True)
+        if lack := devices.lack_behind(f"{report.message} {report.traceback}"):
+            report = Report("skipped", lack, skips_all=True)
         if report.outcome == "skipped":
             report.where = f"{item.path}:{listing.line_of(item) + 1}"
         if when == "call" and not devices.is_host:

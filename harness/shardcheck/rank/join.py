@@ -26,7 +26,7 @@ def take_device(spec: RankSpec, folder: str) -> tuple[World, dist.Store]:
     os.environ.pop("TORCHELASTIC_RUN_ID", None)  # A pytest that a test starts is not torchrun's.
     if spec.local_size == spec.size:
         loopback = "lo" if sys.platform == "linux" else "lo0"
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ.update({f"{name}_SOCKET_IFNAME": loopback for name in ("GLOO", "NCCL", "TP")})
     backend = create(spec.backend)
     index = backend.select(spec.devices, spec.local_rank)
     backend.load()

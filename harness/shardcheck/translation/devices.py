@@ -1,5 +1,6 @@
 """What "cuda" and a device's index mean on one backend."""
 
+import re
 import unittest
 from typing import Any
 
@@ -9,6 +10,7 @@ from shardcheck.backend.interface import Backend
 from shardcheck.protocol.journal import Call
 
 _Device = torch.device  # Before a stand-in takes that name.
+_NO_KERNEL = re.compile(r"^NotImplementedError: (?:Could not run '|\w+ cannot run )(\w+::\w+)")
 
 
 class NoCounterpart(unittest.SkipTest):
@@ -55,6 +57,13 @@ class Devices:
         for name in reductions:
             if name in call.options and f"reduce_{name.lower()}" in self._lacks:
                 raise self.no_counterpart(f"{call.op} with ReduceOp.{name}")
+
+    def lack_behind(self, error: str) -> str:
+        """The lack that caused this error, if any. A real device's missing kernel is a fault."""
+        if self.lacked and self.lacked in error:
+            return self.lacked
+        found = (self.is_host or self.backend.simulated) and _NO_KERNEL.search(error)
+        return str(self.no_counterpart(found[1])) if found else ""
 
     def no_counterpart(self, name: str) -> NoCounterpart:
         self.lacked = f"{name} has no counterpart on {self.backend}"

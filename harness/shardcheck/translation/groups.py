@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import device_mesh, distributed_c10d
+from torch.distributed import device_mesh, distributed_c10d, rpc
 
 from shardcheck.translation.cuda import missing
 from shardcheck.translation.devices import Devices
@@ -51,6 +51,9 @@ def translate_groups(devices: Devices) -> None:
 
     mesh: Any = device_mesh.DeviceMesh
     mesh.__init__ = converting(mesh.__init__, device_type=devices.translate)
+
+    if devices.type != "cuda" and rpc.is_available():  # It maps no other device, and needs no map.
+        rpc.TensorPipeRpcBackendOptions.set_device_map = lambda *_: None  # type: ignore[method-assign, assignment]
 
     answers: dict[str, Any] = {"is_nccl_available": lambda: True}
     if backend.collectives != "nccl":

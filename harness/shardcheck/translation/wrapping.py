@@ -85,6 +85,7 @@ def converting(function: Callable[..., Any], **converters: Callable[[Any], Any])
 
     @wraps(function)
     def converted(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         bound = signature.bind(*args, **kwargs)
         for name, convert in converters.items():
             default = signature.parameters[name].default

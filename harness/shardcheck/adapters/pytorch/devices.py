@@ -22,7 +22,14 @@ def _utilities(devices: Devices, module: Any) -> None:
         is_text = isinstance(pattern, str)
         return re.sub(r"\bcuda\b", f"(?:cuda|{devices.type})", pattern) if is_text else pattern
 
+    def named(value: Any) -> Any:
+        """So does an expected name, as in "rank:1/cuda:1"."""
+        if type(value) is not str:
+            return value
+        return re.sub(r"\bcuda(:\d+)?\b", lambda name: devices.translate(name[0]), value)
+
     case = module.TestCase
+    case.assertEqual = converting(case.assertEqual, x=named, y=named)
     case.assertRaisesRegex = converting(case.assertRaisesRegex, expected_regex=either)
 
 

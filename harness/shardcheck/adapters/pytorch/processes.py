@@ -4,7 +4,7 @@ import sys
 import unittest
 from collections.abc import Callable, Iterator
 from functools import partial
-from multiprocessing import Pipe
+from multiprocessing import Pipe, Process
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,9 @@ class Processes(cases.PyTorchAdapter):
         yield Shape(size, 1 if cases.runs_in_its_parent(item.instance) else size, timeout)
 
     def _patch(self, module: Any) -> None:
-        def spawn(case: Any, *_: object) -> None:
+        def spawn(case: Any, process: object = Process) -> None:
+            if not isinstance(process, type):  # Rank 0 cannot be both ends of a conversation.
+                raise self.devices.no_counterpart("giving the children arguments of its own")
             case.environment_at_spawn = self.launcher.environment()
 
         def join(case: Any, method: Callable[..., Any]) -> None:
