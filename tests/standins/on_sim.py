@@ -401,3 +401,9 @@ def test_memory_statistics_have_cudas_names():
     held = ones(256)
 
     assert torch.sim.memory_stats()["active_bytes.all.current"] == before + held.nbytes
+
+
+def test_a_lazy_clone_is_a_copy():
+    copy = (x := ones())._lazy_clone().add_(1)
+
+    assert (x.sum().item(), copy.sum().item()) == (4, 8)

@@ -185,6 +185,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("resize_", resize);
+  // A block has one owner, so it cannot be shared until it is written.
+  library.impl("_lazy_clone", [](const at::Tensor& self) { return self.clone(); });
   library.impl("_has_compatible_shallow_copy_type", has_compatible_type);
   for (const char* name : {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real",
                            "view_as_complex", "is_set_to", "set_.source_Storage",
