@@ -119,6 +119,7 @@ def test_a_failure_or_a_leak_does_not_reach_the_next_test(wrong):
     for following in ("2_has_a_new_one", "state_2_is_clean", "helper_2_is_clean"):
         assert run[f"test_{following}"].outcome == "passed"
     assert "test_state_1_leaks[sim-ws2] changed test_faults.registry" in run.output
+    assert "test_memory_is_left[sim-ws2] left 2 MiB on the device" in run.output
     project.assert_nothing_is_left()
 
 

@@ -58,7 +58,9 @@ def synchronize(device: Any = None) -> None:
 class Stream(torch.Stream):
     """A stream of the current `sim` device."""
 
-    def __new__(cls, device: Any = None, priority: int = 0) -> "Stream":
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
+        if identity:  # As dynamo names a stream that exists.
+            return super().__new__(cls, **identity)
         return super().__new__(cls, device or "sim", priority=priority)  # type: ignore[call-arg]
 
 
@@ -73,6 +75,7 @@ def current_stream(device: Any = None) -> torch.Stream:
     return torch.accelerator.current_stream()
 
 
+@torch.compiler.disable  # dynamo leaves `torch.cuda` alone too.
 def set_stream(stream: torch.Stream) -> None:
     torch.accelerator.set_stream(stream)
 

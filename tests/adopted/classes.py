@@ -52,6 +52,9 @@ class Processes(TwoRanks):
         self.assertFalse(dist.is_initialized())
         self.join()
         log("pid", os.getpid())
+        if DEVICE == "sim":
+            self.assertLess(torch.cuda.max_memory_allocated(), 2**20)
+            torch.empty(2**20, device="cuda")  # The next test starts without this peak.
         self.assertEqual(total(scale * (self.rank + 1)), 3 * scale)
         self.assertEqual(os.environ["SET_BY_THE_PARENT"], self._testMethodName)
 

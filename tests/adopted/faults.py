@@ -70,6 +70,9 @@ class Processes(TwoRanks):
     def test_helper_2_is_clean(self):
         self.assertFalse(hasattr(MLP, "patched"))
 
+    def test_memory_is_left(self):
+        sys.kept_by_a_library = torch.ones(2**19, device="cuda")
+
     def test_inductor(self):
         torch.compile(torch.sin)(torch.ones(1).cuda())
 

@@ -94,6 +94,9 @@ class Devices(TestCase):
         except Exception as error:
             raise RuntimeError("the step failed") from error
 
+    def test_skipped_a_binding_of_cudas(self):
+        torch._C._cuda_noSuchFunction()
+
     def test_skipped_a_kernel_for_cuda_alone(self):
         library = torch.library.Library("acme", "FRAGMENT")
         library.define("fused(Tensor x) -> Tensor")
@@ -103,6 +106,10 @@ class Devices(TestCase):
 
 
 class Groups(TwoRanks):
+    def test_skipped_in_a_group_that_is_then_ended(self):
+        self.join()
+        torch._C._nccl_noSuchFunction()
+
     def test_passed_groups_and_meshes(self):
         self.join("cpu:gloo,cuda:nccl")
         dist.barrier(dist.new_group([0, 1], backend="nccl"), device_ids=[self.rank])
@@ -119,4 +126,5 @@ class Groups(TwoRanks):
         self.assertEqual(model.module.weight.grad.item(), 1)
 
     def test_skipped_nccls_options(self):
+        self.join()
         dist.ProcessGroupNCCL.Options()

@@ -61,6 +61,7 @@ class Launcher:
         self.took_part = False
         self._variables = dict(os.environ)
         self._when, self._is_awaited = "", False
+        self._allocated: int | None = None
         self._at_class_end: list[Callable[[], object]] = []
 
     def environment(self) -> dict[str, str | None]:
@@ -132,13 +133,18 @@ class Launcher:
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
         self.devices.touched = False
+        if (backend := self.world.backend).has("memory_stats"):
+            backend.reset_peak_memory()
+            if backend.simulated and not launch.lasts:  # Real libraries keep workspaces.
+                self._allocated = backend.memory_allocated()
         namespaces = Namespaces(launch.renews)
         with self.isolation.apart_from_fixtures(kept=launch.lasts):
             os.chdir(launch.folder)
             try:
                 yield
             except BaseException as error:
-                if launch.lasts or not isinstance(error, SKIPS):
+                text = f"{type(error).__name__}: {error} {error.__context__}"
+                if launch.lasts or not (isinstance(error, SKIPS) or self.devices.lack_behind(text)):
                     raise  # Ending a group now might hang, and these ranks will be replaced.
                 self._end_process(namespaces)
                 raise
@@ -153,6 +159,12 @@ class Launcher:
         if c10d.has_default_group():
             dist.destroy_process_group()
         self.world.backend.bind(self.world.device.index or 0)
+
+    def memory_left(self) -> list[str]:
+        """Once garbage is collected. The next test may measure the device's memory from zero."""
+        before, self._allocated = self._allocated, None
+        left = 0 if before is None else (self.world.backend.memory_allocated() - before) // 2**20
+        return [f"left {left} MiB on the device"] if left > 0 else []
 
     def at_class_end(self, action: Callable[[], object]) -> None:
         self._at_class_end.append(action)

@@ -93,4 +93,5 @@ class AdoptedSession(RankSession):
     def _clean_up(self, following: pytest.Item | None) -> list[str]:
         self._launcher.end_test(following)
         leaks, self._launcher.leaks = self._launcher.leaks, []
-        return leaks + super()._clean_up(following)
+        leaks += super()._clean_up(following)
+        return leaks or self._launcher.memory_left()

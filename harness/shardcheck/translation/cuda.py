@@ -29,6 +29,8 @@ def answer_for_cuda(devices: Devices) -> None:
             for name, value in vars(module).items()
         }
         choose = counterparts["set_device"]
+    if devices.backend.simulated:  # FSDP1 takes it for the number of ranks on one machine.
+        vars(module).update(counted)
     overlay(module, counted | {"set_device": choose})
     overlay(torch.accelerator, counted | _accelerator(devices, choose))
     if devices.type == "cuda":

@@ -11,6 +11,7 @@ from shardcheck.protocol.journal import Call
 
 _Device = torch.device  # Before a stand-in takes that name.
 _NO_KERNEL = re.compile(r"^NotImplementedError: (?:Could not run '|\w+ cannot run )(\w+::\w+)")
+_NOT_BUILT = re.compile(r"^AttributeError: module 'torch._C' has no attribute '(_(cuda|nccl)_\w+)")
 
 
 class NoCounterpart(unittest.SkipTest):
@@ -63,6 +64,7 @@ class Devices:
         if self.lacked and self.lacked in error:
             return self.lacked
         found = (self.is_host or self.backend.simulated) and _NO_KERNEL.search(error)
+        found = found or (self.type != "cuda" and _NOT_BUILT.search(error))
         return str(self.no_counterpart(found[1])) if found else ""
 
     def no_counterpart(self, name: str) -> NoCounterpart:
