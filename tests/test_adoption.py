@@ -134,6 +134,7 @@ def test_deepspeeds_sizes_fixtures_and_skips_keep_their_meaning(wrong):
         "test_sum[sim-ws2-3]": "passed",
         "test_resume[sim-ws2]": "passed",
         "test_skip[sim-ws2]": "skipped",
+        "test_skip_in_a_smaller_fixture[sim-ws2]": "skipped",
         "test_wrong[sim-ws2]": "failed",
     }
 

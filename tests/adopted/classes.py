@@ -2,7 +2,9 @@
 
 import os
 import sys
+import time
 import unittest
+import weakref
 from pathlib import Path
 
 import pytest
@@ -57,6 +59,16 @@ class Processes(TwoRanks):
             torch.empty(2**20, device="cuda")  # The next test starts without this peak.
         self.assertEqual(total(scale * (self.rank + 1)), 3 * scale)
         self.assertEqual(os.environ["SET_BY_THE_PARENT"], self._testMethodName)
+
+    def test_passed_though_one_rank_returns_first(self):
+        """Its process would take longer than this to exit, and to close its connections."""
+        self.join()
+        total(1)
+        if self.rank == 0:
+            weakref.finalize(dist.group.WORLD, log, "closed")
+        else:
+            time.sleep(0.3)
+            self.assertNotIn("closed", Path(__file__).with_name(f"{DEVICE}.log").read_text())
 
     def test_passed_with_gloo_on_the_host(self):
         self.join("gloo")

@@ -13,6 +13,14 @@ class SavedByThree(DistributedFixture):
         (tmp_path / f"{dist.get_rank()} of {dist.get_world_size()}").touch()
 
 
+class Unsupported(DistributedFixture):
+    world_size = 1
+
+    def run(self):
+        pytest.skip("not for this fixture")
+
+
+unsupported = as_fixture(Unsupported)
 saved_by_three = as_fixture(SavedByThree)
 
 
@@ -28,6 +36,10 @@ class TestPools(DistributedTest):
     def test_resume(self, saved_by_three, tmp_path):
         assert dist.get_world_size() == 2
         assert sorted(path.name for path in tmp_path.iterdir()) == ["0 of 3", "1 of 3", "2 of 3"]
+
+    @pytest.mark.world_size(2)
+    def test_skip_in_a_smaller_fixture(self, unsupported):
+        raise AssertionError
 
     @pytest.mark.world_size(2)
     def test_skip(self):

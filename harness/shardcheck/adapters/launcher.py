@@ -62,6 +62,7 @@ class Launcher:
         self._variables = dict(os.environ)
         self._when, self._is_awaited = "", False
         self._allocated: int | None = None
+        self._has_children = False
         self._at_class_end: list[Callable[[], object]] = []
 
     def environment(self) -> dict[str, str | None]:
@@ -118,14 +119,30 @@ class Launcher:
 
     def _take_part(self, launch: Launch) -> None:
         __tracebackhide__ = True
-        if self.world.rank < launch.size:
-            self.took_part = True
-            if launch.exit_codes != []:
-                self._channel.send(MayExit(launch.exit_codes))
-            with self._as_a_new_process(launch):
-                launch.child(self.item, self.world.rank)
+        self._has_children, skip = not launch.lasts, None
+        try:
+            if self.world.rank < launch.size:
+                self.took_part = True
+                if launch.exit_codes != []:
+                    self._channel.send(MayExit(launch.exit_codes))
+                with self._as_a_new_process(launch):
+                    launch.child(self.item, self.world.rank)
+        except SKIPS as error:
+            if self._when != "setup" or self.devices.lacked:
+                raise
+            skip = str(error) or "skipped"
         if self._when == "setup":  # What the parent does next may need the children's files.
-            self.world.exchange(None)
+            skips = self.world.exchange(skip)
+            self.end_children()
+            for reason in filter(None, skips):
+                pytest.skip(reason)
+
+    def end_children(self) -> None:
+        """Once all have returned, since one may still be connecting to another until then."""
+        if self._has_children:
+            self._has_children = False
+            self._end_groups()
+            self.world.exchange(None)  # A store hangs as it ends, if the parent removed its folder.
 
     @contextmanager
     def _as_a_new_process(self, launch: Launch) -> Iterator[None]:
@@ -146,14 +163,12 @@ class Launcher:
                 text = f"{type(error).__name__}: {error} {error.__context__}"
                 if launch.lasts or not (isinstance(error, SKIPS) or self.devices.lack_behind(text)):
                     raise  # Ending a group now might hang, and these ranks will be replaced.
-                self._end_process(namespaces)
+                self.leaks += namespaces.renew()
+                if self.devices.lacked:  # The other ranks may be waiting for this one.
+                    self._end_groups()
                 raise
             if not launch.lasts:
-                self._end_process(namespaces)
-
-    def _end_process(self, namespaces: Namespaces) -> None:
-        self._end_groups()
-        self.leaks += namespaces.renew()
+                self.leaks += namespaces.renew()
 
     def _end_groups(self) -> None:
         if c10d.has_default_group():

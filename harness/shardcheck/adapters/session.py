@@ -71,6 +71,8 @@ class AdoptedSession(RankSession):
     def _perform(self, item: pytest.Item, when: When, run: Callable[[], object]) -> None:
         __tracebackhide__ = True
         self._devices.touched = False
+        if when == "teardown" and not self._ending.has_failed:
+            self._launcher.end_children()
         if self._world.rank == 0:
             with self._launcher.parent(when):
                 super()._perform(item, when, run)

@@ -96,7 +96,9 @@ class Runner:
             session, lease = attempt.session, attempt.session.pool.lease
             if attempt.failed or following is None or (lease and lease.is_overdue()):
                 session.kept_for = None
-            verdict = attempt.run("teardown", TearDown(session.kept_for is not None))
+            verdict = attempt.run(
+                "teardown", TearDown(bool(session.kept_for), bool(attempt.failed))
+            )
             if attempt.spoils_pool and session.kept_for and session.pool.job.alive:
                 session.kept_for = None  # Now, so that what fails in them has a test to fail.
                 released = attempt.run("teardown", Release(None))

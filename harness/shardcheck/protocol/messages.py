@@ -240,6 +240,8 @@ class TearDown(Message):
 
     keep_fixtures: bool
     """Whether those that the next test shares stay."""
+    has_failed: bool
+    """If so, some ranks may be gone, or still in the test."""
 
 
 @dataclass

@@ -60,7 +60,7 @@ class RankSession:
         self._basetemp, self._xdist_worker = basetemp, xdist_worker
         self._recorder = Recorder(endpoints.journal)
         self._raised: pytest.ExceptionInfo[Any] | None = None
-        self._teardown = Report("passed")
+        self._ending, self._teardown = TearDown(False, False), Report("passed")
         self._kept_for: pytest.Item | None = None
         self._failed_subtest: Report | None = None
         self._warnings: list[RecordedWarning] = []
@@ -161,7 +161,8 @@ class RankSession:
         if isinstance(request := self._next_request(), RunTest):
             self._send(self._phase(item, hooks, "call"))
             request = self._next_request()
-        self._kept_for = nextitem if request == TearDown(keep_fixtures=True) else None
+        self._ending = request if isinstance(request, TearDown) else TearDown(False, True)
+        self._kept_for = nextitem if self._ending.keep_fixtures else None
         self._teardown = self._phase(item, hooks, "teardown", nextitem=self._kept_for)
         forget_run(item)
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)

@@ -59,6 +59,8 @@ class Threads(cases.PyTorchAdapter):
                 raise AssertionError(f"ranks entered different collectives: {names}")
             return collective
 
+        if not hasattr(module.ThreadLocalWorld, "comms"):
+            module.ThreadLocalWorld.comms = []  # torch 2.11 cannot destroy a group without it.
         module.Collective.join = join_in_order
         module.ProcessLocalGroup._start_coll = staticmethod(start_alike)
 
