@@ -15,17 +15,23 @@ import torch.distributed as dist
 import torch.utils.flop_counter
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.distributed import _functional_collectives as funcol
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Shard
 
 from shardcheck import record_collectives
 from shardcheck.compat import (
     builtins,
     c10d,
+    ddp,
+    default_group,
     dtensor,
     dynamo,
     fsdp,
     modules,
+    pipelining,
     python,
     tensors,
     torch_state,
@@ -82,7 +88,7 @@ def test_a_units_parameters_policy_settings_and_collectives_can_be_read(world):
 
     root, unit = fsdp.units(model)
     assert (root.parameters, unit.parameters, unit.policy) == ([], ["0.weight"], policy)
-    assert unit.setting("reshard_after_backward") is False
+    assert unit.setting("reshard_after_backward") is False and unit.mesh_dimensions == 1
     assert [(name, t.numel()) for name, t in fsdp.gathered_parameters(unit)] == [("0.weight", 16)]
     assert {(call.op, call.unit) for call in trace} == {
         ("all_gather", "0"),
@@ -399,3 +405,59 @@ def test_pytest_can_be_driven_one_phase_at_a_time(project):
         "arguments": ["other"],
         "plugin": True,
     }
+
+
+def test_a_group_can_stand_in_for_the_default_one(world):
+    first = dist.new_group([0])
+    if world.rank == 0:
+        with default_group.as_default(first):
+            assert dist.get_world_size() == 1 and dist.new_group().size() == 1
+
+    assert len({*world.exchange(dist.new_group().group_name)}) == 1 and dist.get_world_size() == 2
+
+
+def test_a_process_alone_finds_every_group_to_be_itself(world):
+    group, x = dist.new_group([0, 1]), torch.ones(2)
+
+    with default_group.alone(world.device) as reduced:
+        dist.all_reduce(x, group=group)
+        dist.barrier()
+        gathered = funcol.all_gather_tensor(x, 0, group).tolist()
+        places = dist.get_rank(), dist.get_rank(group), dist.get_world_size(group)
+
+    assert (gathered, places, reduced) == ([1, 1], (0, 0, 1), {tensors.storage_id(x): 2})
+    assert (
+        funcol.all_reduce(x, "sum", group).tolist() == [2, 2] and dist.get_rank(group) == world.rank
+    )
+
+
+def test_ddp_tells_of_its_hook_and_a_rank_can_add_zeros(world):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1), find_unused_parameters=True)
+    assert not ddp.has_communication_hook(model)
+    model.register_comm_hook(None, default_hooks.allreduce_hook)
+
+    output = model(torch.ones(1))
+    ddp.reduce_zeros(model) if world.rank else output.backward()
+
+    assert ddp.has_communication_hook(model) and (world.rank or model.module.bias.grad == 0.5)
+
+
+def test_a_schedules_stages_are_found_and_their_trial_pass_is_told_apart(world):
+    layer, trials = nn.Linear(1, 1), []
+    layer.register_forward_hook(lambda *_: trials.append(pipelining.is_inferring_shapes()))
+    schedule = ScheduleGPipe(stage := PipelineStage(layer, world.rank, 2, world.device), 2)
+
+    schedule.step(*[torch.ones(2, 1)] * (world.rank == 0))
+
+    assert list(map(pipelining.stages_of, [schedule, stage, layer])) == [[stage], [stage], []]
+    assert trials == [True, False, False]
+
+
+def test_both_ways_to_compile_a_module_are_seen():
+    (in_place := nn.ReLU()).compile()
+
+    assert list(map(modules.is_compiled, [torch.compile(nn.ReLU()), in_place, nn.ReLU()])) == [
+        1,
+        1,
+        0,
+    ]

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shardcheck.backend.interface import Backend, Operation, Unavailable
     from shardcheck.oracle.compare import ParityError, assert_gradients_match, assert_matches
     from shardcheck.parity.check import check_parity
+    from shardcheck.parity.resume import check_resume
     from shardcheck.protocol.capabilities import CAPABILITIES
     from shardcheck.protocol.role import on_rank
     from shardcheck.world import World, record_collectives
@@ -26,6 +27,7 @@ __all__ = [
     "assert_gradients_match",
     "assert_matches",
     "check_parity",
+    "check_resume",
     "on_rank",
     "record_collectives",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "assert_gradients_match": "oracle.compare",
     "assert_matches": "oracle.compare",
     "check_parity": "parity.check",
+    "check_resume": "parity.resume",
     "on_rank": "protocol.role",
     "record_collectives": "world",
 }

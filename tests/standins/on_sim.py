@@ -2,6 +2,7 @@
 
 import io
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -407,3 +408,19 @@ def test_a_lazy_clone_is_a_copy():
     copy = (x := ones())._lazy_clone().add_(1)
 
     assert (x.sum().item(), copy.sum().item()) == (4, 8)
+
+
+@pytest.mark.world(size=2)
+def test_sync_batch_norm_is_checked_against_the_global_batch(world):
+    check = partial(
+        shardcheck.check_parity,
+        world,
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.SyncBatchNorm(4)),
+        lambda index: torch.randn(3, 4),
+        lambda model, x: (model(x) - x).square().mean(),
+        lambda model, mesh: nn.parallel.DistributedDataParallel(model),
+    )
+
+    check(global_batch=True)
+    with pytest.raises(shardcheck.ParityError, match="pass global_batch=True"):
+        check()

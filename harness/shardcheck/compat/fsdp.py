@@ -33,13 +33,19 @@ class Unit:
     def name(self) -> str:
         return ", ".join(name or "the root" for name in self.modules)
 
+    @property
+    def mesh_dimensions(self) -> int:
+        """How many of a parameter's first dimensions are FSDP2's own."""
+        return self.groups[0].mesh_info.mesh.ndim if self.groups else 0
+
     def setting(self, name: str) -> Any:
         """What a `set_...` method of `FSDPModule` stored, or None if this torch has no such."""
         return getattr(self.groups[0], name, None) if self.groups else None
 
 
-def units(model: nn.Module) -> list[Unit]:
-    names = {module: clean_name(name) for name, module in model.named_modules()}
+def units(model: nn.Module, names: dict[nn.Module, str] | None = None) -> list[Unit]:
+    """`names` has the modules to look at, if they are not simply the model's."""
+    names = names or {module: clean_name(name) for name, module in model.named_modules()}
     found: dict[Any, Unit] = {}
     for module, name in names.items():
         if isinstance(module, FSDPModule):

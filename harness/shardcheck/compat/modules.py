@@ -3,13 +3,17 @@
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-__all__ = ["NormBase", "checkpoint_wrapper", "clean_name"]
+__all__ = ["NormBase", "checkpoint_wrapper", "clean_name", "is_compiled"]
 
 NormBase = nn.modules.batchnorm._NormBase
 """Every layer that keeps running statistics."""
-_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+_WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
 
 
 def clean_name(name: str) -> str:
-    """A module's or parameter's name without the parts that checkpointing and compiling add."""
+    """A module's or parameter's name without the parts that wrappers add."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None

@@ -10,6 +10,8 @@ from torch import nn
 from shardcheck.compat.modules import clean_name
 from shardcheck.oracle import shards, tolerance
 
+MASKED = 6e4
+"""Larger activations are masks, whose value depends on the dtype."""
 _MASK = -9e3
 """Masks are -1e4 or less, before rounding."""
 
@@ -87,19 +89,25 @@ class Expected:
         problem = "is wrong" if cmath.isfinite(ours) else "is not finite"
         if not cmath.isfinite(ours) and not cmath.isfinite(theirs):
             problem = "is not finite, in the unsharded model too,"
+        at = shards.whole_index(held, list(map(int, place)), self.values.shape)
         lines = [
             f"{what} {problem} in {int((errors > allowed).sum())} of this rank's "
             f"{got.numel()} elements",
-            f"  worst at {shards.whole_index(held, list(map(int, place)))} of {whole}: "
-            f"got {_shown(ours)}, expected {_shown(theirs)}",
+            f"  worst at {at} of {whole}: got {_shown(ours)}, expected {_shown(theirs)}",
             f"  off by {worst:.2e}; {dtype_name(self.dtype)} allows {allowed:.2e}",
         ]
-        got, expected = _wide(got, expected)
-        ratio = float((got * expected.conj()).sum().real / expected.abs().square().sum())
-        is_multiple = (got - ratio * expected).abs().max() <= allowed * abs(ratio)
-        if got.numel() > 1 and ratio != 1 and is_multiple:
+        if got.numel() > 1 and (ratio := self.ratio(shard)) not in (None, 1):
             lines.append(f"  every element is {ratio:.5g} times what it should be")
         return "\n".join(lines)
+
+    def ratio(self, shard: shards.LocalShard) -> float | None:
+        """The factor, if this part is a multiple of what it should be."""
+        got, expected = _wide(shard["values"], shards.take(self.values, shard["bounds"]))
+        if got.shape != expected.shape or not got.numel():
+            return None
+        ratio = float((got * expected.conj()).sum().real / expected.abs().square().sum())
+        allowed = self.allowed * tolerance.current().factor * abs(ratio)
+        return ratio if (got - ratio * expected).abs().max() <= allowed else None
 
     def _errors(self, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
         wide, wide_expected = _wide(got, expected)

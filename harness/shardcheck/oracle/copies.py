@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
@@ -55,7 +56,13 @@ class ModelCopies:
                     if isinstance(tensor, nn.Parameter):
                         zeros = nn.Parameter(zeros, tensor.requires_grad)
                     setattr(module, name, real.setdefault(id(tensor), zeros))
+            if isinstance(module, nn.SyncBatchNorm):  # It refuses the host, and has no one to ask.
+                module.forward = MethodType(nn.BatchNorm1d.forward, module)  # type: ignore[method-assign]
         return model
+
+    @property
+    def left_out_dropout(self) -> bool:
+        return any(isinstance(m, nn.RNNBase) and m.dropout for m in self.original.modules())
 
     @property
     def on_meta(self) -> bool:

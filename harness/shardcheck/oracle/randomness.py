@@ -14,6 +14,10 @@ from torch.nn import functional
 from shardcheck.compat.patching import patched
 from shardcheck.oracle.pytrees import map_tensors, tensors_in
 
+Draw = Callable[[torch.Tensor], torch.Tensor]
+"""Applies one call's dropout to a tensor of ones."""
+Masks = Callable[[torch.Tensor, Draw], torch.Tensor]
+"""Says which elements of an input are kept."""
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
 _SAMPLERS = ("bernoulli", "multinomial", "normal", "randint", "randint_like", "randperm")
@@ -44,8 +48,12 @@ def preserved(device: torch.device) -> Iterator[None]:
             getattr(torch, device.type).set_rng_state(on_device)
 
 
+def draw_mask(input: torch.Tensor, draw: Draw) -> torch.Tensor:
+    return (draw(torch.ones(input.shape, dtype=torch.float32, device="cpu")) != 0).to(input.device)
+
+
 @contextmanager
-def drawn_on_the_host() -> Iterator[list[bool]]:
+def drawn_on_the_host(masks: Masks = draw_mask) -> Iterator[list[bool]]:
     """Devices and dtypes draw different numbers from one seed, so draw all in host float32.
 
     These are patches, not a torch function mode, which would miss a checkpoint's recomputation.
@@ -54,7 +62,8 @@ def drawn_on_the_host() -> Iterator[list[bool]]:
     left_out: list[bool] = []
     with ExitStack() as stack:
         for name in _DROPOUTS:
-            stack.enter_context(patched(functional, name, _dropout(getattr(functional, name))))
+            dropout = _dropout(getattr(functional, name), masks)
+            stack.enter_context(patched(functional, name, dropout))
         for name in ("rand", "randn"):
             draw = getattr(torch, name)
             stack.enter_context(patched(torch, name, _drawing(draw)))
@@ -69,14 +78,13 @@ def drawn_on_the_host() -> Iterator[list[bool]]:
         yield left_out
 
 
-def _dropout(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _dropout(original: Callable[..., torch.Tensor], masks: Masks) -> Callable[..., torch.Tensor]:
     def dropout(
         input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Any:
         if not training or not p:
             return input
-        ones = torch.ones(input.shape, dtype=torch.float32, device="cpu")
-        kept = (original(ones, p, True) != 0).to(input.device)
+        kept = masks(input, lambda ones: original(ones, p, True))
         scale = 1 / (1 - p) if p < 1 else 0
         return input.mul_(kept).mul_(scale) if inplace else input * kept * scale
 

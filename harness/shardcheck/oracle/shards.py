@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor
 
 Runs = list[list[int]]
 """The indices held along one dimension, as the start and end of each unbroken run."""
+Bounds = list[Runs] | torch.Tensor
+"""The runs in each dimension or, for a part of any other form, each element's flat index."""
 LocalShard = dict[str, Any]
 """A rank's part of a tensor, as it travels between ranks: its `bounds` and its `values`."""
 
@@ -71,14 +73,19 @@ def _blocks(held: list[Runs]) -> Iterator[tuple[tuple[slice, ...], tuple[slice, 
         yield tuple(outer for outer, _ in block), tuple(inner for _, inner in block)
 
 
-def take(whole: torch.Tensor, held: list[Runs]) -> torch.Tensor:
+def take(whole: torch.Tensor, held: Bounds) -> torch.Tensor:
+    if isinstance(held, torch.Tensor):
+        return whole.take(held)
     for dim, runs in enumerate(held):
         parts = [whole.narrow(dim, start, end - start) for start, end in runs or [[0, 0]]]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
     return whole
 
 
-def whole_index(held: list[Runs], local_index: list[int]) -> list[int]:
+def whole_index(held: Bounds, local_index: list[int], shape: torch.Size) -> list[int]:
+    if isinstance(held, torch.Tensor):
+        return list(map(int, torch.unravel_index(held[tuple(local_index)], shape)))
+
     def along(runs: Runs, offset: int) -> int:
         (start, end), *later = runs
         return start + offset if start + offset < end else along(later, offset - (end - start))
@@ -100,8 +107,18 @@ def local_shard(tensor: torch.Tensor) -> LocalShard:
 
 
 def assemble(shards: list[LocalShard], shape: torch.Size) -> torch.Tensor:
+    """Where parts overlap, the first counts."""
     whole = torch.zeros(shape, dtype=shards[0]["values"].dtype, device="cpu")
     for shard in reversed(shards):
-        for outer, inner in () if shard["bounds"] is None else _blocks(shard["bounds"]):
-            whole[outer] = shard["values"][inner]
+        if isinstance(held := shard["bounds"], torch.Tensor):
+            whole.view(-1)[held] = shard["values"].to(whole.dtype)
+        else:
+            for outer, inner in () if held is None else _blocks(held):
+                whole[outer] = shard["values"][inner]
     return whole
+
+
+def covered(shards: list[LocalShard], shape: torch.Size) -> torch.Tensor:
+    """Which elements these parts hold."""
+    marks = [s | {"values": torch.ones_like(s["values"], dtype=torch.bool)} for s in shards]
+    return assemble(marks, shape) if marks else torch.zeros(shape, dtype=torch.bool, device="cpu")

@@ -1,8 +1,8 @@
-"""A factor on every tolerance for the length of a test, and how much of them the test used."""
+"""A factor on every tolerance for the length of a test, and what the test's comparisons showed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -14,6 +14,7 @@ class Tolerance:
     """Relative to the reference's largest element."""
     used: float | None = None
     """As a share of what is allowed without the factor."""
+    not_compared: list[str] = field(default_factory=list)
 
     def record(self, error: float, used: float) -> None:
         self.worst_error = max(error, self.worst_error or 0.0)

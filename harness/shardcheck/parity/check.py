@@ -1,25 +1,22 @@
-"""`check_parity`: train a sharded model, and compare every step with an unsharded one."""
+"""`check_parity`: train a parallel model, and compare every step with an unsharded one."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shardcheck.compat import torch_state
 from shardcheck.oracle import randomness
-from shardcheck.oracle.copies import ModelCopies
+from shardcheck.oracle.batches import Join
 from shardcheck.oracle.passes import Loss
-from shardcheck.oracle.reference import Reference
-from shardcheck.parallelisms.fsdp2.wrapping import choose_blocks, shard_blocks
-from shardcheck.parity.errors import exchange_or_raise
-from shardcheck.parity.parallel_model import ParallelModel, Shard
+from shardcheck.oracle.sharing import exchange_or_raise
+from shardcheck.parity.program import Optimizer, Program, Shard
 from shardcheck.parity.roundtrip import check_round_trip
-from shardcheck.parity.training import Optimizer, Training
+from shardcheck.parity.training import Training
 from shardcheck.world import Trace, World
 
 
@@ -30,9 +27,15 @@ class Parity:
     model: Any
     """The sharded model after its last step, gradients included."""
     losses: list[float]
-    """This rank's loss at each step."""
+    """This rank's loss at each step. NaN where `run` returned none."""
     traces: list[Trace]
     """The collectives of each step's forward and backward."""
+    not_compared: list[str] = field(default_factory=list)
+    """What this rank left out, in words."""
+
+    @classmethod
+    def of(cls, training: Training) -> "Parity":
+        return cls(training.parallel.model, training.losses, training.traces, training.not_compared)
 
 
 def check_parity(
@@ -42,6 +45,10 @@ def check_parity(
     loss: Loss,
     shard: Shard | None = None,
     *,
+    mesh: Mapping[str, int] | None = None,
+    data_parallel: str | Sequence[str] | None = None,
+    run: Callable[[Any, Any], object] | None = None,
+    global_batch: bool | Join = False,
     optimizer: Optimizer | None = None,
     before_step: Callable[[Any], object] | None = None,
     divide_by: float | Callable[[str], float] | None = None,
@@ -49,69 +56,66 @@ def check_parity(
     round_trip: bool = True,
     seed: int = 0,
 ) -> Parity:
-    """Raise `ParityError` on every rank unless sharded training equals unsharded training.
+    """Raise `ParityError` on every rank unless parallel training equals unsharded training.
 
     Args:
         model: builds the model on the host. It is called several times, seeded alike on all ranks.
-        batch: gives a rank's batch, as any pytree of host tensors. It is called once for each step.
-        loss: `loss(model, batch)`. If it leaves any gradient behind, it is taken to have run all
-            of its own backward.
-        shard: `shard(model, mesh)`, with a mesh of all ranks. By default the repeated blocks
-            and the root are sharded.
-        optimizer: `optimizer(parameters)`. By default AdamW.
+        batch: `batch(index)` gives the batch of one index along the data-parallel dimensions, as
+            any pytree of host tensors.
+        loss: `loss(model, batch)`, which defines the reference. If it leaves any gradient behind,
+            it is taken to have run all of its own backward.
+        shard: `shard(model, mesh)` parallelises the model in place, and may return anything. By
+            default FSDP2 shards the repeated blocks and the root.
+        mesh: the size of each of its dimensions, as in `{"dp": -1, "tp": 2}`. By default one.
+        data_parallel: the dimensions whose ranks get different batches. By default all.
+        run: `run(parallel, batch)` is the forward and backward of what `shard` returned, or else
+            of the model. By default it is the loss's.
+        global_batch: whether the reference is one loss on all batches joined along dimension 0,
+            or a function that joins them. By default it is the mean of their losses.
+        optimizer: `optimizer(parameters)` gives an optimizer, a scheduler, or a tuple of them. By
+            default AdamW.
         before_step: `before_step(model)` runs between backward and the step, as clipping does.
-        divide_by: what the sum of the ranks' gradients is divided by, or a function from a
-            parameter's name to that. By default the number of ranks.
+        divide_by: what the sum of the batches' gradients is divided by, or a function from a
+            parameter's name to that. By default the number of batches.
         round_trip: whether to save and load the state dict on the way.
     """
     __tracebackhide__ = True
-    if not isinstance(world, World):
-        raise TypeError("the first argument of check_parity is the `world` fixture")
-    if steps < 1:
-        raise ValueError(f"steps must be 1 or more, not {steps}")
-
-    def draw(step: int) -> Any:
-        randomness.seed_host(_seed(seed, step, world.rank, 0))
-        return batch(world.rank)
-
-    def divisor(name: str) -> float:
-        return divide_by(name) if callable(divide_by) else divide_by or world.size
-
-    with randomness.preserved(world.device), _full_precision(), torch.enable_grad():
-        copies, first = ModelCopies(model, seed), draw(1)
-        shard = shard or shard_blocks(choose_blocks(world, copies, first, loss))
-        sharded = ParallelModel(world, copies, shard, seed)
-        reference = Reference(copies, sharded.model, sharded.parallelism, loss)
-        training = Training(
-            world, sharded, reference, loss, optimizer or _adamw, before_step, divisor
-        )
+    program = Program(
+        model,
+        batch,
+        loss,
+        shard,
+        mesh,
+        data_parallel,
+        run,
+        global_batch,
+        optimizer,
+        before_step,
+        divide_by,
+        seed,
+    )
+    with checking(world, "check_parity", steps):
+        training = Training(world, program)
         for step in range(1, steps + 1):
-            training.step(
-                step, first if step == 1 else draw(step), _seed(seed, step, world.rank, 1)
-            )
+            training.step(step)
             # Not sooner: a state dict reshards, which would hide stale weights.
             if round_trip and step == min(2, steps):
-                exchange_or_raise(
-                    world, check_round_trip(sharded.model, reference.exact), f"after step {step}"
-                )
-    return Parity(sharded.model, training.losses, training.traces)
-
-
-def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-    alike = len({isinstance(parameter, DTensor) for parameter in parameters}) == 1
-    return torch.optim.AdamW(parameters, lr=1e-2, foreach=alike)
-
-
-def _seed(seed: int, step: int, rank: int, purpose: int) -> int:
-    return ((seed * 1009 + step) * 100_003 + rank) * 2 + purpose
+                problem = check_round_trip(training.parallel, training.reference.exact)
+                exchange_or_raise(world, problem, f"after step {step}")
+    return Parity.of(training)
 
 
 @contextmanager
-def _full_precision() -> Iterator[None]:
-    """TF32 would hide errors of 0.1%."""
-    with ExitStack() as stack:
+def checking(world: World, name: str, steps: int) -> Iterator[None]:
+    """Leaves the generators and the settings as they were."""
+    __tracebackhide__ = True
+    if not isinstance(world, World):
+        raise TypeError(f"the first argument of {name} is the `world` fixture")
+    if steps < 1:
+        raise ValueError(f"steps must be 1 or more, not {steps}")
+    with randomness.preserved(world.device), torch.enable_grad(), ExitStack() as stack:
         stack.callback(torch_state.set_precision, torch_state.precision())
-        torch_state.set_precision(("highest", False, []))
+        torch_state.set_precision(("highest", False, []))  # TF32 would hide errors of 0.1%.
         stack.enter_context(warnings.catch_warnings())
         # torch warns of every view; the check tells the harmful ones.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")

@@ -1,139 +1,205 @@
-"""Before the first step: shard a copy of the model, and check what sharding made of it."""
+"""Before the first step: shard a copy of the model, and learn what sharding made of it."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
-from shardcheck.compat import fsdp
 from shardcheck.oracle import shards
+from shardcheck.oracle.batches import checksum
 from shardcheck.oracle.compare import Expected, ParityError, buffers_of, parameters_of
 from shardcheck.oracle.copies import ModelCopies
-from shardcheck.parallelisms.fsdp2 import pitfalls
-from shardcheck.parallelisms.fsdp2.host import Fsdp2
-from shardcheck.parity.errors import exchange_or_raise, raise_if
+from shardcheck.oracle.layout import Layout, Numbering, Piece, lost_elements
+from shardcheck.oracle.names import Names
+from shardcheck.oracle.sharing import exchange_each, exchange_or_raise, raise_if
+from shardcheck.oracle.topology import Topology
+from shardcheck.parallelisms.fsdp2.pitfalls import not_contiguous
+from shardcheck.parallelisms.parallelism import Parallelism, Subject
+from shardcheck.parallelisms.pipeline import stages_in
+from shardcheck.parallelisms.registry import find_parallelisms
+from shardcheck.parity import initial_values
+from shardcheck.parity.program import Shard
 from shardcheck.world import World
 
-Shard = Callable[[Any, DeviceMesh], Any]
+_WHEN = "before step 1"
 
 
 class ParallelModel:
     """The model under test, as the user's `shard` function left it."""
 
-    def __init__(self, world: World, copies: ModelCopies, shard: Shard, seed: int) -> None:
+    def __init__(
+        self, world: World, topology: Topology, copies: ModelCopies, shard: Shard, seed: int
+    ) -> None:
         __tracebackhide__ = True
-        when, original = "before step 1", copies.original
-        self.model = copies.make() if copies.on_meta else copies.make().to(world.device)
-        world.backend.seed(seed)
-        try:
-            with (
-                _fresh_memory_is_nan(copies.on_meta or bool(buffers_of(original))),
-                _forwards_noted(self.model) as ran,
-            ):
-                returned = shard(self.model, world.mesh())
-        except NotImplementedError as error:
-            if "contiguous" in str(error):
-                raise_if(pitfalls.not_contiguous(self.model), when)
-            raise
-        wraps = isinstance(returned, nn.Module) and any(m is self.model for m in returned.modules())
-        self.entry = returned if wraps else self.model
-        """What the loss is given: the model, or the wrapper that `shard` returned."""
-        self.units = fsdp.units(self.model)
-        self.parallelism = Fsdp2(self.units)
-        self.parameters = parameters_of(self.model)
-        if not world.backend.has("reduce_avg"):
-            for unit in self.units:
-                next(iter(unit.modules.values())).set_force_sum_reduction_for_comms(True)
+        self._world, self._topology, self._copies = world, topology, copies
+        self._shard, self._seed, self._mesh = shard, seed, world.mesh(**topology.sizes)
+        self._built = {name: p.detach() for name, p in parameters_of(copies.original).items()}
+        self._shapes = {name: tensor.shape for name, tensor in self._built.items()}
+        self.values: dict[str, torch.Tensor] = {}
+        """The whole parameters, as the ranks last held them."""
+        self._is_reshaped = False
 
-        problem = (
-            pitfalls.nothing_sharded(self.units)
-            or pitfalls.left_on_meta(self.model)
-            or pitfalls.tied_across_units(original, self.model)
-            or pitfalls.mixed_dtypes(self.model, self.units)
-            or _renamed(parameters_of(original), self.parameters)
-            or (None if ran else _changed_buffer(original, self.model))
-        )
-        built = {n: _checksum(p) for n, p in parameters_of(original).items() if not p.is_meta}
-        ranks = exchange_or_raise(
-            world,
-            problem,
-            when,
-            {"built": built, "pieces": None if problem else self.local_shards()},
-        )
-        raise_if(pitfalls.differing_initialisation([rank["built"] for rank in ranks]), when)
-        self.start = self._starting_values(original, [rank["pieces"] for rank in ranks], when)
+        differing = self._shard_and_examine()
+        self.layout = Layout.declared(world, self._shapes, self.parameters)
+        self.is_declared = True
+        """Whether names, shapes and placements say what each rank holds."""
+        problem, was_reshaped = self._wrong_values(), self._is_reshaped
+        if problem and not copies.on_meta and (was_reshaped or not differing):
+            self.layout = self._learned_layout()
+            found = self._wrong_values()
+            # Where every shape was kept, what is wrong by the placements is the plainer account.
+            problem = problem if found and not was_reshaped else found
+        if problem:
+            raise ParityError(f"{_WHEN}: {differing}" if differing else problem)
         if copies.on_meta:
-            exchange_or_raise(world, pitfalls.never_initialised(self.start), when)
+            unset = initial_values.never_initialised(self.values | self.buffers())
+            exchange_or_raise(world, next(unset, None), _WHEN)
 
-    def local_shards(self) -> dict[str, shards.LocalShard]:
-        return {name: shards.local_shard(parameter) for name, parameter in self.parameters.items()}
+    def ask(self, question: Callable[[Parallelism], Any]) -> list[Any]:
+        """What all of its parallelisms answer, in one list."""
+        return list(chain.from_iterable(map(question, self.parallelisms)))
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        return {name: shards.local(buffer).cpu() for name, buffer in buffers_of(self.model).items()}
+        held = self.subject.names.buffers(self.subject.roots)
+        return {name: shards.local(buffer).cpu() for buffer, name in held.items()}
 
-    def assemble(self, ranks: list[dict[str, shards.LocalShard]]) -> dict[str, torch.Tensor]:
-        return {
-            name: shards.assemble([rank[name] for rank in ranks if name in rank], parameter.shape)
-            for name, parameter in self.parameters.items()
-            if any(name in rank for rank in ranks)
-        }
-
-    def _starting_values(
-        self, original: nn.Module, ranks: list[dict[str, shards.LocalShard]], when: str
-    ) -> dict[str, torch.Tensor]:
-        """What was built on the meta device has no value but the one that `shard` gave it."""
+    def _apply_shard(self, model: nn.Module) -> None:
         __tracebackhide__ = True
-        for name, built in parameters_of(original).items():
-            pieces = [{name: rank[name]} for rank in ranks]
-            if built.is_meta:
-                if not any(piece[name]["values"].isnan().any() for piece in pieces):
-                    raise_if(pitfalls.repeating_shards(pieces), when)
-                continue
-            dtype = self.parameters[name].dtype
-            expected = Expected(shards.local_shard(built)["values"].to(dtype), 0.0, dtype)
-            for number, rank in enumerate(ranks):
-                if problem := expected.mismatch(f"the freshly sharded {name}", rank[name]):
-                    raise_if(pitfalls.repeating_shards(pieces), when)
-                    raise ParityError(
-                        f"{when}, rank {number}: {problem}\n"
+        world, copies = self._world, self._copies
+        self.model = model if copies.on_meta else model.to(world.device)
+        names = Names(self.model)
+        world.backend.seed(self._seed)
+        try:
+            with (
+                initial_values.fresh_memory_is_nan(copies.on_meta or bool(buffers_of(model))),
+                _forwards_noted(model) as self._ran,
+            ):
+                returned = self._shard(model, self._mesh)
+        except NotImplementedError as error:
+            if "contiguous" in str(error):
+                raise_if(not_contiguous(model), _WHEN)
+            raise
+        self.seeding = "" if copies.on_meta else _seeds(world)
+        """How `model` and `shard` have seeded the generators. Values on meta need a seed each."""
+        self.parallel = model if returned is None else returned
+        """What `run` is given."""
+        wraps = isinstance(returned, nn.Module) and any(m is model for m in returned.modules())
+        self.entry = returned if wraps else model
+        """What the user's other functions are given: the model, or the wrapper around it."""
+        roots = [stage.submod for stage in stages_in(returned)] or [self.entry]
+        self.subject = Subject(world, self._topology, names, roots, returned)
+        self.parameters = self.subject.parameters()
+
+    def _shard_and_examine(self) -> str | None:
+        """Returns how the ranks' models differed as they were built. A broadcast may mend that."""
+        __tracebackhide__ = True
+        self._apply_shard(self._copies.make())
+        self.parallelisms = find_parallelisms(self.subject)
+        buffers = self.subject.names.buffers(self.subject.roots)
+        built = {} if self._ran else buffers_of(self._copies.original)
+        now, modules = {name: b for b, name in buffers.items()}, {*self.subject.modules().values()}
+        if len(self.parameters) < len(self._built):  # A stage may drop the others' buffers too.
+            built = {name: buffer for name, buffer in built.items() if name in now}
+        problems = chain(
+            initial_values.left_on_meta("parameter", self.parameters),
+            initial_values.left_on_meta("buffer", buffers),
+            self.ask(lambda each: each.faults_at_start()),
+            initial_values.changed_buffers(built, now, modules),
+        )
+        checksums = {name: checksum(p) for name, p in self._built.items() if not p.is_meta}
+        ranks = exchange_or_raise(self._world, next(problems, None), _WHEN, checksums)
+        if differing := initial_values.differing_initialisation(ranks):
+            raise_if(differing if any(r.keys() != ranks[0].keys() for r in ranks) else None, _WHEN)
+            sizes = {name: self._shapes[name].numel() for name in checksums}
+            firsts = exchange_each(self._world, sizes, self._built.get)
+            self._built |= {name: values[0].clone() for name, values in firsts}
+        return differing
+
+    def _wrong_values(self) -> str | None:
+        """The same on every rank. It also sets `values`."""
+        owners = self.layout.owners()
+        strays = [n for p, n in self.parameters.items() if p not in owners and self._is_stray(p)]
+        problems = [
+            f"{_WHEN}, rank {rank}: {self._stray(names[0])}"
+            for rank, names in enumerate(self._world.exchange(strays))
+            if names
+        ]
+        self._is_reshaped = bool(problems)
+        for name, ranks in self.layout.gather(lambda name: self.layout.own(name, torch.detach)):
+            parts = [part for rank in ranks for part in rank]
+            problems += self._wrong_parts(name, ranks)
+            if lost := lost_elements(name, self._shapes[name], parts):
+                problems.append(f"{_WHEN}: {lost}")
+            elif parts:
+                self.values[name] = shards.assemble(parts, self._shapes[name])
+        return next(iter(problems), None)
+
+    def _is_stray(self, parameter: nn.Parameter) -> bool:
+        """An empty shard, or one that is all padding, holds nothing by right."""
+        return self.is_declared or bool(shards.local(parameter).any())
+
+    def _stray(self, name: str) -> str:
+        if self._copies.on_meta:
+            return (
+                f"shard() added or reshaped {name}, and on the meta device only a DTensor can say "
+                "which part it is. Hint: build the model on the host."
+            )
+        return (
+            f"shard() added or changed {name}: it holds values that are not the model's own. "
+            "Hint: make that change in model()."
+        )
+
+    def _wrong_parts(self, name: str, ranks: list[list[shards.LocalShard]]) -> Iterator[str]:
+        built = self._built[name]
+        problem = None
+        for number, part in ((n, part) for n, rank in enumerate(ranks) for part in rank):
+            if not (built.is_meta or problem):
+                dtype = part["values"].dtype
+                expected = Expected(shards.local_shard(built)["values"].to(dtype), 0.0, dtype)
+                if found := expected.mismatch(f"the freshly sharded {name}", part):
+                    problem = (
+                        f"{_WHEN}, rank {number}: {found}\n"
                         "If shard() is meant to set the values, build the model on the meta device."
                     )
-        return self.assemble(ranks) | self.buffers()
+        is_doubted = self.is_declared and (problem or built.is_meta)
+        if is_doubted and (repeating := initial_values.repeating_shards(name, ranks)):
+            yield f"{_WHEN}: {repeating}"
+        yield from filter(None, [problem])
+
+    def _learned_layout(self) -> Layout:
+        """Shard copies that hold their elements' numbers, and see where those go."""
+        __tracebackhide__ = True
+        dtypes = {tensor.dtype for tensor in (*self._built.values(), *self.parameters)}
+        epsilon = max(self._world.exchange(max(map(_epsilon, {*dtypes, torch.float32}))))
+        numbering, digits = Numbering(self._shapes, epsilon), []
+        for place in range(numbering.digits):
+            parameters = parameters_of(model := self._copies.make())
+            for name, digit in numbering.digit(place):
+                parameters[name].detach().copy_(digit)
+            self._apply_shard(model)
+            digits.append([shards.local_shard(p)["values"] for p in self.parameters])
+        self._shard_and_examine()  # Last, as `run` may use what `shard` has left in a closure.
+        self.is_declared = False
+        pieces: dict[str, list[Piece]] = {}
+        for (parameter, own), *held in zip(self.parameters.items(), *digits, strict=True):
+            found = numbering.read(parameter, held)
+            if found is None and parameter.shape == self._shapes.get(own):
+                found = {own: Piece(parameter)}
+            for name, piece in (found or {}).items():
+                pieces.setdefault(name, []).append(piece)
+        return Layout(self._world, self._shapes, pieces)
 
 
-def _checksum(tensor: torch.Tensor) -> str:
-    raw = shards.local_shard(tensor)["values"].reshape(-1).view(torch.uint8)
-    return hashlib.sha256(raw.numpy()).hexdigest()
+def _seeds(world: World) -> str:
+    module = getattr(torch, world.device.type)
+    return f"{torch.initial_seed()} {getattr(module, 'initial_seed', int)()}"
 
 
-def _renamed(before: dict[str, nn.Parameter], after: dict[str, nn.Parameter]) -> str | None:
-    for name in before.keys() | after.keys():
-        if name not in before or name not in after or before[name].shape != after[name].shape:
-            return f"shard() added, removed or reshaped {name}. Hint: make that change in model()."
-    return None
-
-
-def _changed_buffer(original: nn.Module, model: nn.Module) -> str | None:
-    """The reference starts from the sharded model's buffers, so it would share the fault."""
-    now = buffers_of(model)
-    for name, built in buffers_of(original).items():
-        if built.is_meta or built.isnan().any():
-            continue
-        problem = None if name in now else f"the buffer {name} is gone"
-        if name in now and now[name].shape == built.shape:  # Tensor parallelism may slice one.
-            dtype = now[name].dtype
-            expected = Expected(built.detach().cpu().to(dtype), 0.0, dtype)
-            problem = expected.mismatch(f"the buffer {name}", shards.local_shard(now[name]))
-        if problem:
-            return (
-                f"shard() lost what the constructor set: {problem}\nHint: to_empty() clears every "
-                "buffer, and a state dict does not hold those with persistent=False. Set it again."
-            )
-    return None
+def _epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.to_real().is_floating_point else 2 / 128
 
 
 @contextmanager
@@ -145,14 +211,3 @@ def _forwards_noted(model: nn.Module) -> Iterator[list[bool]]:
             if next(module.buffers(), None) is not None:
                 stack.enter_context(module.register_forward_pre_hook(lambda *_: ran.append(True)))
         yield ran
-
-
-@contextmanager
-def _fresh_memory_is_nan(wanted: bool) -> Iterator[None]:
-    """So that what `to_empty` allocates, and nothing then fills, can be told."""
-    mode = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(mode or int(wanted))
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)

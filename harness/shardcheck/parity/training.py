@@ -1,239 +1,185 @@
-"""One training step of the sharded model, judged against the reference from the same start."""
+"""Training steps of the parallel model, each judged against the reference from the same start."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from typing import Any
+import math
+from contextlib import nullcontext
+from functools import partial
+from operator import methodcaller
 
 import torch
-from torch import nn
 
-from shardcheck.oracle import randomness, shards
-from shardcheck.oracle.compare import (
-    Expected,
-    ParityError,
-    distance,
-    largest,
-    parameters_of,
-    rounding,
-)
-from shardcheck.oracle.passes import Loss, Pass, copy_batch, require_scalar, watching
+from shardcheck.oracle import tolerance
+from shardcheck.oracle.activations import Activations
+from shardcheck.oracle.batches import Batch, Batches
+from shardcheck.oracle.compare import ParityError, buffers_of, distance, dtype_name, rounding
+from shardcheck.oracle.copies import ModelCopies
 from shardcheck.oracle.reference import Reference, ReferenceStep
-from shardcheck.parallelisms.fsdp2 import pitfalls
-from shardcheck.parity.errors import exchange_or_raise, raise_if
+from shardcheck.oracle.sharing import exchange_or_raise, raise_if
+from shardcheck.oracle.topology import Topology
+from shardcheck.parallelisms.fsdp2.wrapping import default_shard
+from shardcheck.parallelisms.pipeline import stages_in
+from shardcheck.parity.explaining import with_hints
+from shardcheck.parity.imitation import WholeModel, all_modules
+from shardcheck.parity.judge import Judge, References
 from shardcheck.parity.parallel_model import ParallelModel
+from shardcheck.parity.parallel_pass import (
+    Observed,
+    ParallelPass,
+    clear_gradients,
+    comparable_modules,
+)
+from shardcheck.parity.program import Program
+from shardcheck.parity.update import Update
 from shardcheck.protocol.wording import first_line
-from shardcheck.world import Trace, World, record_collectives
-
-Optimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+from shardcheck.world import Trace, World, as_one_process
 
 
 class Training:
-    """Steps the sharded model and the reference side by side."""
+    """Steps the parallel model and the reference side by side."""
 
     def __init__(
-        self,
-        world: World,
-        sharded: ParallelModel,
-        reference: Reference,
-        loss: Loss,
-        optimizer: Optimizer,
-        before_step: Callable[[Any], object] | None,
-        divide_by: Callable[[str], float],
+        self, world: World, program: Program, first_step: int = 1, built_from: int = 0
     ) -> None:
-        self._world, self._sharded, self._reference = world, sharded, reference
-        self._loss, self._before_step, self._divide_by = loss, before_step, divide_by
-        self._values = sharded.start
-        reference.load(self._values)
-        self._optimizer = optimizer(_trainable(sharded.parameters))
-        self._host_optimizer = optimizer(_trainable(parameters_of(reference.exact)))
+        """The model is `built_from` this much more than the program's seed."""
+        __tracebackhide__ = True
+        self._world, self._program = world, program
+        self._topology = topology = Topology(world.size, program.mesh, program.data_parallel)
+        self._batches = Batches(program.batch, program.join, topology, world.rank, program.seed)
+        self._copies = copies = ModelCopies(program.model, program.seed + built_from)
+        self._drawn = {first_step: (first := self._batches.draw(first_step))}
+        shard = program.shard or default_shard(
+            world, topology, copies, first.own, program.loss, bool(program.join)
+        )
+        self.parallel = ParallelModel(world, topology, copies, shard, program.seed + built_from)
+        if stages_in(self.parallel.parallel) and not program.run:
+            raise ValueError("shard() returned a pipeline, so pass `run`, which steps its schedule")
+        self._mirrors = not (topology.others or program.run or program.join)
+        self._pass = ParallelPass(program, self.parallel, self._mirrors)
+        self._follow_parallel_model()
+        self.update = Update(world, program, self.parallel, self.reference.exact)
+        is_plain = self._shared.is_plain and program.must_be_parallel
+        self._judge = Judge(program, self.parallel, self.update, is_plain, self._has_whole_units)
         self._hints: list[str] = []
         self.losses: list[float] = []
         self.traces: list[Trace] = []
+        self.not_compared: list[str] = []
 
-    def step(self, number: int, batch: Any, seed: int) -> None:
+    def _follow_parallel_model(self) -> None:
+        """Make the reference, frozen and cast as the parallel model is now."""
+        parallel = self.parallel
+        units = dict(parallel.ask(lambda each: each.units().items()))
+        shared = WholeModel(parallel)
+        self._has_whole_units = self._mirrors and parallel.is_declared and shared.all_have_units
+        self._pass.watched = units if self._has_whole_units else comparable_modules(parallel)
+        watched = list(units) if self._has_whole_units else all_modules(self._copies)
+        made = shared.imitation(watched, records_masks=not self._mirrors)
+        self.reference, self._shared = Reference(self._copies, made, self._program.loss), shared
+        self._load_reference()
+
+    def carry_on_from(self, earlier: "Training") -> None:
+        """After a load. The reference and its optimizer are those that have run all along."""
+        layout = self.parallel.layout
+        self.parallel.values = layout.assemble(partial(layout.own, read=torch.detach))
+        self._follow_parallel_model()
+        self.reference.carry_on_from(earlier.reference)
+        self.update.host = earlier.update.host
+        self.update.host_optimizers = earlier.update.host_optimizers
+        self._load_reference()
+
+    def _load_reference(self) -> None:
+        self.reference.load(self.parallel.values | self._shared.starting_buffers())
+
+    def step(self, number: int, occasion: str = "") -> None:
         __tracebackhide__ = True
-        world, reference, when = self._world, self._reference, f"step {number}"
-
+        parallel, when = self.parallel, f"step {number} {occasion}".strip()
+        batch = self._drawn.pop(number, None) or self._batches.draw(number)
         # The references go first, so that a pitfall is named before it can hang the ranks.
-        outcome = reference.run(batch, seed)
-        self._hints += outcome.hints
-        rounded = self._sharded.parallelism.take_rounded_inputs()
-        problem = (
-            pitfalls.containers_copied_by_cast(outcome)
-            or pitfalls.inputs_changed_by_cast(rounded, outcome, reference.dtype)
-            or reference.unexplained_noise(outcome)
-        )
-        if outcome.unreplayable:
-            problem = pitfalls.UNREPLAYABLE.format(outcome.unreplayable)
-        noise = distance(outcome.exact.loss, outcome.native.loss)
-        ours = {"calls": outcome.exact.calls, "gradients": outcome.gradients, "noise": noise}
-        ranks = exchange_or_raise(world, problem, when, ours)
-        raise_if(pitfalls.uneven_use(self._sharded.units, ranks), when)
-        on_hosts = [rank["gradients"] for rank in ranks]
-        gradients = reference.expected_gradients(on_hosts, self._divide_by)
-        loss = reference.expected_loss(outcome, max(rank["noise"] for rank in ranks))
+        step, agreed = self._run_reference(batch, when)
+        clear_gradients(parallel, number)
+        observed = self._run_parallel(batch, step, when)
+        dtype = self._require_whole_pass(observed, when)
+        hints = [*self._hints, *observed.hints, *parallel.ask(lambda each: each.hints(number))]
+        activations = self._judge.step(when, self.reference, step, observed, dtype, agreed, hints)
+        if len(self.traces) == 1:
+            self._note_what_is_not_compared(activations)
+        self._load_reference()
 
-        # Both ways of clearing are tried: zeroed gradients make FSDP2 accumulate.
-        for parameter in self._sharded.parameters.values():
-            if number % 2 == 0 and parameter.grad is not None:
-                shards.local(parameter.grad).zero_()
-            else:
-                parameter.grad = None
-        seen, drew_on_device = self._run(outcome, batch, seed, when)
-
-        held = self._sharded.parameters
-        observed = {
-            name: shards.local_shard(p.grad) for name, p in held.items() if p.grad is not None
-        }
-        problem = next(self._problems(outcome, seen, loss, gradients, observed), None)
-        if problem and drew_on_device:
-            self._hints.append(
-                pitfalls.UNREPLAYABLE.format("the model draws from the device's generator")
-            )
-        if problem and number > 1:
-            self._hints += pitfalls.stale_hints(self._sharded.units)
-        served: dict[str, list[str]] = {}
-        for call in self.traces[-1]:
-            if call.unit:
-                served.setdefault(call.group, []).append(f"{call.op} of {call.unit}")
+    def _run_reference(self, batch: Batch, when: str) -> tuple[ReferenceStep, References]:
+        __tracebackhide__ = True
+        world, parallel = self._world, self.parallel
+        with as_one_process(world) if self._program.join else nullcontext():
+            step = self.reference.run(batch.whole, batch.whole_seed)
+        self._hints += step.hints
         ours = {
-            "problem": problem and self._explained(problem),
-            "served": served,
-            "gradients": observed,
+            "calls": step.exact.calls,
+            "units": parallel.ask(lambda each: each.units()),
+            "gradients": step.exact.gradients,
+            "noise": distance(step.exact.loss, step.native.loss),
+            "batches": batch.checksums,
         }
-        ranks = world.exchange(ours)
-        raise_if(pitfalls.crossed_collectives([rank["served"] for rank in ranks]), when)
-        for index, rank in enumerate(ranks):
-            raise_if(rank["problem"], f"{when}, rank {index}")
-        whole = self._sharded.assemble([rank["gradients"] for rank in ranks])
-        raise_if(reference.wrong_scale(whole, on_hosts, self._divide_by), when)
-        self._update(whole, when)
+        ranks = exchange_or_raise(world, step.problem, when, ours)
+        self._batches.require_alike([rank["batches"] for rank in ranks])
+        order = list(dict.fromkeys(name for rank in ranks for name in rank["gradients"]))
+        if not order:
+            raise ValueError("the loss does not depend on any trainable parameter")
+        for rank in ranks:
+            rank["gradients"] = set(rank["gradients"])
+        if not self._program.run:  # Otherwise the parallel model may be used in another way.
+            raise_if(next(iter(parallel.ask(lambda each: each.foreseen_faults(ranks))), None), when)
+        return step, References(max(rank["noise"] for rank in ranks), order)
 
-    def _run(self, outcome: ReferenceStep, batch: Any, seed: int, when: str) -> tuple[Pass, bool]:
+    def _run_parallel(self, batch: Batch, step: ReferenceStep, when: str) -> Observed:
         __tracebackhide__ = True
-        sharded, device = self._sharded, self._world.device
-        batch = copy_batch(batch, device)
-        randomness.seed_host(seed)
-        before = randomness.device_state(device)
-        with ExitStack() as stack:
-            if outcome.is_random:
-                stack.enter_context(randomness.drawn_on_the_host())
-            if self._hints:
-                stack.enter_context(pitfalls.freed_storage_named(sharded.units))
-            modules = {name: m for unit in sharded.units for name, m in unit.modules.items()}
-            seen = stack.enter_context(watching(modules))
-            self.traces.append(trace := stack.enter_context(record_collectives()))
-            try:
-                loss = require_scalar(self._loss(sharded.entry, batch))
-                if not outcome.exact.ran_own_backward:
-                    trace.note("backward")
-                    loss.backward()
-            except (RuntimeError, AssertionError, ValueError, IndexError) as error:
-                named = pitfalls.freed_by_shape(error, sharded.parameters, sharded.units)
-                if not (named or self._hints):
-                    raise
-                raised = first_line(str(error))
-                if not isinstance(error, ParityError):
-                    raised = f"torch raised {type(error).__name__}: {raised}"
-                text = self._explained("\n".join(filter(None, [named, raised])))
-                raise ParityError(f"{when}, rank {self._world.rank}: {text}") from error
-        seen.loss = shards.local(loss).reshape(())
-        self.losses.append(float(seen.loss))
-        after = randomness.device_state(device)
-        return seen, before is not None and after is not None and not torch.equal(before, after)
+        try:
+            observed = self._pass(batch, step, self.reference.dtype, bool(self._hints))
+        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+            causes = self.parallel.ask(methodcaller("causes_of", error))
+            if not (causes or self._hints):
+                raise
+            raised = first_line(str(error))
+            if not isinstance(error, ParityError):
+                raised = f"torch raised {type(error).__name__}: {raised}"
+            text = with_hints(self._hints, "\n".join([*causes, raised]))
+            raise ParityError(f"{when}, rank {self._world.rank}: {text}") from error
+        self.traces.append(observed.trace)
+        self.losses.append(math.nan if observed.loss is None else float(observed.loss))
+        return observed
 
-    def _explained(self, problem: str) -> str:
-        if not self._hints:
-            return problem
-        return "\n".join([*self._hints, f"What went wrong: {problem}"])
-
-    def _problems(
-        self,
-        outcome: ReferenceStep,
-        seen: Pass,
-        loss: Expected,
-        gradients: dict[str, Expected],
-        observed: dict[str, shards.LocalShard],
-    ) -> Iterator[str]:
-        """In the order that they happened, so that the first is the cause."""
-        sharded = self._sharded
-        for name, tensor in seen.activations.items():
-            found = self._reference.expected_activation(outcome, name)
-            if found and found[1].shape == tensor.shape:  # Sequence parallelism splits them.
-                expected, ordinary = found
-                part = shards.local_shard(shards.local_shard(tensor)["values"].where(ordinary, 0))
-                yield from filter(None, [expected.mismatch(name, part)])
-        yield from filter(None, [loss.mismatch("the loss", shards.local_shard(seen.loss))])
-        wrong = {}
-        for name, parameter in sharded.parameters.items():
-            if problem := _gradient_problem(
-                name, parameter, gradients.get(name), observed.get(name)
-            ):
-                wrong[name] = "\n".join(
-                    [problem, *pitfalls.gradient_hints(name, parameter, sharded.units)]
-                )
-        gathered = pitfalls.still_gathered(sharded.model, sharded.parameters, sharded.units)
-        if wrong:
-            first, *others = wrong
-            listed = ", ".join(others[:8]) + ", ..." * (len(others) > 8)
-            more = listed and f"also wrong: {listed}"
-            yield "\n".join(filter(None, [wrong[first], more, gathered]))
-        yield from filter(None, [gathered])
-        buffers = sharded.buffers()
-        for name, expected in self._reference.expected_buffers().items():
-            if name in buffers and buffers[name].shape == expected.values.shape:
-                yield from filter(
-                    None,
-                    [expected.mismatch(f"the buffer {name}", shards.local_shard(buffers[name]))],
-                )
-
-    def _update(self, gradients: dict[str, torch.Tensor], when: str) -> None:
-        """Step both optimizers on the observed gradients: Adam would blow up their rounding."""
+    def _require_whole_pass(self, observed: Observed, when: str) -> torch.dtype:
+        """Returns the coarsest dtype that any rank used."""
         __tracebackhide__ = True
-        sharded, exact = self._sharded, self._reference.exact
-        on_host = parameters_of(exact)
-        for name, parameter in on_host.items():
-            parameter.grad = gradients[name].to(parameter.dtype) if name in gradients else None
-        for model, optimizer in ((sharded.entry, self._optimizer), (exact, self._host_optimizer)):
-            if self._before_step:
-                self._before_step(model)
-            optimizer.step()
-        gathered = pitfalls.still_gathered(sharded.model, sharded.parameters, sharded.units)
-        ranks = exchange_or_raise(self._world, gathered, when, sharded.local_shards())
-        for name, parameter in sharded.parameters.items():
-            wanted, dtype, allowed = on_host[name].detach(), parameter.dtype, 0.0
-            if name in gradients:
-                update = largest(wanted - self._values[name])
-                storing = torch.finfo(dtype).eps * largest(wanted)
-                allowed = 5 * rounding(dtype) * update + 2 * storing
-            expected = Expected(wanted, allowed, dtype)
-            for index, rank in enumerate(ranks):
-                problem = expected.mismatch(f"the updated {name}", rank[name])
-                raise_if(problem and self._explained(problem), f"{when}, rank {index}")
-        self._values = sharded.assemble(ranks) | sharded.buffers()
-        self._reference.load(self._values)
+        parallel, trace = self.parallel, observed.trace
+        dtypes = [self.reference.dtype, *parallel.ask(lambda each: each.reduces_in(trace))]
+        ours = [
+            any(parameter.grad is not None for parameter in parallel.parameters),
+            next(iter(parallel.ask(lambda each: each.faults_of_pass(trace))), None),
+            dtype_name(max(dtypes, key=rounding)),
+        ]
+        have_gradients, faults, names = zip(*self._world.exchange(ours), strict=True)
+        if self._program.run and not any(have_gradients):
+            raise ValueError(
+                f"{when}: `run` left no gradient on any rank. It must run the forward and the "
+                "backward, as in loss(parallel, batch).backward(), and leave the step to the check."
+            )
+        for rank, fault in enumerate(faults):
+            raise_if(fault, f"{when}, rank {rank}")
+        return max((getattr(torch, name) for name in names), key=rounding)
 
+    def _note_what_is_not_compared(self, activations: Activations) -> None:
+        if self._program.run or self._program.join:
+            cause = "run" if self._program.run else "global_batch"
+            self.leave_out(f"the loss, because of `{cause}`")
+        if activations.unplaced:
+            self.leave_out(
+                "activations that are no part of the unsharded model's, such as partial sums"
+            )
+        exact = buffers_of(self.reference.exact)
+        if any(b.shape != exact.get(name, b).shape for name, b in self.parallel.buffers().items()):
+            self.leave_out("buffers that are split")
+        if not self._pass.watched:
+            self.leave_out("activations inside torch.compile")
+        if self.reference.left_out_dropout or self._copies.left_out_dropout:
+            self.leave_out("dropout inside attention or recurrent kernels, which was switched off")
 
-def _trainable(parameters: dict[str, nn.Parameter]) -> list[nn.Parameter]:
-    """Frozen ones too, since the loss may thaw them."""
-    return [parameter for parameter in parameters.values() if parameter.is_floating_point()]
-
-
-def _gradient_problem(
-    name: str, parameter: nn.Parameter, expected: Expected | None, got: shards.LocalShard | None
-) -> str | None:
-    if got is None or parameter.grad is None:
-        missing = f"the optimizer's {name} has no gradient, but the unsharded model's has"
-        return missing if expected else None
-    if expected is None:
-        spurious = f"{name} has a gradient, but the unsharded model's has none"
-        return spurious if got["values"].any() else None
-    layouts = [
-        (t.shape, t.dtype, got["values"].dtype, getattr(t, "placements", None))
-        for t in (parameter.grad, parameter)
-    ]
-    if layouts[0] != layouts[1] or got["values"].dtype != parameter.dtype:
-        return (
-            f"the gradient of {name} is laid out as {layouts[0]}, and the parameter as {layouts[1]}"
-        )
-    return expected.mismatch(f"the gradient of {name}", got)
+    def leave_out(self, what: str) -> None:
+        for listed in (self.not_compared, tolerance.current().not_compared):
+            listed += [what] * (what not in listed)

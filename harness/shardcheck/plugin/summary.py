@@ -52,3 +52,10 @@ def summary(
         listed = ", ".join(what[:5]) + ", ..." * (len(what) > 5)
         lines.append(f"LEAK: {test} {listed}; its ranks were replaced")
     return lines + [f"STALE: {entry}" for entry in stale]
+
+
+def not_compared(tests_by_subject: dict[str, list[str]]) -> list[str]:
+    return [
+        f"not compared in {tests[0] if len(tests) == 1 else count(len(tests), 'test')}: {what}"
+        for what, tests in sorted(tests_by_subject.items())
+    ]

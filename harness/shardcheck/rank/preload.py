@@ -8,7 +8,7 @@ import numpy.random  # noqa: F401
 
 import shardcheck.backend.accelerator
 import shardcheck.backend.probe
-import shardcheck.parity.check
+import shardcheck.parity.resume
 import shardcheck.rank.main  # noqa: F401
 from shardcheck.backend.registry import declared
 from shardcheck.compat.pytest import BUILTIN_MODULES

@@ -142,6 +142,7 @@ class RankSession:
         report.leaks = self._clean_up(self._kept_for)
         report.warnings, self._warnings = self._warnings, []
         report.worst_error, report.tolerance_used = allowed.worst_error, allowed.used
+        report.not_compared = allowed.not_compared
         return report
 
     def _begin(self, item: pytest.Item, request: SetUp) -> None:

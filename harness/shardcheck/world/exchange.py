@@ -19,6 +19,11 @@ class Exchange:
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._gloo: Any = None
+        self._narrower: dict[int, Exchange] = {}
+
+    def narrowed(self, size: int) -> "Exchange":
+        store = dist.PrefixStore(f"narrowed{size}", self._store)
+        return self._narrower.setdefault(size, Exchange(store, self._rank, size))
 
     def __call__(self, value: Any) -> list[Any]:
         data = _encode(value)

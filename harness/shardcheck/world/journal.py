@@ -105,6 +105,11 @@ class Journal:
 journal = Journal()
 
 
+def caller() -> str:
+    """The line of the user's code from which this call comes."""
+    return _origin()[0].removeprefix(os.getcwd() + os.sep)
+
+
 def _origin() -> tuple[str, str]:
     """The caller's line, and the unit that it serves."""
     frame, unit = _caller(sys._getframe())

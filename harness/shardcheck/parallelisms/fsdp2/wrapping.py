@@ -1,6 +1,7 @@
 """The default wrapping: each repeated block that is safe as a unit, and the root."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
@@ -10,14 +11,38 @@ from torch.distributed.fsdp import fully_shard
 from shardcheck.oracle.copies import ModelCopies
 from shardcheck.oracle.passes import Loss, copy_batch, run_on_host
 from shardcheck.oracle.randomness import seed_host
+from shardcheck.oracle.topology import Topology
 from shardcheck.parallelisms.fsdp2.dataflow import Dataflow
 from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods
-from shardcheck.world import World
+from shardcheck.world import World, as_one_process
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def choose_blocks(world: World, copies: ModelCopies, batch: Any, loss: Loss) -> list[str]:
+def default_dimensions(topology: Topology) -> tuple[str, ...]:
+    """Along the data-parallel dimensions: FSDP2 for one, and HSDP for two."""
+    dimensions = topology.data_parallel
+    if len(dimensions) not in (1, 2):
+        raise ValueError(
+            "pass `shard`: by default FSDP2 shards along one or two data-parallel dimensions, "
+            f"and there are {len(dimensions)}"
+        )
+    return dimensions
+
+
+def default_shard(
+    world: World, topology: Topology, copies: ModelCopies, batch: Any, loss: Loss, alone: bool
+) -> Callable[[nn.Module, DeviceMesh], None]:
+    dimensions = default_dimensions(topology)
+    shard = shard_blocks(choose_blocks(world, copies, batch, loss, alone))
+    if len(dimensions) == len(topology.sizes):
+        return shard
+    return lambda model, mesh: shard(model, mesh[dimensions])
+
+
+def choose_blocks(
+    world: World, copies: ModelCopies, batch: Any, loss: Loss, alone: bool = False
+) -> list[str]:
     """Watch one unsharded pass, and leave to the root what FSDP2 could not follow as a unit."""
     model = copies.make_on_host()
     add_fsdp_methods(model)
@@ -31,7 +56,7 @@ def choose_blocks(world: World, copies: ModelCopies, batch: Any, loss: Loss) -> 
             blocks[name] = names
     dataflow = Dataflow(model, {(name,): names for name, names in blocks.items()})
     seed_host(world.rank)
-    with dataflow.watching():
+    with as_one_process(world) if alone else nullcontext(), dataflow.watching():
         calls = run_on_host(model, loss, copy_batch(batch, "cpu"), blocks).calls
     safe = [name for name in blocks if name in calls and (name,) not in dataflow.hints]
     ranks = world.exchange({"safe": safe, "calls": calls})

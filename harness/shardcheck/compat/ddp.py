@@ -1,0 +1,14 @@
+"""DDP's state, and its way to join a reduction that this rank would have missed."""
+
+from torch.nn.parallel import DistributedDataParallel
+
+
+def has_communication_hook(wrapper: DistributedDataParallel) -> bool:
+    return bool(wrapper._get_ddp_logging_data().get("comm_hook"))
+
+
+def reduce_zeros(wrapper: DistributedDataParallel) -> None:
+    """As `Join` does for a rank that has run out of batches."""
+    wrapper._match_all_reduce_for_bwd_pass()
+    if wrapper.find_unused_parameters:
+        wrapper._match_unused_params_allreduce()

@@ -1,0 +1,76 @@
+"""The mesh of a check: which ranks share a batch, and what a number may have to do with it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, product
+
+from shardcheck.protocol.wording import unknown
+from shardcheck.world import mesh_sizes
+
+
+class Topology:
+    """Ranks with one index along the data-parallel dimensions are peers, and get one batch."""
+
+    def __init__(
+        self, ranks: int, mesh: Mapping[str, int] | None, data_parallel: str | Sequence[str] | None
+    ) -> None:
+        if not isinstance(mesh, Mapping | None):
+            raise TypeError(f'mesh must be a dict such as {{"dp": -1, "tp": 2}}, not {mesh!r}')
+        self.sizes = mesh_sizes(mesh or {}, ranks)
+        names = [data_parallel] if isinstance(data_parallel, str) else data_parallel
+        if not isinstance(names, Sequence | None):
+            raise TypeError(
+                f"data_parallel is a name, a tuple of names, or (); it is not {names!r}"
+            )
+        for name in names or ():
+            if name not in self.sizes:
+                raise ValueError(f"data_parallel: {unknown('mesh dimension', name, self.sizes)}")
+        self.data_parallel = tuple(name for name in self.sizes if names is None or name in names)
+        self.others = tuple(
+            n for n in self.sizes if n not in self.data_parallel and self.sizes[n] > 1
+        )
+        """The dimensions along which peers lie."""
+        self.places = [
+            dict(zip(self.sizes, place, strict=True))
+            for place in product(*map(range, self.sizes.values()))
+        ]
+        self.leaders = self.along(0, self.data_parallel)
+        """For each data-parallel index, the first of its ranks."""
+
+    def index(self, rank: int) -> int:
+        return self.along(rank, self.data_parallel).index(rank)
+
+    def along(self, rank: int, dimensions: Sequence[str]) -> list[int]:
+        """The ranks that differ from this one in no other dimension."""
+        fixed = {name: at for name, at in self.places[rank].items() if name not in dimensions}
+        return [other for other, place in enumerate(self.places) if fixed.items() <= place.items()]
+
+    def apart(self, one: int, other: int) -> list[str]:
+        return [name for name in self.sizes if self.places[one][name] != self.places[other][name]]
+
+    def meanings(self, ratio: float, microbatches: int, slack: float) -> list[str]:
+        """What a ratio equals, in words, to within a share `slack` of itself."""
+        forms = {"": 1, "one over ": -1, "the root of ": 0.5, "one over the root of ": -0.5}
+        for form, power in forms.items():
+            if found := [
+                f"{form}{what} ({number})"
+                for what, number in self._numbers(microbatches)
+                if abs(ratio / number**power - 1) <= slack
+            ]:
+                return found
+        return []
+
+    def _numbers(self, microbatches: int) -> Iterator[tuple[str, int]]:
+        wide = [name for name, size in self.sizes.items() if size > 1]
+        for number in range(len(wide)):
+            for names in combinations(wide, number + 1):
+                yield (
+                    f"the size of {dimensions_named(names)}",
+                    math.prod(map(self.sizes.__getitem__, names)),
+                )
+        if microbatches > 1:
+            yield "the number of microbatches", microbatches
+
+
+def dimensions_named(names: Sequence[str]) -> str:
+    return f"the mesh dimension{'s' * (len(names) > 1)} {' and '.join(map(repr, names))}"

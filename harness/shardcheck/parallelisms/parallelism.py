@@ -1,0 +1,109 @@
+"""What one way of parallelising adds to the oracle: its units, invariants and known mistakes.
+
+The oracle judges a model that no module here recognises, too. It only says less about why.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardcheck.oracle.casts import Cast
+from shardcheck.oracle.names import Names
+from shardcheck.oracle.topology import Topology
+from shardcheck.world import Trace, World
+
+
+@dataclass
+class Subject:
+    """The model as `shard` left it on this rank."""
+
+    world: World
+    topology: Topology
+    names: Names
+    roots: list[nn.Module]
+    """The outermost modules that this rank runs."""
+    returned: Any
+
+    def modules(self) -> dict[nn.Module, str]:
+        return self.names.modules(self.roots)
+
+    def parameters(self) -> dict[nn.Parameter, str]:
+        return self.names.parameters(self.roots)
+
+
+class Parallelism:
+    """Each method that yields text yields a fault or a hint. By default there are none."""
+
+    has_own_state_dict = False
+    """Whether its wrappers change the keys or the values."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+
+    def __bool__(self) -> bool:
+        """Whether the model uses it."""
+        raise NotImplementedError
+
+    def units(self) -> dict[str, nn.Module]:
+        """Modules whose inputs and outputs are whole, if nothing else splits them."""
+        return {}
+
+    def casts(self) -> list[Cast]:
+        return []
+
+    def reduces_in(self, trace: Trace) -> list[torch.dtype]:
+        """The dtypes that only the step itself shows."""
+        return []
+
+    def buffers_come_from(self) -> int | None:
+        """The rank whose buffers replace this one's before each forward."""
+        return None
+
+    def add_methods(self, model: nn.Module) -> None:
+        """Give a host copy whatever the user's functions may call on the parallel model."""
+
+    def find_hints(self, model: nn.Module, hints: list[str]) -> AbstractContextManager[None]:
+        """Watch a pass of a host copy, and add to `hints` what could go wrong in parallel."""
+        return nullcontext()
+
+    def faults_at_start(self) -> Iterator[str]:
+        yield from ()
+
+    def foreseen_faults(self, ranks: list[dict[str, Any]]) -> Iterator[str]:
+        """Before they hang. `ranks` holds each reference's `calls` and `gradients`."""
+        yield from ()
+
+    def watching(self, has_hints: bool) -> AbstractContextManager[None]:
+        """Around the parallel model's forward and backward."""
+        return nullcontext()
+
+    def causes_of(self, error: BaseException) -> Iterator[str]:
+        yield from ()
+
+    def faults_of_pass(self, trace: Trace) -> Iterator[str]:
+        """Those that outrank a wrong value. It is asked before the ranks next meet."""
+        yield from ()
+
+    def broken_invariants(self) -> Iterator[str]:
+        """After backward, and after the optimizer's step."""
+        yield from ()
+
+    def hints(self, step: int) -> Iterator[str]:
+        """For any failure of this step."""
+        yield from ()
+
+    def gradient_hints(self, name: str, parameter: nn.Parameter) -> Iterator[str]:
+        yield from ()
+
+    def clipping_hints(self) -> Iterator[str]:
+        """For gradients that `before_step` scaled otherwise than it did the reference's."""
+        yield from ()
+
+
+def add_attributes(module: nn.Module, /, **attributes: Any) -> None:
+    """Past `nn.Module.__setattr__`, and never in the place of the module's own."""
+    vars(module).update({k: value for k, value in attributes.items() if not hasattr(module, k)})

@@ -1,0 +1,46 @@
+"""Tensor and sequence parallelism, by DTensor or by hand."""
+
+from collections.abc import Iterator
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardcheck.compat import fsdp
+from shardcheck.oracle.topology import dimensions_named
+from shardcheck.parallelisms.parallelism import Parallelism, Subject
+
+
+class TensorParallel(Parallelism):
+    """Parameters that stay split while they are used."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        units = fsdp.units(subject.roots[0], subject.modules())
+        gathered = {name: unit.mesh_dimensions for unit in units for name in unit.parameters}
+        self._split_along: dict[str, str] = {}
+        for parameter, name in subject.parameters().items():
+            if isinstance(parameter, DTensor):
+                dimensions = parameter.device_mesh.mesh_dim_names or ()
+                for dimension in dimensions[gathered.get(name, 0) :]:
+                    self._split_along.setdefault(dimension, name)
+
+    def __bool__(self) -> bool:
+        return bool(self._split_along)
+
+    def hints(self, step: int) -> Iterator[str]:
+        topology = self.subject.topology
+        for dimension, name in self._split_along.items():
+            if dimension in topology.data_parallel and topology.sizes[dimension] > 1:
+                others = tuple(each for each in topology.data_parallel if each != dimension)
+                yield (
+                    f"{name} is a DTensor along {dimensions_named([dimension])}, whose ranks get "
+                    "different batches. Hint: for tensor parallelism, pass "
+                    f"data_parallel={others!r}."
+                )
+
+    def gradient_hints(self, name: str, parameter: nn.Parameter) -> Iterator[str]:
+        if not isinstance(parameter, DTensor):
+            yield (
+                f"{name} is a plain tensor. If it is applied to a split activation, as a norm is "
+                "to each head or under sequence parallelism, nothing sums its gradient."
+            )

@@ -1,0 +1,66 @@
+"""What the user's `optimizer` function returned: optimizers, schedulers, or both."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardcheck.parity.program import Optimizer
+
+
+class Optimizers:
+    """Those of one copy of the model."""
+
+    def __init__(self, make: Optimizer | None, parameters: Iterable[nn.Parameter]) -> None:
+        # Frozen ones too, since the loss may thaw them.
+        trainable = [parameter for parameter in parameters if parameter.is_floating_point()]
+        self.given = (make or _adamw)(trainable) if trainable else ()
+        parts: list[Any] = (
+            list(self.given) if isinstance(self.given, tuple | list) else [self.given]
+        )
+        if not all(hasattr(part, "step") for part in parts):
+            raise TypeError(
+                "optimizer(parameters) must return an optimizer, a scheduler, or a tuple of them, "
+                f"not {self.given!r:.200}"
+            )
+        self.schedulers = [part for part in parts if _is_scheduler(part)]
+        owned = (part.optimizer if _is_scheduler(part) else part for part in parts)
+        self._optimizers = list(dict.fromkeys(owned))
+
+    def step(self) -> None:
+        for each in (*self._optimizers, *self.schedulers):
+            each.step()
+
+    def settings(self) -> dict[nn.Parameter, dict[str, Any]]:
+        """For each parameter that they hold, the numbers of its group."""
+        groups = (g for each in self._optimizers for g in getattr(each, "param_groups", ()))
+        return {p: numbers for g in groups for numbers in [_numbers(g)] for p in g["params"]}
+
+    def state(self, parameter: nn.Parameter) -> dict[str, Any]:
+        """`ZeroRedundancyOptimizer` keeps it in an optimizer of its own, on one rank."""
+        keepers = (getattr(each, "optim", each) for each in self._optimizers)
+        return {
+            k: v
+            for each in keepers
+            for k, v in getattr(each, "state", {}).get(parameter, {}).items()
+        }
+
+
+def _is_scheduler(part: Any) -> bool:
+    return hasattr(part, "optimizer") and not hasattr(part, "param_groups")
+
+
+def _numbers(group: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return list(map(plain, value))
+        return float(value) if isinstance(value, torch.Tensor | int | float) else None
+
+    ways_to_compute = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+    return {key: plain(value) for key, value in group.items() if key not in ways_to_compute}
+
+
+def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    alike = len({getattr(parameter, "device_mesh", None) for parameter in parameters}) == 1
+    return torch.optim.AdamW(parameters, lr=1e-2, foreach=alike)
