@@ -3,10 +3,13 @@
 import json
 
 import pytest
+from torch import nn
 
 from shardcheck.check import huggingface
 from shardcheck.check.guessing import CannotCheck
 from shardcheck.check.target import examine, examine_shrunk, find_factory
+from shardcheck.check.tensor_parallel import plan_of
+from shardcheck.cli import main
 
 MODELS = """
 import torch
@@ -45,8 +48,8 @@ def test_a_bare_model_goes_through_the_whole_matrix(project):
 
     run = project.command("check", "mine.models:bare", "--backend", "cpu")
 
-    assert run.status == 0 and "[6/6] accumulation on cpu-ws4: passed" in run.output, run.output
-    assert run.output.endswith("6 passed\n")
+    assert run.status == 0 and "[9/9] resuming on cpu-ws4: passed" in run.output, run.output
+    assert run.output.endswith("8 passed, 1 skipped\n") and "the model has no plan" in run.output
 
 
 def test_a_mistake_is_diagnosed_once(project):
@@ -55,7 +58,7 @@ def test_a_mistake_is_diagnosed_once(project):
     run = project.command("check", "models.py:tied_badly", "--backend", "cpu", "--world-size", "2")
 
     assert run.status == 1 and run.output.count("are one tied weight") == 1, run.output
-    assert "plain, hsdp, accumulation:\nbefore step 1" in run.output
+    assert "plain, hsdp, accumulation, resuming:\nbefore step 1" in run.output
     assert "your shard() does not take mp_policy" in run.output
 
 
@@ -80,6 +83,21 @@ def test_a_bad_target_gets_a_clear_message(project, monkeypatch, target, message
     assert message in str(refusal.value) and "Traceback" not in str(refusal.value)
 
 
+def test_a_python_file_gets_a_pointer_to_the_right_command(capsys):
+    assert main(["check", "train.py"]) == 2
+    assert "shardcheck check train.py:build" in capsys.readouterr().err
+
+
+def test_a_plan_is_applied_to_whole_groups_of_modules_or_not_at_all():
+    model = nn.ModuleList(nn.ModuleDict({n: nn.Linear(2, 2) for n in ("up", "down")}) for _ in "ab")
+    model.add_module("odd", nn.ModuleDict({"up": nn.Linear(2, 2), "down": nn.Linear(2, 2)}))
+    model.tp_plan = {"*.up": "colwise", "*.down": "rowwise", "odd.up": "colwise", "odd.down": "new"}
+
+    plan, unknown = plan_of(model)
+
+    assert (list(plan), unknown) == (["0.up", "0.down", "1.up", "1.down"], {"new"})
+
+
 def test_a_refusal_is_shown_without_a_traceback_and_remote_code_is_never_run(project):
     pytest.importorskip("transformers")
     project.write(
@@ -97,12 +115,12 @@ def test_a_hugging_face_config_is_shrunk_and_passes(project):
     pytest.importorskip("transformers")
     project.write("config.json", '{"model_type": "qwen3"}')
     target = ["config.json", "--architecture", "Qwen3ForSequenceClassification"]
-    # The whole matrix takes longer, and only its mixed precision depends much on the model.
-    options = ["--backend", "cpu", "--world-size", "2", "-k", "mixed or checkpointing"]
+    # The whole matrix takes longer, and only these depend much on the model.
+    options = ["--backend", "cpu", "--world-size", "2", "-k", "mixed or checkpointing or tensor"]
 
     run = project.command("check", *target, *options, HF_HUB_OFFLINE="1")
 
-    assert run.status == 0 and run.output.endswith("2 passed\n"), run.output
+    assert run.status == 0 and run.output.endswith("3 passed\n"), run.output
 
 
 def test_other_hugging_face_models_pass_on_one_pool(project):

@@ -138,9 +138,9 @@ def _model_in(made: Any) -> nn.Module:
 
 
 def _require_room(model: nn.Module, ranks: int) -> None:
-    # Each rank holds several copies, optimizer state in float64, and every rank's gradients.
+    # Each rank holds several copies and optimizer state in float64: see benchmarks/parity.py.
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    needed, free = parameters * ranks * (100 + 16 * ranks), available_memory()
+    needed, free = parameters * ranks * 130, available_memory()
     if needed > free:
         raise CannotCheck(
             f"the model is too large for this host: checking {parameters:,} parameters on {ranks} "

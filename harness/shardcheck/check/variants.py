@@ -4,16 +4,22 @@ import inspect
 import json
 import os
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 
-from shardcheck import World, check_parity
-from shardcheck.check import huggingface, target
+from shardcheck import World, check_parity, check_resume
+from shardcheck.check import huggingface, target, tensor_parallel
 from shardcheck.compat import fsdp
 from shardcheck.compat.modules import NormBase, checkpoint_wrapper
+from shardcheck.oracle import tolerance
 from shardcheck.oracle.copies import ModelCopies
 from shardcheck.oracle.passes import run_on_host
 from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods
@@ -66,6 +72,15 @@ def check(world: World, checked: target.Target, blocks: list[str]) -> Any:
         )
 
     return run
+
+
+@pytest.fixture
+def check_otherwise(world: World, checked: target.Target) -> Any:
+    """With a `shard` of ours."""
+    if checked.shard:
+        pytest.skip("your shard() decides")
+    given = world, checked.model, checked.batch, checked.loss
+    return partial(check_parity, *given, optimizer=checked.optimizer, steps=2)
 
 
 def test_plain(check: Any) -> None:
@@ -121,3 +136,57 @@ def test_accumulation(check: Any, checked: target.Target) -> None:
     add_fsdp_methods(sample)
     runs_own_backward = run_on_host(sample, checked.loss, checked.batch(0), ()).ran_own_backward
     check(loss=loss, batch=lambda rank: [checked.batch(rank), checked.batch(rank)])
+
+
+def test_ddp(check_otherwise: Any) -> None:
+    check_otherwise(lambda model, mesh: DistributedDataParallel(model, find_unused_parameters=True))
+
+
+def test_tensor_parallel(
+    world: World, check_otherwise: Any, checked: target.Target, blocks: list[str]
+) -> None:
+    def shard(model: torch.nn.Module, mesh: Any) -> None:
+        parallelize_module(model, mesh["tp"], plan)
+        shard_blocks(blocks)(model, mesh["dp"])
+
+    plan, unknown = tensor_parallel.plan_of(checked.model())
+    if not plan:
+        pytest.skip("its plan has no style that torch has" if unknown else "the model has no plan")
+    if world.size % 2:
+        pytest.skip("needs an even number of ranks")
+    if unknown:
+        tolerance.current().not_compared.append(f"the plan's styles {', '.join(sorted(unknown))}")
+    check_otherwise(shard, mesh={"dp": -1, "tp": 2}, data_parallel="dp")
+
+
+def test_resuming(world: World, checked: target.Target, blocks: list[str]) -> None:
+    def save(model: Any, optimizer: Any, folder: Path) -> None:
+        dcp.save(_state(model, optimizer), checkpoint_id=folder)
+
+    def load(model: Any, optimizer: Any, folder: Path) -> None:
+        # A parameter that never got a gradient has no optimizer state to load.
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        dcp.load(state := _state(model, optimizer), checkpoint_id=folder, planner=planner)
+        set_state_dict(model, optimizer, **state)
+
+    sample = checked.optimizer and checked.optimizer(list(checked.model().parameters()))
+    if sample and not isinstance(sample, torch.optim.Optimizer):
+        pytest.skip("only a lone optimizer is saved here; use check_resume")
+    shard, fewer = checked.shard or shard_blocks(blocks), max(world.size - 1, 1)
+    check_resume(
+        world,
+        checked.model,
+        checked.batch,
+        checked.loss,
+        shard,
+        save=save,
+        load=load,
+        resume_size=None if checked.shard else fewer,
+        optimizer=checked.optimizer,
+        steps=1,
+    )
+
+
+def _state(model: Any, optimizer: Any) -> dict[str, Any]:
+    names = ("model_state_dict", "optim_state_dict")
+    return dict(zip(names, get_state_dict(model, optimizer), strict=True))

@@ -1,7 +1,8 @@
-"""Check a model under FSDP2 with no test written.
+"""Check a model's parallel training with no test written.
 
-Runs it plain, under HSDP, in mixed precision, checkpointed, offloaded and with accumulation, and
-compares each with the unsharded model. Exits with 1 if one diverges.
+Runs it under FSDP2 (plain, HSDP, mixed precision, checkpointed, offloaded and with accumulation),
+DDP and tensor parallelism, and resumes it from a checkpoint. Compares each with the unsharded
+model, and exits with 1 if one diverges.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from typing import TextIO
 import pytest
 
 from shardcheck.cli.suites import CommandError, add_world_arguments, world_options
-from shardcheck.plugin.items import notes_of
+from shardcheck.plugin.items import Notes, notes_of
 from shardcheck.protocol.wording import first_line, table
 
 _VARIANTS = Path(__file__).parents[1] / "check" / "variants.py"
@@ -35,6 +36,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    if options.target.endswith(".py"):
+        raise CommandError(
+            f"{options.target} is a Python file. For a function in it that builds the model, run "
+            f"`shardcheck check {options.target}:build`. For tests, run `pytest {options.target}`."
+        )
     options.world_size = options.world_size or ["4"]
     sys.path.insert(0, os.getcwd())
     arguments = [
@@ -47,8 +53,10 @@ def main(options: argparse.Namespace) -> int:
     ]
     arguments += [f"--config-file={os.devnull}", f"--rootdir={_VARIANTS.parent}", "--noconftest"]
     arguments += ["--import-mode=importlib", "-p", "no:cacheprovider", "-p", "no:randomly"]
+    preloaded = ["torch.distributed.checkpoint.state_dict"]
     if ":" not in options.target:
-        arguments += ["--world-preload=transformers.modeling_layers,transformers.generation.utils"]
+        preloaded += ["transformers.modeling_layers", "transformers.generation.utils"]
+    arguments += [f"--world-preload={','.join(preloaded)}"]
     progress = Progress(options, sys.stdout)
     with contextlib.redirect_stdout(io.StringIO()) as log:
         status = pytest.main(arguments, [progress])
@@ -61,6 +69,8 @@ def main(options: argparse.Namespace) -> int:
     for diagnosis, variants in progress.diagnoses.items():
         print(f"\n{', '.join(variants)}:\n{diagnosis}")
     print("", *table([["variant", "world", "result", "worst error", ""], *progress.rows]), sep="\n")
+    for what, where in progress.not_compared.items():
+        print(f"not compared in {', '.join(where)}: {what}")
     outcomes = [row[2] for row in progress.rows]
     print(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes)))
     return int(status != 0 or "passed" not in outcomes)
@@ -75,6 +85,7 @@ class Progress:
         self.refusal = ""
         self.rows: list[list[str]] = []
         self.diagnoses: dict[str, list[str]] = {}
+        self.not_compared: dict[str, dict[str, None]] = {}
 
     @pytest.hookimpl(trylast=True)
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
@@ -119,7 +130,10 @@ class Progress:
                 first_line(report.longrepr[2].removeprefix("Skipped: ")),
             )
         if report.when == "teardown":
-            error = (notes_of(report) or {}).get("worst_error")
+            notes = notes_of(report) or Notes()
+            error = notes.get("worst_error")
+            for what in notes.get("not_compared", []):
+                self.not_compared.setdefault(what, {})[variant] = None
             self.rows.append(
                 [variant, world, self._outcome, "" if error is None else f"{error:.1e}", self._note]
             )
