@@ -125,6 +125,19 @@ def test_zero_redundancy(world, faulty):
         check(world, ddp(), optimizer=partial(Zero, optimizer_class=torch.optim.Adam, lr=0.01))
 
 
+@pytest.mark.parametrize("kind", ["fsdp2", "ddp", "zero"])
+def test_a_learning_rate_may_grow_with_the_world(world, kind):
+    def optimizer(parameters):
+        zero = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD)
+        return (zero if kind == "zero" else torch.optim.SGD)(parameters, lr=0.1 * world.size)
+
+    check(world, None if kind == "fsdp2" else ddp(), optimizer=optimizer, steps=2)
+
+
+def test_under_fsdp2_alone_before_step_sees_the_real_world(world):
+    check(world, before_step=lambda model: [p.grad.mul_(world.size) for p in model.parameters()])
+
+
 def fsdp1(world, **options):
     policy = ModuleWrapPolicy({nn.Sequential})
     options = {"auto_wrap_policy": policy, "use_orig_params": True, **options}

@@ -1,6 +1,7 @@
 """What the user's `optimizer` function returned: optimizers, schedulers, or both."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -28,14 +29,28 @@ class Optimizers:
         owned = (part.optimizer if _is_scheduler(part) else part for part in parts)
         self._optimizers = list(dict.fromkeys(owned))
 
-    def step(self) -> None:
-        for each in (*self._optimizers, *self.schedulers):
-            each.step()
+    def step(self, around_optimizers: AbstractContextManager[Any]) -> None:
+        with around_optimizers:
+            for optimizer in self._optimizers:
+                optimizer.step()
+        for scheduler in self.schedulers:
+            scheduler.step()
+
+    def divide_the_work(self) -> bool:
+        """Among the ranks, as `ZeroRedundancyOptimizer` does."""
+        return any(hasattr(each, "process_group") for each in self._optimizers)
+
+    def with_settings_of(self, other: "Optimizers") -> "Optimizers":
+        for ours, theirs in zip(self.groups(), other.groups(), strict=True):
+            ours.update({key: value for key, value in theirs.items() if key != "params"})
+        return self
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for each in self._optimizers for group in getattr(each, "param_groups", ())]
 
     def settings(self) -> dict[nn.Parameter, dict[str, Any]]:
         """For each parameter that they hold, the numbers of its group."""
-        groups = (g for each in self._optimizers for g in getattr(each, "param_groups", ()))
-        return {p: numbers for g in groups for numbers in [_numbers(g)] for p in g["params"]}
+        return {p: numbers for g in self.groups() for numbers in [_numbers(g)] for p in g["params"]}
 
     def state(self, parameter: nn.Parameter) -> dict[str, Any]:
         """`ZeroRedundancyOptimizer` keeps it in an optimizer of its own, on one rank."""

@@ -142,11 +142,9 @@ def _resume(
     ]
     exchange_or_raise(world, _REPLACED.format(replaced[0]) if replaced else None, "after loading")
     if changes := list(Snapshot(parallel, optimizers).changes_from(saved)):
-        others = [first_line(change) for change in changes[1:]]
-        listed = "".join(
-            f"\nalso: {other}" for other in others[:3]
-        ) + f"\nand {len(others) - 3} more" * (len(others) > 3)
-        raise_if(changes[0] + listed, "after loading")
+        lines = [changes[0], *(f"also: {first_line(change)}" for change in changes[1:4])]
+        lines += [f"and {len(changes) - 4} more"] * (len(changes) > 4)
+        raise_if("\n".join(lines), "after loading")
     if saved.left_out:
         training.leave_out(
             "optimizer state that is not shaped like its parameter, but by the next steps"

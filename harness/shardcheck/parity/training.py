@@ -55,7 +55,9 @@ class Training:
         self._mirrors = not (topology.others or program.run or program.join)
         self._pass = ParallelPass(program, self.parallel, self._mirrors)
         self._follow_parallel_model()
-        self.update = Update(world, program, self.parallel, self.reference.exact)
+        # A check of FSDP2 with no mesh has always shown the host's copy the real groups.
+        is_alone = program.mesh is not None or not self._has_whole_units
+        self.update = Update(world, program, self.parallel, self.reference.exact, is_alone)
         is_plain = self._shared.is_plain and program.must_be_parallel
         self._judge = Judge(program, self.parallel, self.update, is_plain, self._has_whole_units)
         self._hints: list[str] = []

@@ -1,7 +1,9 @@
 """From the gradients to the next step's parameters: `before_step`, and then the optimizer."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,16 +22,29 @@ from shardcheck.world import World, as_one_process
 
 
 class Update:
-    """Does the same to the parallel model and to the host's copy, which acts as one process."""
+    """Does the same to the parallel model and to the host's copy."""
 
     def __init__(
-        self, world: World, program: Program, parallel: ParallelModel, host: nn.Module
+        self,
+        world: World,
+        program: Program,
+        parallel: ParallelModel,
+        host: nn.Module,
+        is_alone: bool,
     ) -> None:
+        """Unless it `is_alone`, the host's copy sees the real groups."""
         self._world, self._before_step, self._parallel = world, program.before_step, parallel
         self.host = host
         self.optimizers = Optimizers(program.optimizer, parallel.parameters)
-        with as_one_process(world):
-            self.host_optimizers = Optimizers(program.optimizer, parameters_of(host).values())
+        self._alone: Callable[[], Any] = (
+            partial(as_one_process, world) if is_alone else lambda: nullcontext({})
+        )
+        build = partial(Optimizers, program.optimizer, parameters_of(host).values())
+        self.host_optimizers = build()  # Not alone: a learning rate may grow with the world.
+        if self.host_optimizers.divide_the_work():
+            with self._alone():
+                whole = build()
+            self.host_optimizers = whole.with_settings_of(self.host_optimizers)
         self.returned: list[Any] = []
         """What `before_step` last returned for the parallel model, and for the host's."""
         self.host_was_changed = False
@@ -68,7 +83,7 @@ class Update:
         storages = {
             name: storage_id(p.grad) for name, p in parameters.items() if p.grad is not None
         }
-        with as_one_process(self._world) as reduced:
+        with self._alone() as reduced:
             returned = before_step(self.host)
         for name, parameter in parameters.items():
             # A mean of one term is that term, even if the code divides by a number of its own.
@@ -85,9 +100,8 @@ class Update:
         """Step on the gradients that each has now. Returns a rank and its first wrong parameter."""
         parallel, layout, on_host = self._parallel, self._parallel.layout, parameters_of(self.host)
         settings, stepped = dict(self._differing_settings()), set(gradients_of(self.host))
-        self.optimizers.step()
-        with as_one_process(self._world):
-            self.host_optimizers.step()
+        self.optimizers.step(nullcontext())
+        self.host_optimizers.step(self._alone())
         self.host.zero_grad()
         problem = None
         for name, ranks in layout.gather(lambda name: layout.own(name, torch.detach)):
@@ -132,14 +146,10 @@ class Update:
             for piece in self._parallel.layout.pieces.get(name, ()):
                 own, wanted = ours.get(piece.owner, {}), theirs.get(parameter, {})
                 if bool(own) != bool(wanted):
-                    yield (
-                        name,
-                        f"only the {'parallel' if own else 'unsharded'} model's optimizer holds it",
-                    )
+                    side = "parallel" if own else "unsharded"
+                    yield name, f"only the {side} model's optimizer holds it"
                 elif keys := [key for key in own if own[key] != wanted.get(key, own[key])]:
                     key = "lr" if "lr" in keys else keys[0]
                     what = "learning rate" if key == "lr" else key
-                    yield (
-                        name,
-                        f"its {what} is {own[key]}, and the unsharded model's is {wanted[key]}",
-                    )
+                    values = f"{own[key]}, and the unsharded model's is {wanted[key]}"
+                    yield name, f"its {what} is {values}"
