@@ -357,6 +357,25 @@ def test_peers_that_shard_seeds_apart(world):
         check_split(world, shard, model=partial(mlp, 0.5))
 
 
+def test_dropout_under_a_forked_generator(world):
+    class Forking(nn.Dropout):
+        seed = 0
+
+        def forward(self, x):
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(self.seed)
+                return super().forward(x)
+
+    def model():
+        return nn.Sequential(nn.Sequential(nn.Linear(4, 6), Forking(), nn.Linear(6, 4)))
+
+    def shard(model, mesh):
+        megatron(model, mesh)
+        model[0][1].seed = world.rank
+
+    check_split(world, shard, model=model)
+
+
 def test_dropout_is_replayed_in_a_checkpoint_and_on_zeros(world):
     def model():
         (built := Gated()).both.weight.detach().zero_(), built.both.bias.detach().zero_()
@@ -412,13 +431,16 @@ def test_the_first_wrong_activation_is_found_across_stages(world):
 
 
 @FAULTY
-def test_a_pipeline_by_hand_with_a_weight_tied_across_stages(world, faulty):
+@pytest.mark.parametrize("removes", [True, False], ids=["removed", "returned"])
+def test_a_pipeline_by_hand_with_a_weight_tied_across_stages(world, faulty, removes):
     def model():
         layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
         layers[2].weight = layers[0].weight
         return layers
 
     def shard(model, mesh):
+        if not removes:
+            return model[1:] if world.rank else model[:1]
         del model[slice(0, 1) if world.rank else slice(1, 3)]  # The rest are numbered anew.
 
     def run(stage, batch):

@@ -117,6 +117,7 @@ class Reference:
         rounded.clear()
         draw = masks if self._imitation.records_masks else randomness.draw_mask
         native, is_random = self._pass(self.native, batch, seed, masks=draw)
+        is_random |= bool(masks)  # Dropout under a forked generator leaves no other trace.
         after_native = torch.get_rng_state()
         step = ReferenceStep(self._exact_pass(batch, seed), native, is_random, masks)
         if not torch.equal(after_native, torch.get_rng_state()):  # It would pass for rounding.

@@ -31,7 +31,13 @@ class ParallelModel:
     """The model under test, as the user's `shard` function left it."""
 
     def __init__(
-        self, world: World, topology: Topology, copies: ModelCopies, shard: Shard, seed: int
+        self,
+        world: World,
+        topology: Topology,
+        copies: ModelCopies,
+        shard: Shard,
+        seed: int,
+        has_run: bool,
     ) -> None:
         __tracebackhide__ = True
         self._world, self._topology, self._copies = world, topology, copies
@@ -40,7 +46,7 @@ class ParallelModel:
         self._shapes = {name: tensor.shape for name, tensor in self._built.items()}
         self.values: dict[str, torch.Tensor] = {}
         """The whole parameters, as the ranks last held them."""
-        self._is_reshaped = False
+        self._has_run, self._is_reshaped = has_run, False
 
         differing = self._shard_and_examine()
         self.layout = Layout.declared(world, self._shapes, self.parameters)
@@ -86,12 +92,19 @@ class ParallelModel:
         """How `model` and `shard` have seeded the generators. Values on meta need a seed each."""
         self.parallel = model if returned is None else returned
         """What `run` is given."""
-        wraps = isinstance(returned, nn.Module) and any(m is model for m in returned.modules())
-        self.entry = returned if wraps else model
-        """What the user's other functions are given: the model, or the wrapper around it."""
+        self.entry = returned if self._takes_its_place(returned) else model
+        """What the user's other functions are given."""
         roots = [stage.submod for stage in stages_in(returned)] or [self.entry]
         self.subject = Subject(world, self._topology, names, roots, returned)
         self.parameters = self.subject.parameters()
+
+    def _takes_its_place(self, returned: Any) -> bool:
+        """A wrapper does, and so does a stage that `run` is given."""
+        if not isinstance(returned, nn.Module):
+            return False
+        return self.model in returned.modules() or (
+            self._has_run and any(map(torch.numel, returned.parameters()))
+        )
 
     def _shard_and_examine(self) -> str | None:
         """Returns how the ranks' models differed as they were built. A broadcast may mend that."""

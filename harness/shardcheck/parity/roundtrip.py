@@ -20,7 +20,11 @@ def check_round_trip(parallel: ParallelModel, reference: nn.Module) -> str | Non
         parameters_of(model).keys() == parallel.layout.pieces.keys() == parallel.values.keys()
     )
     is_rekeyed = any(each.has_own_state_dict for each in parallel.parallelisms)
-    if is_rekeyed or not (parallel.is_declared and kept_names):
+    if (
+        is_rekeyed
+        or model not in parallel.subject.modules()
+        or not (parallel.is_declared and kept_names)
+    ):
         return _of_parts(parallel)
     expected = {n: v for n, v in reference.state_dict().items() if isinstance(v, torch.Tensor)}
     # DDP's reference already has the buffers that the next forward will broadcast.

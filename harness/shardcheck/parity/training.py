@@ -44,12 +44,12 @@ class Training:
         self._world, self._program = world, program
         self._topology = topology = Topology(world.size, program.mesh, program.data_parallel)
         self._batches = Batches(program.batch, program.join, topology, world.rank, program.seed)
-        self._copies = copies = ModelCopies(program.model, program.seed + built_from)
+        self._copies = copies = ModelCopies(program.model, seed := program.seed + built_from)
         self._drawn = {first_step: (first := self._batches.draw(first_step))}
         shard = program.shard or default_shard(
             world, topology, copies, first.own, program.loss, bool(program.join)
         )
-        self.parallel = ParallelModel(world, topology, copies, shard, program.seed + built_from)
+        self.parallel = ParallelModel(world, topology, copies, shard, seed, bool(program.run))
         if stages_in(self.parallel.parallel) and not program.run:
             raise ValueError("shard() returned a pipeline, so pass `run`, which steps its schedule")
         self._mirrors = not (topology.others or program.run or program.join)
