@@ -63,7 +63,7 @@ def test_nested_messages_arrive_as_their_classes(channels):
     report = messages.Report(
         "failed", "é\n\udcff", snapshots=[messages.Snapshot("t.py", 1, "", "")]
     )
-    test = messages.SetUp(messages.Address("t.py", "test"), None, 1, 2.0)
+    test = messages.SetUp(messages.Address("t.py", "test"), None, 1, 2.0, 4)
     sent = [messages.FromChild("job", 1, report), messages.ToChildren("job", [0], test)]
 
     for message in sent:
