@@ -34,8 +34,7 @@ class Sim(Accelerator):
         """It averages by itself, where gloo does not."""
         return {name: why for name, why in super().missing().items() if name != "reduce_avg"}
 
-    def finish_phase(self) -> None:
-        super().finish_phase()
+    def raise_faults(self) -> None:
         if races := self.module.take_races():
             raise Race(races)
 

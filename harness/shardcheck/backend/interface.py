@@ -172,6 +172,10 @@ class Backend(ABC):
     def finish_phase(self) -> None:
         """Raise what went wrong asynchronously, so that it fails the test that caused it."""
         self.synchronize()
+        self.raise_faults()
+
+    def raise_faults(self) -> None:  # noqa: B027
+        """Raise what is known to have gone wrong so far, without waiting for the device."""
 
     @abstractmethod
     def stream(self) -> Any:

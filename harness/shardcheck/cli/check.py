@@ -39,7 +39,8 @@ def main(options: argparse.Namespace) -> int:
     if options.target.endswith(".py"):
         raise CommandError(
             f"{options.target} is a Python file. For a function in it that builds the model, run "
-            f"`shardcheck check {options.target}:build`. For tests, run `pytest {options.target}`."
+            f"`shardcheck check {options.target}:build`. For tests, run `pytest {options.target}`. "
+            "For a training script, run `shardcheck compare` or `shardcheck watch`."
         )
     options.world_size = options.world_size or ["4"]
     sys.path.insert(0, os.getcwd())

@@ -12,3 +12,8 @@ def reduce_zeros(wrapper: DistributedDataParallel) -> None:
     wrapper._match_all_reduce_for_bwd_pass()
     if wrapper.find_unused_parameters:
         wrapper._match_unused_params_allreduce()
+
+
+def is_under_join(wrapper: DistributedDataParallel) -> bool:
+    """Whether its ranks may take unequal numbers of steps."""
+    return bool(wrapper._join_config.enable)

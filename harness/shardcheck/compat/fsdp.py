@@ -61,6 +61,19 @@ def units(model: nn.Module, names: dict[nn.Module, str] | None = None) -> list[U
     return list(found.values())
 
 
+def sharded_parameters(unit: Unit) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """With the module and attribute of each, which has the gathered copy while that exists."""
+    for param in (param for group in unit.groups for param in group.fsdp_params):
+        info = param._module_info
+        places = zip(info.shared_modules, info.shared_param_names, strict=True)
+        for module, attribute in ((info.module, info.param_name), *places):
+            yield module, attribute, param.sharded_param
+
+
+def averaging_ranks(unit: Unit) -> list[int]:
+    return [r for g in unit.groups[:1] for r in g.mesh_info.mesh.mesh.flatten().tolist()]
+
+
 def gathered_parameters(unit: Unit) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors whose storage FSDP2 frees and refills."""
     params = [param for group in unit.groups for param in group.fsdp_params]

@@ -29,6 +29,11 @@ def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
 
 
+def join_threads() -> None:
+    """What the interpreter does first as it exits. Executors learn here that they should end."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
 def start_unlisted_thread(function: Callable[[], object]) -> int:
     """One that a test which counts or joins `threading.enumerate()` does not meet."""
     return _thread.start_new_thread(function, ())

@@ -1,11 +1,14 @@
 """What a child wrote: to its pipes, kept in bounded memory, and to the files that it shares."""
 
 import fcntl
+import mmap
 import os
 import select
 import tempfile
+from contextlib import suppress
 
 _KEPT = 32 * 1024
+_HOLE = 256 * 1024
 
 
 class Output:
@@ -55,7 +58,7 @@ class SharedFile:
             self.descriptor, path = tempfile.mkstemp(dir=folder)
             os.unlink(path)
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
-        self._offset = 0
+        self._offset = self._freed = 0
 
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size
@@ -67,10 +70,20 @@ class SharedFile:
         data = os.pread(self.descriptor, unread, self._offset)
         lines = data[: data.rfind(b"\n") + 1]
         self._offset += len(lines)
+        self._free_what_was_taken()
         return lines.decode(errors="replace")
+
+    def _free_what_was_taken(self) -> None:
+        """A hole, since the child may be appending. A script's journal is never trimmed."""
+        length = (self._offset - self._freed) // _HOLE * _HOLE
+        if length and hasattr(mmap, "MADV_REMOVE"):
+            # Some sandboxes' kernels make no holes.
+            with suppress(OSError), mmap.mmap(self.descriptor, length, offset=self._freed) as taken:
+                taken.madvise(mmap.MADV_REMOVE)
+            self._freed += length
 
     def trim(self) -> None:
         """Give the space back. Only while the child is not writing."""
         if 1 << 20 < self._offset == self.size():
             os.ftruncate(self.descriptor, 0)
-            self._offset = 0
+            self._offset = self._freed = 0

@@ -1,7 +1,8 @@
 """A set of warm ranks, and the watch over one phase that they all run."""
 
+import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -67,19 +68,27 @@ class Pool:
         self._console = console
         self._may_exit: dict[int, list[str] | None] = {}
 
-    def run(self, request: Message | None, timeout: float) -> Phase:
+    def run(
+        self,
+        request: Message | None,
+        timeout: float,
+        patience: float = math.inf,
+        is_decisive: Callable[[int, Message], bool] = lambda rank, message: False,
+    ) -> Phase:
         """Send it to every live rank, and watch until the outcome is certain.
 
         With no request, watch for the report that each rank sends unasked once it has started.
+        `is_decisive` sees each rank's messages, and may end the phase.
         """
         phase = Phase([RankState() for _ in range(self.size)], self.matcher, timeout)
+        phase.patience = patience
         self._may_exit.clear()
         phase.absent = set(range(self.size)) - self.job.alive
         phase.may_stay_unmatched = _still_alive_after(request)
         if request:
             self.job.send(request)
         with self._killed_if_interrupted(phase):
-            self._watch(phase)
+            self._watch(phase, is_decisive)
             if stuck := phase.working():
                 self._take_stacks(phase, stuck)
                 self.job.kill(stuck)  # The only abort that works on every collective library.
@@ -110,7 +119,7 @@ class Pool:
             self.kill()
             raise
 
-    def _watch(self, phase: Phase) -> None:
+    def _watch(self, phase: Phase, is_decisive: Callable[[int, Message], bool]) -> None:
         began = time.monotonic()
         next_poll, next_progress = began + _POLL_EVERY, _FIRST_PROGRESS
         first_failure = stalled_since = stall = None
@@ -120,6 +129,8 @@ class Pool:
                 if isinstance(received.message, DebuggerOutput):
                     debugging.add(received.index)
                 self._take(phase, received)
+                if is_decisive(received.index, received.message):
+                    break
             now = time.monotonic()
             if debugging.intersection(working):
                 began = now  # The time-out is suspended, and starts again afterwards.

@@ -84,21 +84,34 @@ class Expected:
             tolerance.current().record(worst / scale, worst / self.allowed)
         if worst <= allowed:
             return None
-        place = torch.unravel_index(errors.argmax(), got.shape)
-        ours, theirs = got[place].item(), expected[place].item()
+        ours, theirs, worst_element = self._worst(errors, shard, expected)
         problem = "is wrong" if cmath.isfinite(ours) else "is not finite"
         if not cmath.isfinite(ours) and not cmath.isfinite(theirs):
             problem = "is not finite, in the unsharded model too,"
-        at = shards.whole_index(held, list(map(int, place)), self.values.shape)
         lines = [
             f"{what} {problem} in {int((errors > allowed).sum())} of this rank's "
             f"{got.numel()} elements",
-            f"  worst at {at} of {whole}: got {_shown(ours)}, expected {_shown(theirs)}",
+            f"  {worst_element}",
             f"  off by {worst:.2e}; {dtype_name(self.dtype)} allows {allowed:.2e}",
         ]
         if got.numel() > 1 and (ratio := self.ratio(shard)) not in (None, 1):
             lines.append(f"  every element is {ratio:.5g} times what it should be")
         return "\n".join(lines)
+
+    def error(self, shard: shards.LocalShard) -> tuple[float, str]:
+        """The largest in a part that is not empty, and which element has it."""
+        expected = shards.take(self.values, shard["bounds"])
+        errors = self._errors(shard["values"], expected)
+        return float(errors.max()), self._worst(errors, shard, expected)[2]
+
+    def _worst(
+        self, errors: torch.Tensor, shard: shards.LocalShard, expected: torch.Tensor
+    ) -> tuple[complex, complex, str]:
+        place, whole = torch.unravel_index(errors.argmax(), errors.shape), self.values.shape
+        ours, theirs = shard["values"][place].item(), expected[place].item()
+        at = shards.whole_index(shard["bounds"], list(map(int, place)), whole)
+        values = f"got {_shown(ours)}, expected {_shown(theirs)}"
+        return ours, theirs, f"worst at {at} of {tuple(whole)}: {values}"
 
     def ratio(self, shard: shards.LocalShard) -> float | None:
         """The factor, if this part is a multiple of what it should be."""

@@ -35,6 +35,17 @@ class Piece:
         values = shard["values"] if self.positions is None else shard["values"].take(self.positions)
         return {"bounds": self.indices, "values": values.reshape(self.indices.shape)}
 
+    def overwrite(self, tensor: torch.Tensor, whole: torch.Tensor) -> None:
+        """Give a tensor that is laid out as the owner is its elements of `whole`."""
+        held = shards.bounds(tensor) if self.indices is None else self.indices
+        if held is None:
+            return
+        local, values = shards.local(tensor), shards.take(whole, held).to(tensor.dtype)
+        if self.positions is not None:
+            flat = shards.local_shard(tensor)["values"].view(-1)
+            values = flat.index_copy_(0, self.positions, values.flatten())
+        local.copy_(values.reshape(local.shape))
+
 
 class Layout:
     """This rank's pieces, by the name of the unsharded parameter. It may have none, or several."""

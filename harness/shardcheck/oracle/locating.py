@@ -61,9 +61,19 @@ def _blocks(part: tuple[int, ...], whole: tuple[int, ...]) -> list[tuple[slice, 
     return list(product(*spans)) if math.prod(map(len, spans)) <= _MOST_BLOCKS else []
 
 
+def nearest_samples(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor | None:
+    """For each index of the part's first dimension, the whole's that is most like it."""
+    if not part.ndim or part.shape[1:] != whole.shape[1:] or len(part) * len(whole) > _MOST_PAIRS:
+        return None
+    ours, theirs = (tensor.reshape(len(tensor), -1).nan_to_num() for tensor in (part, whole))
+    return torch.cdist(ours, theirs).argmin(1)
+
+
 def _nearest(
     part: torch.Tensor, whole: torch.Tensor, numbers: torch.Tensor
 ) -> Iterator[torch.Tensor]:
+    if part.ndim > 2 and (samples := nearest_samples(part, whole)) is not None:
+        yield numbers[samples]  # Before rows: two samples may have the same token in one place.
     part, whole, numbers = (
         tensor.reshape(-1, tensor.size(-1)) for tensor in (part, whole, numbers)
     )

@@ -18,8 +18,8 @@ Draw = Callable[[torch.Tensor], torch.Tensor]
 """Applies one call's dropout to a tensor of ones."""
 Masks = Callable[[torch.Tensor, Draw], torch.Tensor]
 """Says which elements of an input are kept."""
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
-_FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
+DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
 _SAMPLERS = ("bernoulli", "multinomial", "normal", "randint", "randint_like", "randperm")
 
 
@@ -61,14 +61,14 @@ def drawn_on_the_host(masks: Masks = draw_mask) -> Iterator[list[bool]]:
     """
     left_out: list[bool] = []
     with ExitStack() as stack:
-        for name in _DROPOUTS:
+        for name in DROPOUTS:
             dropout = _dropout(getattr(functional, name), masks)
             stack.enter_context(patched(functional, name, dropout))
         for name in ("rand", "randn"):
             draw = getattr(torch, name)
             stack.enter_context(patched(torch, name, _drawing(draw)))
             stack.enter_context(patched(torch, f"{name}_like", _drawing_like(_drawing(draw))))
-        for name in _FILLS:
+        for name in FILLS:
             stack.enter_context(patched(torch.Tensor, name, _filling(getattr(torch.Tensor, name))))
         for owner, name in product((torch, torch.Tensor), _SAMPLERS):
             if hasattr(owner, name):
@@ -93,10 +93,11 @@ def _dropout(original: Callable[..., torch.Tensor], masks: Masks) -> Callable[..
 
 def _drawing(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def draw(*size: Any, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:
-        if options.get("generator") is not None or "out" in options:
+        if _has_a_devices_generator(options) or "out" in options:
             return original(*size, dtype=dtype, device=device, **options)
         needs_gradient = options.pop("requires_grad", False)
         drawn = original(*size, dtype=torch.float32, device="cpu", **options)
+        device = torch.get_default_device() if device is None else device
         return drawn.to(device, dtype or torch.get_default_dtype()).requires_grad_(needs_gradient)
 
     return draw
@@ -112,7 +113,7 @@ def _drawing_like(draw: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
 
 def _filling(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def fill(tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
-        if options.get("generator") is not None or isinstance(tensor, DTensor):
+        if _has_a_devices_generator(options) or isinstance(tensor, DTensor) or tensor.is_meta:
             return original(tensor, *args, **options)
         drawn = _in_host_float32(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
         args, options = map_tensors(_in_host_float32, (args, options))
@@ -124,17 +125,22 @@ def _filling(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
 def _sampling(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def sample(*args: Any, **options: Any) -> torch.Tensor:
         like = next(tensors_in((args, options)), None)
-        if options.get("generator") is not None or "out" in options or isinstance(like, DTensor):
+        if _has_a_devices_generator(options) or "out" in options or isinstance(like, DTensor):
             return original(*args, **options)
         device = options.pop("device", None)
         args, options = map_tensors(_in_host_float32, (args, options))
-        drawn = original(*args, **options)
         if like is None:
-            return drawn.to(device)
+            drawn = original(*args, device="cpu", **options)
+            return drawn.to(torch.get_default_device() if device is None else device)
+        drawn = original(*args, **options)
         follows = drawn.is_floating_point() and not options.get("dtype")
         return drawn.to(device or like.device, like.dtype if follows else drawn.dtype)
 
     return sample
+
+
+def _has_a_devices_generator(options: dict[str, Any]) -> bool:
+    return options.get("generator") is not None and options["generator"].device.type != "cpu"
 
 
 def _in_host_float32(tensor: torch.Tensor) -> torch.Tensor:

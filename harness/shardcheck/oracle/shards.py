@@ -122,3 +122,13 @@ def covered(shards: list[LocalShard], shape: torch.Size) -> torch.Tensor:
     """Which elements these parts hold."""
     marks = [s | {"values": torch.ones_like(s["values"], dtype=torch.bool)} for s in shards]
     return assemble(marks, shape) if marks else torch.zeros(shape, dtype=torch.bool, device="cpu")
+
+
+def settled_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    """As the optimizer will see it: DTensor leaves a sum for later, where it can."""
+    gradient = parameter.grad
+    if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
+        same_mesh = gradient.device_mesh == parameter.device_mesh
+        if same_mesh and gradient.placements != parameter.placements:
+            return gradient.redistribute(placements=parameter.placements)
+    return gradient

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, product
 
-from shardcheck.protocol.wording import unknown
+from shardcheck.protocol.wording import meanings, unknown
 from shardcheck.world import mesh_sizes
 
 
@@ -49,16 +49,7 @@ class Topology:
         return [name for name in self.sizes if self.places[one][name] != self.places[other][name]]
 
     def meanings(self, ratio: float, microbatches: int, slack: float) -> list[str]:
-        """What a ratio equals, in words, to within a share `slack` of itself."""
-        forms = {"": 1, "one over ": -1, "the root of ": 0.5, "one over the root of ": -0.5}
-        for form, power in forms.items():
-            if found := [
-                f"{form}{what} ({number})"
-                for what, number in self._numbers(microbatches)
-                if abs(ratio / number**power - 1) <= slack
-            ]:
-                return found
-        return []
+        return meanings(ratio, dict(self._numbers(microbatches)), slack)
 
     def _numbers(self, microbatches: int) -> Iterator[tuple[str, int]]:
         wide = [name for name, size in self.sizes.items() if size > 1]

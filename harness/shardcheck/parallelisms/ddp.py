@@ -14,6 +14,15 @@ from shardcheck.parallelisms.parallelism import Parallelism, Subject, add_attrib
 from shardcheck.protocol.wording import name_ranks
 from shardcheck.world import Trace
 
+NEVER_RAN = (
+    "the DDP wrapper's forward never ran, so no gradient is reduced. "
+    "Hint: call the wrapper, and not the module inside it."
+)
+NOT_SYNCED = (
+    "DDP's last forward ran under no_sync(), so no gradient is reduced. "
+    "Hint: run the last microbatch's forward and backward outside it."
+)
+HAS_A_HOOK = "DDP has a communication hook, which must itself divide by the number of ranks."
 _SKIPS = (
     "so DDP starts no reduction there, and the other ranks wait for ever. Hint: on a batch with "
     "nothing to learn from, return the model's output times zero, and not a new zero."
@@ -99,16 +108,10 @@ class Ddp(Parallelism):
     def hints(self, step: int) -> Iterator[str]:
         for wrapper in self._wrappers:
             if wrapper not in self._synced:
-                yield (
-                    "the DDP wrapper's forward never ran, so no gradient is reduced. "
-                    "Hint: call the wrapper, and not the module inside it."
-                )
+                yield NEVER_RAN
             elif not self._synced[wrapper]:
-                yield (
-                    "DDP's last forward ran under no_sync(), so no gradient is reduced. "
-                    "Hint: run the last microbatch's forward and backward outside it."
-                )
+                yield NOT_SYNCED
 
     def gradient_hints(self, name: str, parameter: nn.Parameter) -> Iterator[str]:
         if any(map(ddp.has_communication_hook, self._wrappers)):
-            yield "DDP has a communication hook, which must itself divide by the number of ranks."
+            yield HAS_A_HOOK

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shardcheck.oracle import shards
 from shardcheck.oracle.compare import Expected, rounding
@@ -25,7 +23,7 @@ class Gradients:
         self._parts: dict[str, list[shards.LocalShard]] = {}
         self.own: dict[str, dict[str, Any]] = {}
         """For each that is wrong here: its `text`, its `ratio` to the right one, and `hints`."""
-        held = {owner: _gradient(owner) for owner in parallel.parameters}
+        held = {owner: shards.settled_gradient(owner) for owner in parallel.parameters}
         for name, pieces in self._layout.pieces.items():
             self._parts[name] = self._layout.own(name, held.get)
             parts = iter(self._parts[name])
@@ -123,13 +121,3 @@ class Gradients:
             listed = ", ".join(others[:8]) + ", ..." * (len(others) > 8)
             lines.append(f"also wrong{', by the same factor' if common else ''}: {listed}")
         return rank, "\n".join(lines)
-
-
-def _gradient(parameter: nn.Parameter) -> torch.Tensor | None:
-    """As the optimizer will see it: DTensor leaves a sum for later, where it can."""
-    gradient = parameter.grad
-    if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
-        same_mesh = gradient.device_mesh == parameter.device_mesh
-        if same_mesh and gradient.placements != parameter.placements:
-            return gradient.redistribute(placements=parameter.placements)
-    return gradient

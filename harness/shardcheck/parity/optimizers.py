@@ -50,7 +50,9 @@ class Optimizers:
 
     def settings(self) -> dict[nn.Parameter, dict[str, Any]]:
         """For each parameter that they hold, the numbers of its group."""
-        return {p: numbers for g in self.groups() for numbers in [_numbers(g)] for p in g["params"]}
+        return {
+            p: numbers for g in self.groups() for numbers in [settings_of(g)] for p in g["params"]
+        }
 
     def state(self, parameter: nn.Parameter) -> dict[str, Any]:
         """`ZeroRedundancyOptimizer` keeps it in an optimizer of its own, on one rank."""
@@ -66,7 +68,7 @@ def _is_scheduler(part: Any) -> bool:
     return hasattr(part, "optimizer") and not hasattr(part, "param_groups")
 
 
-def _numbers(group: dict[str, Any]) -> dict[str, Any]:
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return list(map(plain, value))

@@ -9,6 +9,7 @@ from shardcheck.plugin.items import PLAN, Plan, PoolKind
 from shardcheck.plugin.options import is_configured
 from shardcheck.plugin.parametrize import named_worlds
 from shardcheck.plugin.runtime import Collected, Runtime
+from shardcheck.protocol.capabilities import why_devices_do_not_fit
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.wording import count
 from shardcheck.rank.address import address_of
@@ -93,15 +94,7 @@ class Selection:
             if capability in info.lacks:
                 return f"needs {capability}: {info.lacks[capability]}"
         wanted = torchrun.local_size if torchrun else size
-        if info.devices is not None and info.devices < wanted and not info.shares_devices:
-            hint = "; with cuda:gloo, ranks share a device" if info.collectives == "nccl" else ""
-            return f"needs {wanted} devices, and {info.name} has {info.devices}{hint}"
-        if info.sizes and wanted not in info.sizes:
-            allowed = ", ".join(map(str, info.sizes))
-            return (
-                f"needs a group of {wanted} devices, and {info.name} forms only those of {allowed}"
-            )
-        return ""
+        return why_devices_do_not_fit(info, wanted)
 
     def _take_share(self, selected: list[pytest.Item]) -> None:
         """Take every n-th test, in an order that no shuffling plugin changes."""

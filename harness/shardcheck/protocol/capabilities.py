@@ -1,5 +1,7 @@
 """What a test may need of a backend."""
 
+from shardcheck.protocol.messages import BackendInfo
+
 CAPABILITIES = {
     "bf16": "computes and communicates in bfloat16",
     "fp16": "computes and communicates in float16",
@@ -23,3 +25,14 @@ CAPABILITIES = {
 
 UNCOMMON = frozenset({"graphs", "group_allocator", "symmetric_memory", "stream_order"})
 """A backend has these only if it `offers` them. It has the others unless it `lacks` them."""
+
+
+def why_devices_do_not_fit(info: BackendInfo, wanted: int) -> str:
+    """Why one machine cannot give this many ranks a device each; empty if it can."""
+    if info.devices is not None and info.devices < wanted and not info.shares_devices:
+        hint = "; with cuda:gloo, ranks share a device" if info.collectives == "nccl" else ""
+        return f"needs {wanted} devices, and {info.name} has {info.devices}{hint}"
+    if info.sizes and wanted not in info.sizes:
+        allowed = ", ".join(map(str, info.sizes))
+        return f"needs a group of {wanted} devices, and {info.name} forms only those of {allowed}"
+    return ""

@@ -1,6 +1,6 @@
 """Small pieces of the messages that users read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from itertools import groupby
 
@@ -45,3 +45,16 @@ def table(rows: list[list[str]]) -> list[str]:
     """Align rows of cells in columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def meanings(ratio: float, numbers: Mapping[str, int], slack: float) -> list[str]:
+    """What a ratio has to do with these numbers, to within a share `slack` of itself."""
+    forms = {"": 1, "one over ": -1, "the root of ": 0.5, "one over the root of ": -0.5}
+    for form, power in forms.items():
+        if found := [
+            f"{form}{what} ({number})"
+            for what, number in numbers.items()
+            if number > 1 and abs(ratio / number**power - 1) <= slack
+        ]:
+            return found
+    return []

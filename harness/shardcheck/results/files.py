@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "shardcheck-results", 2
+FORMAT, VERSION = "shardcheck-results", 3
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed", "not run")
 ON_HOST = "passed on the host"
 """How reports show a pass that never touched its backend's device."""
@@ -49,6 +49,18 @@ class Result:
 
 
 @dataclass
+class Errors:
+    """What `shardcheck compare` measured, for the result with this id, backend and size."""
+
+    id: str
+    backend: str
+    size: int
+    tensors: list[list[Any]]
+    """In order: the step, the kind, a name, the error (None if not finite), and what is allowed."""
+    not_compared: list[str]
+
+
+@dataclass
 class Run:
     """The content of one results file."""
 
@@ -61,6 +73,7 @@ class Run:
     """The id, backend and size of every selected test, so that a killed run shows its gaps."""
     adopted: list[str] = field(default_factory=list)
     """The files that hold adopted tests."""
+    errors: list[Errors] = field(default_factory=list)
     tests: list[Result] = field(default_factory=list)
 
     def torch_version(self, backend: str) -> str:
@@ -83,6 +96,7 @@ class Writer:
     def write(self, run: Run) -> None:
         head = {"format": FORMAT, "version": VERSION, **vars(run)}
         del head["tests"]
+        head["errors"] = list(map(vars, run.errors))
         tests = ",\n".join(json.dumps(asdict(test)) for test in run.tests)
         self._path.parent.mkdir(parents=True, exist_ok=True)
         draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
@@ -118,7 +132,8 @@ def read(path: Path) -> Run:
         )
     try:
         _require(type(version) is int and version >= 1, f"its version is {version!r}")
-        return _parse(_from_version_1(data) if version == 1 else data)
+        data = _from_version_1(data) if version == 1 else data
+        return _parse(data | {"errors": []} if version in (1, 2) else data)
     except KeyError as error:
         raise ResultsError(f"{path} is damaged: {error} is missing") from None
     except (TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -150,6 +165,13 @@ def _parse(data: dict[str, Any]) -> Run:
     _require(
         isinstance(run.adopted, list) and {*map(type, run.adopted)} <= {str}, "adopted is not valid"
     )
+    run.errors = [Errors(**errors) for errors in data["errors"]]
+    for errors in run.errors:
+        texts = {*map(type, (errors.id, errors.backend, *errors.not_compared))} == {str}
+        _require(texts and type(errors.size) is int, "errors is not valid")
+        for step, kind, name, error, allowed in errors.tensors:
+            numbers = type(step) is int and _is_number(error or 0) and _is_number(allowed)
+            _require(numbers and type(kind) is type(name) is str, "errors is not valid")
     for info in run.backends:
         _require(
             isinstance(info["name"], str) and isinstance(info["versions"], dict), "bad backend"

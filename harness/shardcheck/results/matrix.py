@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from shardcheck.results.files import BAD, ON_HOST, OUTCOMES, Result, Run
+from shardcheck.results.files import BAD, ON_HOST, OUTCOMES, Errors, Result, Run
 
 Test = tuple[str, int]
 """An id and a world size."""
@@ -49,9 +49,11 @@ class Matrix:
         columns: dict[Column, dict[Test, Result]] = defaultdict(dict)
         self.hardware: dict[Column, set[str]] = defaultdict(set)
         self.unfinished = 0
+        self.errors: list[Errors] = []
         self._adopted: set[str] = set()
         for run in runs:
             self._adopted.update(run.adopted)
+            self.errors += run.errors
             self.unfinished += not run.complete
             column_of = cache(lambda backend, run=run: Column(backend, run.torch_version(backend)))
             for info in run.backends:

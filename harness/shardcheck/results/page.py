@@ -37,8 +37,13 @@ def page(matrix: Matrix, sections: Sections) -> str:
         "columns": columns,
         "texts": list(texts),
         "sections": sections,
+        "errors": list(map(vars, matrix.errors)),
     }
-    template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    template, plot = (
+        files(__package__).joinpath(name).read_text(encoding="utf-8")
+        for name in ("page.html", "plot.js")
+    )
+    template = template.replace("{{plot}}", plot)
     # With no "<" in it, no test's text can end the script element.
     return template.replace(
         "{{data}}", json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")

@@ -1,5 +1,6 @@
 """Everything observed while the ranks ran one phase: a start, a set-up, a call or a teardown."""
 
+import math
 import re
 from dataclasses import dataclass, field
 
@@ -42,6 +43,8 @@ class Phase:
     """Ranks that were killed in an earlier phase."""
     failed_ranks: list[int] = field(default_factory=list)
     """Ranks that failed or died, in the order that we heard of it."""
+    patience: float = math.inf
+    """A collective whose own time-out is longer than this is not expected to reach it."""
     timed_out: bool = False
     seconds: float = 0.0
 
@@ -77,11 +80,9 @@ class Phase:
 
     def _untimed(self) -> list[Pending]:
         """Not those whose own time-out comes before the test's: the test may be expecting it."""
-        working = self.working()
+        working, soon = self.working(), min(self.timeout, self.patience)
         pending = self.matcher.pending()
-        return [
-            call for call in pending if call.timeout >= self.timeout or call.rank not in working
-        ]
+        return [call for call in pending if call.timeout >= soon or call.rank not in working]
 
     def has_only_expected_failures(self) -> bool:
         reports = (self.ranks[rank].report for rank in self.failed_ranks)

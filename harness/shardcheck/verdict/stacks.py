@@ -3,14 +3,15 @@
 import linecache
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+)/(?!.*shardcheck_suites)")
 _HARNESS = f"{Path(__file__).parents[1]}{os.sep}"
-_OURS = "(adapters|rank|launch|compat|translation|world/(?!world))"
-_RUNNER = re.compile(rf"^<|-packages/(_pytest|pluggy)/|^{re.escape(_HARNESS)}{_OURS}")
+_OURS = "(adapters|scripts|rank|launch|compat|translation|world/(?!world))"
+_RUNNER = re.compile(rf"^<|/runpy.py$|-packages/(_pytest|pluggy)/|^{re.escape(_HARNESS)}{_OURS}")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ def is_harness(path: str) -> bool:
     return path.startswith(_HARNESS)
 
 
+def is_runner(path: str) -> bool:
+    """Whether it is code that only calls the user's."""
+    return bool(_RUNNER.search(path))
+
+
 def short_path(where: str) -> str:
     return where.removeprefix(os.getcwd() + os.sep)
 
@@ -39,14 +45,18 @@ def parse(dump: str) -> tuple[tuple[Frame, ...], ...]:
     threads = []
     for block in re.split(r"^(?:Current thread|Thread) 0x.*$", dump, flags=re.MULTILINE)[:0:-1]:
         frames = [Frame(path, int(line), name) for path, line, name in _FRAME.findall(block)]
-        threads.append(tuple(frame for frame in frames[::-1] if not _RUNNER.search(frame.path)))
+        threads.append(tuple(frame for frame in frames[::-1] if not is_runner(frame.path)))
     return tuple(filter(None, threads))
 
 
 def innermost(dump: str) -> str:
     """Where the main thread is in the user's own code."""
-    frames = next(iter(parse(dump)), ())
+    return own_line(next(iter(parse(dump)), ()))
+
+
+def own_line(frames: Sequence[Frame]) -> str:
     own = [f for f in frames if not _LIBRARY.search(f.path) and not is_harness(f.path)]
+    own = [frame for frame in own if not frame.path.startswith("<")]
     return (own or frames)[-1].where if frames else ""
 
 

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
@@ -40,14 +41,26 @@ _NOT_THE_CALLER = (
 _TORCHS_TESTS = f"{Path(torch.__file__).with_name('testing')}{os.sep}"
 
 
+@dataclass
+class _Wait:
+    """One that is still open."""
+
+    began: float
+    idle: set[int]
+    """The threads that do not count."""
+    threads: int
+    """The count that was last written."""
+
+
 class Journal:
     """Appends events to a file that the fork server reads, so that a crash or hang loses none."""
 
     def __init__(self) -> None:
         self.descriptor: int | None = None
         self._numbers = itertools.count()
-        self._waits: dict[int, tuple[set[int], list[int]]] = {}
-        """For each open wait, the threads that do not count, and the count last written."""
+        self._waits: dict[int, _Wait] = {}
+        self.patience = math.inf
+        """Seconds into a wait after which threads that never communicated no longer count."""
 
     def open(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -74,7 +87,7 @@ class Journal:
             idle.add(threading.main_thread().ident or 0)
         threads = len(busy_identities(idle)) if threading.active_count() > 1 else 0
         self.write(Waiting(number, threads, timeout))
-        self._waits[number] = idle, [threads]
+        self._waits[number] = _Wait(time.monotonic(), idle, threads)
         try:
             yield
         except BaseException:
@@ -89,9 +102,11 @@ class Journal:
         """An executor's worker or a callback may wake up after a wait has begun, or end."""
         while True:
             time.sleep(_RECOUNT_EVERY)
-            for number, (idle, count) in self._waits.copy().items():
-                if [now := len(busy_identities(idle))] != count:
-                    count[:] = [now]
+            for number, wait in self._waits.copy().items():
+                is_long = time.monotonic() - wait.began > self.patience
+                now = len(busy_identities(wait.idle | owners.silent() if is_long else wait.idle))
+                if now != wait.threads:
+                    wait.threads = now
                     self.write(Threads(number, now))
 
     @contextmanager

@@ -56,6 +56,12 @@ class Owners:
         self._have_communicated.add(thread := threading.current_thread())
         return self._of_fixtures.get(thread, self._now), self._left_by.get(thread, "")
 
+    def silent(self) -> set[int]:
+        """The threads that Python started, and that have never communicated."""
+        threads = (t for t in threading.enumerate() if not python.is_foreign(t))
+        silent = {t for t in threads if t not in self._have_communicated}
+        return {t.ident or 0 for t in silent - {threading.main_thread()}}
+
     def end_test(self, test: str) -> list[threading.Thread]:
         """Returns the threads that it leaves running, and that have communicated."""
         left = [t for t in busy_threads() if self._of_fixtures.get(t) != "wide fixture"]

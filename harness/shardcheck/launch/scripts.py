@@ -1,0 +1,95 @@
+"""Runs a training script on new ranks, as torchrun does, and watches it."""
+
+import math
+import sys
+from dataclasses import dataclass, field
+from functools import partial
+
+from shardcheck.launch.fork_server import ForkServer
+from shardcheck.launch.pools import CannotStart, Placement, Pools
+from shardcheck.protocol.messages import BackendInfo, Message
+from shardcheck.protocol.scripts import Compared, Noted, RunScript, Stepped
+from shardcheck.verdict.invariants import Invariants
+from shardcheck.verdict.judge import Verdict, judge
+
+RANK_MODULE = "shardcheck.scripts.main"
+_START_TIMEOUT = 300.0
+_PATIENCE = 5.0
+"""A script may mean to catch a time-out that is shorter."""
+
+
+@dataclass
+class ScriptRun:
+    """How one run went."""
+
+    invariants: Invariants
+    verdict: Verdict = field(default_factory=lambda: Verdict("passed"))
+    """On crashes and collectives."""
+    compared: list[tuple[int, Compared]] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)
+    collectives: int = 0
+    output: str = ""
+    """That of one rank, unless it was shown as it came."""
+
+    def has_taken(self, steps: int | None, size: int) -> bool:
+        return len({rank for rank, compared in self.compared if compared.step == steps}) == size
+
+    @property
+    def fault(self) -> str:
+        """A step's fault comes first, as it may be the cause of a later crash."""
+        failure = self.verdict.text if self.verdict.outcome == "failed" else ""
+        return "\nand then: ".join(filter(None, [self.invariants.fault, failure]))
+
+
+class _Passthrough:
+    """The console of a pool, which adds nothing to the script's output."""
+
+    def printed(self, rank: int, stream: str, text: str) -> None:
+        file = getattr(sys, stream)
+        file.buffer.write(text.encode(errors="surrogateescape"))
+        file.buffer.flush()
+
+    def still_running(self, seconds: float, ranks: list[int], collectives: int) -> None: ...
+    def prompt(self, text: str, wants_input: bool) -> str:
+        return ""
+
+
+def run_script(
+    server: ForkServer,
+    backend: BackendInfo,
+    size: int,
+    request: RunScript,
+    timeout: float = math.inf,
+) -> ScriptRun:
+    """A watched script's output is shown, and it is ended at the first fault of a step."""
+    run, is_watched = ScriptRun(Invariants(size, request.ignored)), request.role == "watch"
+
+    def is_decisive(rank: int, message: Message) -> bool:
+        match message:
+            case Stepped():
+                run.invariants.take(rank, message)
+            case Compared():
+                run.compared.append((rank, message))
+            case Noted(text):
+                run.notes[text] = None
+        return is_watched and bool(run.invariants.fault)
+
+    streams = is_watched and request.steps is None
+    pools = Pools(partial(Placement.on, server), _Passthrough(), streams)
+    try:
+        pool = pools.start(RANK_MODULE, backend, size, _START_TIMEOUT, init_group=False)
+    except CannotStart as error:
+        run.verdict = Verdict("skipped", f"the ranks did not start: {error.verdict.text}")
+        return run
+    phase = pool.run(request, timeout, _PATIENCE, is_decisive)
+    run.collectives = pool.matcher.completed
+    if not (is_watched and run.invariants.fault):
+        run.verdict = judge(phase)
+        run.invariants.finish()
+        if run.verdict.kind == "time_out":
+            run.verdict.evidence[-1] = "if it is only slow, raise --timeout"
+        if run.verdict.kind == "missing_partner" and run.has_taken(request.steps, size):
+            run.verdict = Verdict("passed")  # We stopped its partner.
+    run.output = next(filter(None, ("".join(rank.output.values()) for rank in phase.ranks)), "")
+    pools.kill(pool)
+    return run

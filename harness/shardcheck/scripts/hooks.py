@@ -1,0 +1,263 @@
+"""Turns torch's global hooks into the events of a training step."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from shardcheck.compat import pipelining, tensors
+from shardcheck.oracle.pytrees import tensors_in
+from shardcheck.protocol.journal import Call
+from shardcheck.scripts.models import Held, Model, Models
+
+
+@dataclass
+class Step:
+    """From a forward that records gradients, through the optimizers' steps that follow it."""
+
+    number: int
+    models: list[Model] = field(default_factory=list)
+    calls: Counter[nn.Module] = field(default_factory=Counter)
+    """Of outermost modules and DDP's wrappers."""
+    is_synced: dict[nn.Module, bool] = field(default_factory=dict)
+    """For each of DDP's wrappers that ran, whether its last forward asked for a reduction."""
+    forward_ops: set[str] = field(default_factory=set)
+    dtypes: set[str] = field(default_factory=set)
+    """Those of its collectives."""
+    stepped: set[torch.Tensor] = field(default_factory=set)
+
+    def held(self) -> Iterator[Held]:
+        return (held for model in self.models for held in model.held)
+
+
+@dataclass
+class Update:
+    """One call of an optimizer's `step`."""
+
+    optimizer: Optimizer
+    ordinal: int
+    number: int
+    groups: dict[torch.Tensor, dict[str, Any]]
+    """Each parameter's."""
+    held: list[Held]
+    """The same parameters, with their names."""
+    has_gradients: bool = False
+    communicated: bool = False
+
+
+class Listener:
+    """By default it does nothing."""
+
+    def began(self, step: Step) -> None: ...
+    def found(self, held: list[Held]) -> None:
+        """Before these parameters are first used in the step."""
+
+    def read(self, stream: str, data: torch.Tensor) -> None:
+        """Data entered a model, at an argument that `stream` names."""
+
+    def returned(self, module: nn.Module, name: str, output: Any) -> Any:
+        """Anything but None takes the output's place."""
+
+    def before(self, update: Update) -> None: ...
+    def after(self, update: Update) -> None: ...
+    def ended(self) -> None: ...
+
+
+class Training:
+    """Tells its listeners what the script does."""
+
+    def __init__(
+        self, listeners: list[Listener], last_step: int | None, stop: Callable[[], object]
+    ) -> None:
+        self._listeners, self._last_step, self._stop = listeners, last_step, stop
+        self._models = Models()
+        self._step, self._is_open = Step(0), False
+        self._depth = 0
+        self._model: Model | None = None
+        """The one whose forward is running, if that trains."""
+        self._entering: list[nn.Module] = []
+        """The modules from the outermost down to the first that has parameters of its own."""
+        self._has_entered = False
+        self._update: Update | None = None
+        self._nested_steps = 0
+        self._ordinals, self._next_ordinal = weakref.WeakKeyDictionary[Optimizer, int](), count()
+        self._counts = Counter[int]()
+        module_hooks.register_module_forward_pre_hook(self._before_forward)
+        module_hooks.register_module_forward_hook(
+            self._after_forward, with_kwargs=True, always_call=True
+        )
+        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
+        register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
+
+    def note_collective(self, call: Call) -> None:
+        if self._update and self._update.has_gradients:
+            self._update.communicated = True
+        if self._model and not call.unit:
+            self._step.forward_ops.add(call.op)
+        if call.op in ("all_reduce", "reduce_scatter"):
+            self._step.dtypes.add(call.dtype)
+
+    def end_step(self) -> None:
+        if self._is_open and self._step.stepped:
+            self._is_open = False
+            for listener in self._listeners:
+                listener.ended()
+
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling() or tensors.in_backward():
+            return
+        self._depth += 1
+        if self._depth == 1:
+            self._begin_forward(module)
+        if not self._model:
+            return
+        if self._depth == 1 or module in self._model.wrappers:
+            self._step.calls[module] += 1
+        if module in self._model.wrappers:
+            self._step.is_synced[module] = bool(module.require_backward_grad_sync)
+        if not self._has_entered:
+            self._entering.append(module)
+            self._has_entered = next(module.parameters(recurse=False), None) is not None
+
+    def _begin_forward(self, module: nn.Module) -> None:
+        self._model, self._entering, self._has_entered = None, [], False
+        if self._step.stepped and self._step.number == self._last_step:
+            self._finish()
+        is_within_step = self._update and self._update.has_gradients  # As L-BFGS's later trials.
+        if torch.is_grad_enabled() and not is_within_step and not pipelining.is_inferring_shapes():
+            if not self._counts:  # A trial forward may come before the model is parallelised.
+                self._drop_if_outdated()
+            model = self._models.around(module)
+            if model.held:
+                self.end_step()
+                self._take_in(model)
+            self._model = model if self._is_open and not self._step.stepped else None
+
+    def _drop_if_outdated(self) -> None:
+        def state(model: Model) -> list[object]:
+            return [len(model.names), *(id(held.tensor) for held in model.held)]
+
+        self._models.forget()
+        for model in self._step.models:
+            if state(self._models.around(next(iter(model.names)))) != state(model):
+                self._step, self._is_open = Step(0), False
+
+    def _take_in(self, model: Model) -> None:
+        if not self._is_open:
+            self._step, self._is_open = Step(self._step.number + 1), True
+            for listener in self._listeners:
+                listener.began(self._step)
+        if all(known.held[0].name != model.held[0].name for known in self._step.models):
+            self._step.models.append(model)
+            for listener in self._listeners:
+                listener.found(model.held)
+
+    def _after_forward(self, module: nn.Module, args: Any, *rest: Any) -> Any:
+        """After an exception, torch passes no keyword arguments."""
+        if torch.compiler.is_compiling() or tensors.in_backward():
+            return None
+        self._depth = max(self._depth - 1, 0)
+        model, self._model = self._model, self._model if self._depth else None
+        if not model or len(rest) < 2 or (name := model.names.get(module)) is None:
+            return None
+        if self._entering and self._entering[-1] is module:
+            self._entering.pop()
+            if not any(model.names.get(outer) == name for outer in self._entering):
+                self._read(name, args, rest[0])
+        if any(model.names.get(child) == name for child in module.children()):
+            return None  # It only wraps.
+        changed = [listener.returned(module, name, rest[1]) for listener in self._listeners]
+        return next((output for output in changed if output is not None), None)
+
+    def _read(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        given = {str(n): tensor for n, tensor in enumerate(tensors_in(args))}
+        for key, value in kwargs.items():
+            given |= {f"{key}[{n}]" if n else key: t for n, t in enumerate(tensors_in(value))}
+        for key, tensor in given.items():
+            is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+            if is_dense and tensor.ndim and tensor.numel() and not tensor.requires_grad:
+                for listener in self._listeners:
+                    listener.read(f"{key} of {name or 'the model'}", tensor)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._nested_steps += 1
+        if self._nested_steps > 1:  # A wrapper's own optimizer, or a base class's step.
+            return None
+        if optimizer not in self._ordinals:
+            self._ordinals[optimizer] = next(self._next_ordinal)
+        ordinal = self._ordinals[optimizer]
+        groups = {p: group for group in optimizer.param_groups for p in group["params"]}
+        self._update = Update(optimizer, ordinal, self._counts[ordinal] + 1, groups, [])
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(self._run_closure, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], partial(self._run_closure, args[1]), *args[2:]), kwargs
+        self._gradients_are_ready()
+        return None
+
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        self._gradients_are_ready()
+        return loss
+
+    def _gradients_are_ready(self) -> None:
+        update = self._update
+        if not update or update.has_gradients:
+            return
+        if not self._step.stepped.isdisjoint(update.groups):  # No hook has seen the forward.
+            self.end_step()
+            if self._step.number == self._last_step:
+                self._finish()
+        if not any(p.grad is not None for p in update.groups) and not self._is_open:
+            return
+        self._name_parameters(update)
+        self._counts[update.ordinal] += 1
+        with torch.no_grad():
+            for listener in self._listeners:
+                listener.before(update)
+        update.has_gradients = True
+
+    def _name_parameters(self, update: Update) -> None:
+        def unnamed() -> set[torch.Tensor]:
+            named = {held.tensor for held in self._step.held()} if self._is_open else set()
+            return {p for p in update.groups if p not in named and p.grad is not None}
+
+        for model in self._models.holding(left) if (left := unnamed()) else ():
+            self._take_in(model)
+        if left := unnamed():
+            name = f"parameter {{}} of optimizer {update.ordinal + 1}"
+            places = enumerate(update.groups)
+            self._take_in(Model({}, [Held(name.format(n), p) for n, p in places if p in left]))  # type: ignore[arg-type]
+        update.held = [held for held in self._step.held() if held.tensor in update.groups]
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._nested_steps -= 1
+        if self._nested_steps:
+            return
+        update, self._update = self._update, None
+        if not update or not update.has_gradients:
+            return
+        self._step.stepped.update(update.groups)
+        with torch.no_grad():
+            for listener in self._listeners:
+                listener.after(update)
+        if self._step.number == self._last_step and not tensors.in_backward():
+            trained = {held.tensor for held in self._step.held() if held.tensor.grad is not None}
+            if trained <= self._step.stepped:
+                self._finish()
+
+    def _finish(self) -> None:
+        self.end_step()
+        self._stop()

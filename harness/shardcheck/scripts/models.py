@@ -1,0 +1,189 @@
+"""Finds a script's models, and says what their parameters are called and who else holds them."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.nn.modules import module as hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from shardcheck.compat import fsdp, fsdp1
+from shardcheck.compat.modules import clean_name
+from shardcheck.oracle import shards
+from shardcheck.oracle.layout import Piece
+from shardcheck.protocol.scripts import PRESUMED
+
+_WRAPPERS = (DistributedDataParallel, nn.DataParallel)
+
+
+@dataclass(eq=False)
+class Held:
+    """This rank's part of one parameter."""
+
+    name: str
+    tensor: nn.Parameter
+    """The one that an optimizer should hold."""
+    group: str = PRESUMED
+    span: fsdp1.Span | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.span.shape if self.span else self.tensor.shape
+
+    def piece(self) -> Piece:
+        """Where its elements lie in a whole of that shape."""
+        if not self.span:
+            return Piece(self.tensor)
+        _, start, length, offset = self.span
+        places = torch.arange(length, device="cpu")
+        return Piece(self.tensor, places + start, None if offset is None else places + offset)
+
+
+@dataclass(eq=False)
+class Model:
+    """A module that is no other's child, as it is now."""
+
+    names: dict[nn.Module, str]
+    held: list[Held] = field(default_factory=list)
+    wrappers: list[DistributedDataParallel] = field(default_factory=list)
+    data_parallel: set[int] = field(default_factory=set)
+
+
+class Models:
+    """Learns of every module as it gets a child or a parameter."""
+
+    def __init__(self) -> None:
+        self._parents: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]]
+        self._parents = weakref.WeakKeyDictionary()
+        self._owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._prefixes: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._taken: set[str] = set()
+        self._described: dict[nn.Module, Model] = {}
+        hooks.register_module_module_registration_hook(self._note_child)
+        hooks.register_module_parameter_registration_hook(self._note_parameter)
+
+    def _note_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is not None and not torch.compiler.is_compiling():
+            alive = [each for each in self._parents.get(child, ()) if each() is not None]
+            self._parents[child] = [*alive, weakref.ref(parent)]
+            self.forget()
+
+    def _note_parameter(self, module: nn.Module, name: str, parameter: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._owners.add(module)
+            self.forget()
+
+    def forget(self) -> None:
+        self._described = {}
+
+    def around(self, module: nn.Module) -> Model:
+        """A script may call only the children of its model, as Lightning does."""
+        if module not in self._described:
+            model = self._describe(self._top(module))
+            self._described |= dict.fromkeys(model.names if model.held else (), model)
+            return model
+        return self._described[module]
+
+    def holding(self, parameters: set[torch.Tensor]) -> list[Model]:
+        """For models whose calls no hook sees, as inside a compiled function."""
+        owners = [m for m in self._owners if not parameters.isdisjoint(m.parameters(recurse=False))]
+        models = dict.fromkeys(map(self.around, owners))
+        return sorted(models, key=lambda model: model.held[0].name)
+
+    def _top(self, module: nn.Module) -> nn.Module:
+        path = [module]
+        while parents := [
+            parent
+            for reference in self._parents.get(path[-1], ())
+            if (parent := reference()) is not None
+            and parent not in path
+            and path[-1] in parent.children()
+        ]:
+            path.append(max(reversed(parents), key=_rank_as_parent))
+        return path[-1]
+
+    def _describe(self, top: nn.Module) -> Model:
+        model = Model(dict(_named_modules(top, "", set())))
+        model.held = list(_held(top, model))
+        prefix = self._prefix(model)
+        model.names = {module: prefix + name for module, name in model.names.items()}
+        for held in model.held:
+            held.name = prefix + held.name
+        return model
+
+    def _prefix(self, model: Model) -> str:
+        """Empty, unless an earlier model has parameters of the same names."""
+        core = [module for module, name in model.names.items() if not name][-1]
+        if not model.held:
+            return f"{type(core).__name__}:"
+        if core not in self._prefixes:
+            prefix, number = "", 1
+            while not self._taken.isdisjoint(names := [prefix + h.name for h in model.held]):
+                prefix = f"model {(number := number + 1)}:"
+            self._prefixes[core] = prefix
+            self._taken.update(names)
+        return self._prefixes[core]
+
+
+def _rank_as_parent(module: nn.Module) -> bool:
+    """A slice of a `ModuleList` is a parent too, and lives on in a reference cycle at times."""
+    return not isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def _named_modules(
+    module: nn.Module, name: str, seen: set[nn.Module]
+) -> Iterator[tuple[nn.Module, str]]:
+    """A wrapper has the name of what it wraps."""
+    seen.add(module)
+    yield module, name
+    for attribute, child in module.named_children():
+        if child not in seen:
+            place = name if isinstance(module, _WRAPPERS) else clean_name(f"{name}.{attribute}")
+            yield from _named_modules(child, place.lstrip("."), seen)
+
+
+def _held(top: nn.Module, model: Model) -> Iterable[Held]:
+    tensors: dict[nn.Module, dict[str, nn.Parameter]] = {
+        module: dict(module.named_parameters(recurse=False)) for module in model.names
+    }
+    groups: dict[torch.Tensor, str] = {}
+    spans: dict[tuple[nn.Module, str], fsdp1.Span] = {}
+    for unit in fsdp.units(top, model.names):
+        model.data_parallel.update(fsdp.averaging_ranks(unit))
+        for module, attribute, tensor in fsdp.sharded_parameters(unit):
+            tensors.get(module, {})[attribute] = tensor
+    for wrapper in model.names:
+        if isinstance(wrapper, DistributedDataParallel):
+            ranks = dist.get_process_group_ranks(wrapper.process_group)
+            model.wrappers.append(wrapper)
+            model.data_parallel.update(ranks)
+            for name, tensor in wrapper.module.named_parameters():
+                groups[tensor] = "" if name in wrapper.parameters_to_ignore else str(ranks)
+        elif isinstance(wrapper, FullyShardedDataParallel):
+            replicas, ranks = fsdp1.ranks(wrapper)
+            model.data_parallel.update(ranks)
+            for module, attribute, tensor, part in fsdp1.spans(wrapper):
+                tensors[module][attribute], spans[module, attribute] = tensor, part
+                groups[tensor] = str(replicas)
+    found: dict[object, Held] = {}
+    for module, own in tensors.items():
+        for attribute, tensor in own.items():
+            span = spans.get((module, attribute))
+            is_flat = span is None and tensor in groups and attribute == fsdp1.FLAT_NAME
+            if not is_flat and not nn.parameter.is_lazy(tensor):
+                name = f"{model.names[module]}.{attribute}".lstrip(".")
+                key = (module, attribute) if span and span.offset is not None else tensor
+                group = _mesh_group(tensor) or groups.get(tensor, PRESUMED)
+                found.setdefault(key, Held(name, tensor, group, span))
+    return found.values()
+
+
+def _mesh_group(tensor: torch.Tensor) -> str:
+    if not isinstance(tensor, DTensor):
+        return ""
+    return f"{tensor.device_mesh.mesh.tolist()} {shards.bounds(tensor)}"

@@ -1,0 +1,210 @@
+"""Holds the ranks' summaries of each optimizer step against each other."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+from shardcheck.protocol.scripts import PRESUMED, Holding, Stepped
+from shardcheck.protocol.wording import name_ranks
+
+_MOST_PENDING = 256
+"""Steps that wait for a rank, which may never take them."""
+_LEAST_ELEMENTS = 32
+"""Fewer may be equal by chance."""
+_SPLITTING = {"all_to_all", "send", "recv"}
+"""With these, ranks that average their gradients may each work on a share of one batch."""
+
+Ranks = dict[int, Stepped]
+
+
+class Invariants:
+    """`fault` is the first that any step showed."""
+
+    def __init__(self, size: int, ignored: Sequence[str] = ()) -> None:
+        self._size, self._ignored = size, ignored
+        self._pending: dict[tuple[int, int], Ranks] = {}
+        self._leaders: dict[tuple[str, int], int] = {}
+        """For a plain tensor on a rank, the first rank of which it is a replica."""
+        self._copies: set[tuple[int, int]] = set()
+        """The pairs of ranks whose whole models are replicas, with no wrapper to say so."""
+        self._streaks: dict[tuple[int, int], int] = {}
+        """How many elements of data a pair of ranks has had in common, without a break."""
+        self.fault, self.fault_step, self.steps = "", 0, 0
+        self._has_replicas = False
+
+    def take(self, rank: int, stepped: Stepped) -> None:
+        self.steps = max(self.steps, stepped.step)
+        if stepped.fault:
+            self._fail(stepped, f", rank {rank}", stepped.fault)
+        ranks = self._pending.setdefault(key := (stepped.optimizer, stepped.step), {})
+        ranks[rank] = stepped
+        if len(ranks) == self._size:
+            self._judge(self._pending.pop(key))
+        elif len(self._pending) > _MOST_PENDING:
+            self._judge(self._pending.pop(next(iter(self._pending))))
+
+    def finish(self) -> None:
+        while self._pending:
+            self._judge(self._pending.pop(next(iter(self._pending))))
+
+    def gaps(self) -> list[str]:
+        """What the run gave no occasion to check."""
+        if not self.steps:
+            return ["parameters and gradients, as no torch.optim optimizer stepped"]
+        gaps = [f"{check}, because of --ignore" for check in self._ignored]
+        if self._size > 1 and not self._has_replicas and "replicas" not in self._ignored:
+            gaps.append("replicas, as no two ranks are known to hold the same elements")
+        return gaps
+
+    def _fail(self, stepped: Stepped, who: str, text: str) -> None:
+        if not self.fault:
+            self.fault = f"step {stepped.step}{who}, at {stepped.where}: {text}"
+            self.fault_step = stepped.step
+
+    def _judge(self, ranks: Ranks) -> None:
+        ranks = dict(sorted(ranks.items()))
+        self._find_plain_replicas(ranks)
+        found = [] if "replicas" in self._ignored else list(self._disagreements(ranks))
+        found += [] if "batches" in self._ignored else self._same_batches(ranks)
+        if found:
+            self._fail(next(iter(ranks.values())), "", found[0])
+
+    def _find_plain_replicas(self, ranks: Ranks) -> None:
+        """They were equal when first seen. Zeros and ones prove that only with the whole model."""
+        new = {
+            rank: {
+                name: holding
+                for name, holding in stepped.holdings.items()
+                if holding.group.startswith(PRESUMED) and (name, rank) not in self._leaders
+            }
+            for rank, stepped in ranks.items()
+        }
+        self._leaders |= {(name, rank): rank for rank, own in new.items() for name in own}
+        for one, other in combinations([rank for rank, own in new.items() if own], 2):
+            if _SPLITTING & {*ranks[one].forward_ops}:  # Experts may start alike, and then part.
+                continue
+            pairs = {n: (h, new[other][n]) for n, h in new[one].items() if n in new[other]}
+            pairs = {name: (a, b) for name, (a, b) in pairs.items() if a.group == b.group}
+            telling = {n for n, (a, b) in pairs.items() if a.value == b.value and _varies(a)}
+            mesh = _mesh_peers(ranks[one], ranks[other])
+            are_copies = bool(telling or mesh) and all(
+                a.value == b.value for a, b in pairs.values()
+            )
+            are_copies |= any(any(a.gradient or ()) for a, _ in pairs.values()) and all(
+                a.gradient == b.gradient for a, b in pairs.values()
+            )
+            if are_copies and len(pairs) == len(ranks[one].holdings) == len(ranks[other].holdings):
+                self._copies.add((one, other))
+            for name in pairs if are_copies else telling:
+                self._leaders[name, other] = min(self._leaders[name, r] for r in (one, other))
+
+    def _disagreements(self, ranks: Ranks) -> Iterator[str]:
+        replicas: dict[tuple[str, object], dict[int, Holding]] = {}
+        for rank, stepped in ranks.items():
+            for name, holding in stepped.holdings.items():
+                if holding.group:
+                    group = holding.group, self._leaders.get((name, rank))
+                    replicas.setdefault((name, group), {})[rank] = holding
+        replicas = {key: copies for key, copies in replicas.items() if len(copies) > 1}
+        self._has_replicas |= bool(replicas)
+        for field in ("value", "gradient", "rate"):
+            if field == "gradient" and any(stepped.communicated for stepped in ranks.values()):
+                continue
+            wrong = {
+                key: text for key, copies in replicas.items() if (text := _differ(copies, field))
+            }
+            if wrong:
+                yield self._explain(field, list(wrong), next(iter(wrong.values())), ranks)
+
+    def _explain(
+        self, field: str, wrong: list[tuple[str, object]], evidence: str, ranks: Ranks
+    ) -> str:
+        first, *others = dict.fromkeys(name for name, _ in wrong)
+        what = {"value": "", "gradient": "the gradient of ", "rate": "the learning rate of "}[field]
+        lines = [f"the replicas disagree on {what}{first}", evidence]
+        if others and field != "rate":
+            lines.append(f"also on: {', '.join(others[:8])}{', ...' * (len(others) > 8)}")
+        hints = [hint for stepped in ranks.values() for hint in stepped.hints]
+        stepped = next(iter(ranks.values()))
+        if field == "rate":
+            hints = ["Hint: every rank must step its scheduler, and on the same numbers."]
+        elif field == "value" and stepped.step == 1:
+            hints = ["Hint: build the model from the same seed on every rank, or broadcast it."]
+        elif field == "value":
+            hints = [
+                "They were equal before the last step. Hint: look for an update, a skipped step or "
+                "a load on only some ranks, or for optimizers whose settings or state differ."
+            ]
+        elif not hints and any((first, rank) in self._leaders for rank in ranks):
+            hints = [
+                f"{first} is a plain tensor, outside DDP and FSDP. Hint: wrap the whole model, or "
+                "all-reduce its gradient before the step."
+            ]
+        elif not hints:
+            hints = [
+                "Hint: look for what changes a gradient after it is reduced, as clipping does."
+            ]
+        return "\n".join([*lines, *dict.fromkeys(hints)])
+
+    def _same_batches(self, ranks: Ranks) -> list[str]:
+        by_batch: dict[str, list[int]] = {}
+        for rank, stepped in ranks.items():
+            by_batch.setdefault(stepped.batch, []).append(rank)
+        by_batch.pop("", None)
+        if not by_batch:
+            return []
+        pairs = (pair for alike in by_batch.values() for pair in combinations(alike, 2))
+        self._streaks = {
+            (one, other): self._streaks.get((one, other), 0) + ranks[one].batch_elements
+            for one, other in pairs
+            if self._are_data_parallel(one, other, ranks[one])
+        }
+        for (one, _), elements in self._streaks.items():
+            # In a long run, one equal batch may be chance.
+            is_sure = ranks[one].step == 1 or elements > ranks[one].batch_elements
+            if is_sure and elements >= _LEAST_ELEMENTS:
+                alike = {one, *(other for first, other in self._streaks if first == one)}
+                return [
+                    f"{name_ranks(alike)} are data-parallel, and read the same batch. Hint: give "
+                    "each its own share, as with a DistributedSampler, or seed the data by rank."
+                ]
+        return []
+
+    def _are_data_parallel(self, one: int, other: int, stepped: Stepped) -> bool:
+        if other in stepped.data_parallel:
+            return not _SPLITTING & {*stepped.forward_ops}
+        return (one, other) in self._copies and not stepped.forward_ops
+
+
+def _mesh_peers(one: Stepped, other: Stepped) -> bool:
+    """Whether both hold parts of the same declared parameters, and so of one stage."""
+    ours, theirs = (
+        {name: h.group.partition("] ")[0] for name, h in s.holdings.items() if h.group[:1] == "["}
+        for s in (one, other)
+    )
+    return bool(ours) and (ours == theirs or one.data_parallel == other.data_parallel != [])
+
+
+def _varies(holding: Holding) -> bool:
+    total, norm = holding.value
+    return not math.isclose(abs(total), norm * math.sqrt(holding.elements), rel_tol=1e-3)
+
+
+def _differ(copies: dict[int, Holding], field: str) -> str:
+    """The first two that do, in words."""
+    if field == "gradient" and any(holding.is_partial for holding in copies.values()):
+        return ""
+    given = [(r, h) for r, h in copies.items() if getattr(h, field) is not None]
+    for rank, holding in given[1:]:
+        first, ours, theirs = given[0][0], getattr(given[0][1], field), getattr(holding, field)
+        if field == "rate":
+            if not math.isclose(ours, theirs, rel_tol=1e-6):
+                return f"  rank {first} has {ours:.7g}, and rank {rank} has {theirs:.7g}"
+        elif (
+            max(abs(a - b) for a, b in zip(ours, theirs, strict=True)) > holding.tolerance * ours[1]
+        ):
+            return (
+                f"  on rank {first} its sum is {ours[0]:.7g} and its norm {ours[1]:.7g}; "
+                f"on rank {rank}, {theirs[0]:.7g} and {theirs[1]:.7g}"
+            )
+    return ""

@@ -1,0 +1,227 @@
+"""A script for CUDA under many layouts. Each word that it is given changes one thing."""
+
+import argparse
+import contextlib
+import os
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+parser = argparse.ArgumentParser()
+parser.add_argument("layout")
+parser.add_argument("words", nargs="*")
+parser.add_argument("--batch-size", type=int, help="for each rank; by default 8 in all")
+parser.add_argument("--steps", type=int, default=4)
+options = parser.parse_args()
+layout, has = options.layout, options.words.__contains__
+
+dist.init_process_group("nccl")
+rank, size = dist.get_rank(), dist.get_world_size()
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+peers = min(size, 2) if layout in ("tp", "2d", "megatron", "pipeline") else 1
+mesh = init_device_mesh("cuda", (size // peers, peers), mesh_dim_names=("dp", "tp"))
+index, shares = mesh["dp"].get_local_rank(), mesh["dp"].size()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8, False)
+        self.dropout = nn.Dropout(0.3 if has("dropout") else 0)
+        self.enter = self.leave = lambda x: x
+        nn.init.zeros_(self.up.bias)
+
+    def forward(self, x):
+        hidden = self.up(self.enter(self.norm(self.dropout(x)))).relu()
+        return x + self.leave(self.down(hidden))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.blocks = nn.Embedding(11, 8), nn.ModuleList([Block(), Block()])
+        self.norm = nn.BatchNorm1d(6) if has("batch-norm") else nn.LayerNorm(8)
+        self.head = nn.Linear(8, 11)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if has("checkpoint") else block(x)
+        if has("noise"):
+            x = x + torch.randn_like(x)
+        return self.head(self.norm(x))
+
+
+class Reduce(torch.autograd.Function):
+    """In the forward or in the backward."""
+
+    @staticmethod
+    def forward(ctx, x, is_forward):
+        ctx.is_forward, x = is_forward, x.clone()
+        if is_forward:
+            dist.all_reduce(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.clone()
+        if not ctx.is_forward and not has("no-backward-reduce"):
+            dist.all_reduce(gradient)
+        return gradient, None
+
+
+def loss_of(logits, labels):
+    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+
+def slice_by_hand(block):
+    for owner, name, dim in (
+        (block.up, "weight", 0),
+        (block.up, "bias", 0),
+        (block.down, "weight", 1),
+    ):
+        setattr(owner, name, nn.Parameter(getattr(owner, name).chunk(size, dim)[rank].clone()))
+    block.enter = lambda x: Reduce.apply(x, False)
+    if not has("no-forward-reduce"):
+        block.leave = lambda x: Reduce.apply(x, True)
+
+
+def parallelise(net):
+    if layout in ("tp", "2d"):
+        from torch.distributed.tensor import parallel
+
+        for block in net.blocks:
+            plan = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
+            parallel.parallelize_module(block, mesh["tp"], plan)
+    if layout in ("fsdp2", "2d"):
+        policy = MixedPrecisionPolicy(torch.bfloat16 if has("bf16") and size > 1 else None)
+        for module in (*net.blocks, *[net] * (not has("root-left-out"))):
+            fully_shard(module, mesh=mesh["dp"], mp_policy=policy)
+    elif layout == "fsdp1":
+        device = torch.device("cuda", torch.cuda.current_device())
+        return FullyShardedDataParallel(net, device_id=device, use_orig_params=has("views"))
+    elif layout == "ddp":
+        net = DistributedDataParallel(net, device_ids=[rank])
+        if has("compress"):
+            net.register_comm_hook(None, fp16_compress_hook)
+    elif layout == "megatron":
+        for block in net.blocks:
+            slice_by_hand(block)
+    elif layout == "pipeline":
+        layers = [net.embed, *net.blocks, net.norm, net.head]
+        return nn.Sequential(*(layers if size == 1 else [layers[:2], layers[2:]][rank]))
+    return net
+
+
+if not has("unseeded"):
+    torch.manual_seed(rank if has("seed-by-rank") else 0)
+with torch.device("meta" if has("meta") else "cuda"):
+    net = Net()
+early = list(net.parameters())
+if has("trial"):
+    net(torch.zeros(2, 6, dtype=torch.long, device="cuda"))
+model = parallelise(net)
+if has("meta"):
+    model.to_empty(device="cuda")
+    for module in model.modules():
+        getattr(module, "reset_parameters", bool)()
+parameters = early if has("early-optimizer") else list(model.parameters())
+parameters = parameters[:-1] if has("forgotten") else parameters
+rate = 1e-2 * (size if has("scaled-rate") else 1)
+if has("zero"):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    optimizers = [ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=rate)]
+else:
+    halves = [parameters[:3], parameters[3:]] if has("two-optimizers") else [parameters]
+    optimizers = [torch.optim.AdamW(half, lr=rate, foreach=False) for half in halves]
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)
+if layout == "pipeline":
+    from torch.distributed import pipelining
+
+    stage = pipelining.PipelineStage(model, rank, size, torch.device("cuda"))
+    schedule = pipelining.ScheduleGPipe(
+        stage, 2, loss_of, scale_grads=not (has("unscaled") and size > 1)
+    )
+
+data = torch.randint(11, (2, 64, 6), generator=torch.Generator().manual_seed(1))
+if has("ragged"):
+    data[1, ::2, 1:] = -100
+samples = TensorDataset(*data)
+sampler = DistributedSampler(samples, shares, 0 if has("same-batch") else index)
+loader = DataLoader(samples, options.batch_size or 8 // shares, sampler=sampler)
+if has("logger"):
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+forward = (
+    torch.compile(model, backend="aot_eager", fullgraph=layout != "ddp")
+    if has("compile")
+    else model
+)
+
+
+def backward(step, tokens, labels):
+    if layout == "pipeline":
+        return schedule.step(*[tokens] * (rank == 0), target=labels if rank == size - 1 else None)
+    called = model.module if has("bypass") else forward
+    pieces = 2 if has("accumulate") else 1
+    for number, (x, y) in enumerate(zip(tokens.chunk(pieces), labels.chunk(pieces), strict=True)):
+        holds = number < pieces - 1 or has("never-sync")
+        with (
+            model.no_sync() if holds else contextlib.nullcontext(),
+            torch.autocast("cuda", torch.bfloat16, enabled=has("autocast")),
+        ):
+            loss = loss_of(called(x), y) / pieces * (1.03 if has("3%") and size > 1 else 1)
+            (loss * (torch.nan if has("nan") and step == 2 else 1)).backward()
+    for parameter in model.parameters() if layout == "manual" else ():
+        dist.all_reduce(parameter.grad)
+        parameter.grad /= 1 if has("sum") else size
+    if has("clip"):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
+for step, (tokens, labels) in zip(range(options.steps), loader, strict=False):
+    tokens, labels = tokens.cuda(), labels.cuda()
+    if has("shifted") and rank:
+        tokens = (tokens + 1) % 11
+    if has("closure"):
+        optimizers[0].step(lambda: backward(step, tokens, labels))  # noqa: B023
+    else:
+        backward(step, tokens, labels)
+        for optimizer in optimizers:
+            optimizer.step()
+    model.zero_grad()
+    if not (has("lone-scheduler") and rank):
+        scheduler.step()
+    if has("lone-decay") and rank == 0:
+        net.head.weight.detach().mul_(0.99)
+    if has("evaluate") and rank == 0:
+        with torch.no_grad():
+            net(tokens[:1])
+    if step == 1 and rank == 1:
+        if has("crash"):
+            raise ValueError("a bad sample")
+        if has("segfault"):
+            os.kill(os.getpid(), 11)
+        if has("mismatch"):
+            dist.barrier()  # On one rank only.
+        if has("leave"):
+            sys.exit(0)
+    if has("deadlock"):
+        dist.recv(torch.zeros(1, device="cuda"), 1 - rank)  # Each waits for the other.
+    if has("race"):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            net.head.weight.detach().mul_(1)  # No stream waits for this.
+
+print("trained on rank", rank)
+dist.destroy_process_group()
+sys.exit(0)

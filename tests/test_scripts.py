@@ -1,0 +1,185 @@
+"""`watch` and `compare` on one script's many variants, through one fork server."""
+
+from pathlib import Path
+
+import pytest
+
+from shardcheck.cli.scripts import serving
+from shardcheck.launch.comparing import Side, compare
+from shardcheck.launch.scripts import run_script
+from shardcheck.protocol.scripts import RunScript
+
+SCRIPT = Path(__file__).parent / "scripts" / "train.py"
+
+
+def line(text):
+    [number] = [n for n, each in enumerate(SCRIPT.read_text().splitlines(), 1) if text in each]
+    return f"train.py:{number}"
+
+
+class Commands:
+    """A variant is the script's arguments, perhaps after `sim` and a number of ranks."""
+
+    def __init__(self, server, backends):
+        self._server, self._backends = server, {info.name: info for info in backends}
+
+    def _side(self, variant):
+        words = variant.split()
+        backend = self._backends[words.pop(0) if words[0] == "sim" else "cpu"]
+        return Side(backend, int(words.pop(0)) if words[0].isdecimal() else 2, words)
+
+    def watch(self, variant, **options):
+        side = self._side(variant)
+        request = RunScript(str(SCRIPT), False, side.arguments, **options)
+        return run_script(self._server, side.backend, side.size, request, timeout=120)
+
+    def compare(self, variant, reference=None, **options):
+        side = self._side(variant)
+        reference = self._side(reference or " ".join(["1", *side.arguments]))
+        request = RunScript(str(SCRIPT), False, side.arguments, steps=3, **options)
+        return compare(self._server, request, side, reference, timeout=120)
+
+
+@pytest.fixture(scope="module")
+def commands():
+    with serving("cpu", "sim") as (server, backends):
+        yield Commands(server, backends)
+
+
+def assert_has(text, parts):
+    assert [part for part in parts if part not in text] == [], text
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "ddp accumulate clip evaluate two-optimizers",
+        "sim ddp zero",
+        "ddp closure compile",
+        "ddp compress",
+        "manual trial",
+        "sim fsdp2 meta clip",
+        "3 fsdp2 trial --batch-size 2",
+        "sim fsdp2 bf16",
+        "sim fsdp1",
+        "sim fsdp1 views",
+        "tp",
+        "4 2d",
+        "megatron",
+        "pipeline",
+    ],
+)
+def test_a_correct_script_agrees_with_its_reference(commands, variant):
+    reference = "1 fsdp2 --batch-size 6" if variant[0] == "3" else None
+    outcome = commands.compare(variant, reference)
+    assert outcome.outcome == "passed", outcome.text
+    compared = {(point.step, point.measure.kind) for point in outcome.points}
+    assert compared >= {(step, kind) for step in (1, 2, 3) for kind in ("gradient", "update")}
+    assert len({p.measure.name for p in outcome.points if p.measure.kind == "gradient"}) == 15
+
+
+@pytest.mark.parametrize("variant", ["sim ddp dropout checkpoint", "tp dropout"])
+def test_dropout_is_replayed(commands, variant):
+    outcome = commands.compare(variant)
+    assert outcome.outcome == "passed", outcome.text
+    assert "dropout" not in "".join(outcome.notes)
+
+
+def test_dropout_that_cannot_be_replayed_is_switched_off(commands):
+    outcome = commands.compare(
+        "ddp dropout",
+        "1 ddp dropout accumulate --batch-size 8",
+    )
+    assert outcome.outcome == "passed", outcome.text
+
+
+def test_a_device_is_compared_with_the_host_on_as_many_ranks(commands):
+    outcome = commands.compare("sim megatron autocast", "2 megatron autocast")
+    assert outcome.outcome == "passed", outcome.text
+
+
+DIFFERENCES = {
+    "fsdp2 seed-by-rank": ["step 1, rank 1: the initial value of embed.weight", "same seed"],
+    "ddp shifted": ["step 1, rank 1: input 0 of the model differs"],
+    "ddp same-batch": ["read 4 of the reference's 8 samples", "read the same batch"],
+    "ddp batch-norm": ["step 1, rank 0: the output of norm differs", "SyncBatchNorm"],
+    "megatron no-forward-reduce": ["step 1, rank 0: the output of blocks.0"],
+    "megatron no-backward-reduce": ["the gradient of blocks.1.norm.bias differs"],
+    "manual sum dropout": ["step 1, rank 0: the gradient of", "which is the number of ranks (2)"],
+    "manual sum clip": ["the clipping norm", "2 times the reference's"],
+    "sim fsdp1 views clip": ["the clipping norm", "counts each element once"],
+    "pipeline unscaled": ["the gradient of", "the number of microbatches (2)"],
+    "ddp ragged": ["the gradient of head.bias", "a mean of their means"],
+    "ddp bypass": ["the gradient of", "the DDP wrapper's forward never ran"],
+    "fsdp2 bf16 3%": ["the gradients are on the whole 1.03"],
+    "ddp scaled-rate": [
+        "step 1, rank 0: the learning rate of embed.weight",
+        "got 0.02, expected 0.01",
+    ],
+    "ddp lone-decay": ["step 2, rank 1: the value of head.weight as the step begins"],
+    "ddp crash": ["rank 1 of 2 failed first", "a bad sample"],
+}
+
+
+@pytest.mark.parametrize("variant", DIFFERENCES)
+def test_the_first_difference_is_named(commands, variant):
+    outcome = commands.compare(variant)
+    assert outcome.outcome == "failed", outcome.text
+    assert_has(outcome.text, DIFFERENCES[variant])
+
+
+OBSTACLES = {
+    "ddp --batch-size 4": [
+        "read 8 samples, and the reference 4",
+        '--reference-args "--batch-size 8"',
+    ],
+    "ddp unseeded": ["differs from itself", "the initial value of embed.weight", "--seed 0"],
+    "ddp noise": [line("torch.randn_like"), "192 random numbers on a rank and 384"],
+    "ddp --steps 0": ["never steps"],
+    "ddp --no-such": ["rejected its arguments", "unrecognized arguments: --no-such"],
+}
+
+
+@pytest.mark.parametrize("variant", OBSTACLES)
+def test_what_cannot_be_compared_is_no_fault(commands, variant):
+    outcome = commands.compare(variant)
+    assert outcome.outcome == "skipped", outcome.text
+    assert_has(outcome.text, OBSTACLES[variant])
+
+
+def test_an_unseeded_script_is_compared_with_a_seed(commands):
+    assert commands.compare("ddp unseeded", seed=0).outcome == "passed"
+
+
+FAULTS = {
+    "ddp crash": ["rank 1 of 2 failed first", line("a bad sample"), "rank 0 stopped while"],
+    "ddp segfault": ["rank 1 of 2 was killed by SIGSEGV", line("os.kill")],
+    "ddp mismatch": ["different collectives", line("On one rank only")],
+    "ddp leave": ["rank 1 finished while rank 0 waited in"],
+    "ddp deadlock logger": ["deadlock", line("Each waits")],
+    "sim ddp race": ["Race", line("No stream waits")],
+    "ddp never-sync": ["step 1", "disagree on the gradient of embed.weight", "no_sync()"],
+    "manual seed-by-rank": ["step 1", "the replicas disagree on embed.weight", "same seed"],
+    "manual unseeded": ["step 1", "the replicas disagree on embed.weight"],
+    "fsdp2 root-left-out": ["disagree on the gradient of embed.weight", "a plain tensor"],
+    "plain": ["disagree on the gradient of embed.weight"],
+    "ddp lone-scheduler": ["step 2", "learning rate of embed.weight", "0.009, and rank 1 has 0.01"],
+    "ddp lone-decay": ["step 2", line("optimizer.step()"), "the replicas disagree on head.weight"],
+    "fsdp2 nan": ["step 3, rank", "the gradient of head.bias is not finite"],
+    "fsdp2 early-optimizer": ["step 1", "no optimizer holds embed.weight", "build it after"],
+    "ddp forgotten": ["step 2", "no optimizer holds head.bias"],
+    "ddp same-batch": ["step 1", "ranks 0-1 are data-parallel, and read the same batch"],
+    "manual same-batch": ["read the same batch"],
+    "4 2d same-batch": ["are data-parallel, and read the same batch"],
+}
+
+
+@pytest.mark.parametrize("variant", FAULTS)
+def test_watch_names_the_fault(commands, variant):
+    assert_has(commands.watch(variant).fault, FAULTS[variant])
+
+
+def test_a_check_can_be_left_out(commands):
+    run = commands.watch("ddp same-batch", ignored=["batches"])
+    assert (run.fault, run.invariants.steps) == ("", 4)
+    assert run.invariants.gaps() == ["batches, because of --ignore"]
