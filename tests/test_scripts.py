@@ -100,7 +100,7 @@ def test_a_device_is_compared_with_the_host_on_as_many_ranks(commands):
 
 DIFFERENCES = {
     "fsdp2 seed-by-rank": ["step 1, rank 1: the initial value of embed.weight", "same seed"],
-    "ddp shifted": ["step 1, rank 1: input 0 of the model differs"],
+    "ddp shifted": ["step 1, rank 1: input 0 of embed differs"],
     "ddp same-batch": ["read 4 of the reference's 8 samples", "read the same batch"],
     "ddp batch-norm": ["step 1, rank 0: the output of norm differs", "SyncBatchNorm"],
     "megatron no-forward-reduce": ["step 1, rank 0: the output of blocks.0"],
@@ -152,7 +152,7 @@ def test_an_unseeded_script_is_compared_with_a_seed(commands):
 
 
 FAULTS = {
-    "ddp crash": ["rank 1 of 2 failed first", line("a bad sample"), "rank 0 stopped while"],
+    "ddp crash": ["rank 1 of 2 failed first", line("a bad sample"), "wait for rank 1 in all_reduce"],
     "ddp segfault": ["rank 1 of 2 was killed by SIGSEGV", line("os.kill")],
     "ddp mismatch": ["different collectives", line("On one rank only")],
     "ddp leave": ["rank 1 finished while rank 0 waited in"],

@@ -103,14 +103,18 @@ class _Attempt:
         has_own_arguments = self.reference.arguments != self.judged.arguments
         comparison = Comparison(run.compared, [], has_own_arguments)
         difference = comparison.first_difference()
-        if difference and difference.kind != "batch size":
-            jitter = max(comparison.epsilon, _LEAST_JITTER)
-            again = self._run(self.reference, role="follow", steps=steps, jitter=jitter)
-            comparison = Comparison(run.compared, again.compared, has_own_arguments)
-            difference = comparison.first_difference()
-            if (how := _unrepeatable(again, comparison)) and not run.fault:
+        jitter, noise = max(comparison.epsilon, _LEAST_JITTER), []
+        for sign in (1, -1):
+            if not difference or difference.kind == "batch size" or (noise and difference.is_gross):
+                break
+            again = self._run(self.reference, role="follow", steps=steps, jitter=sign * jitter)
+            if how := _unrepeatable(again, comparison.epsilon):
+                if run.fault:
+                    return Outcome("failed", run.fault)
                 return Outcome("skipped", how, doubts_dropout=bool(_dropout(again)))
-            difference = None if how else difference
+            noise += again.compared
+            comparison = Comparison(run.compared, noise, has_own_arguments)
+            difference = comparison.first_difference()
         points, fault = comparison.judged_points(), run.invariants.fault
         is_doubted = bool(difference and _dropout(run) and difference.kind in _AFTER_DROPOUT)
         if (
@@ -157,8 +161,8 @@ def _dropout(run: ScriptRun) -> str:
     return min(filter(None, (compared.dropout for _, compared in run.compared)), default="")
 
 
-def _unrepeatable(again: ScriptRun, comparison: Comparison) -> str:
-    how = comparison.unrepeatable()
+def _unrepeatable(again: ScriptRun, epsilon: float) -> str:
+    how = Comparison(again.compared, [], False).unrepeatable(epsilon)
     if not how and (again.verdict.outcome != "passed" or not again.compared):
         how = f"its second run ended early. {again.verdict.message}".strip()
     return how and (

@@ -42,7 +42,10 @@ def locate(part: torch.Tensor, whole: torch.Tensor, allowed: float, reorders: bo
     places = [place(numbers[block]) for block in _blocks(part.shape, whole.shape)]
     may_be_scattered = part.ndim and whole.ndim and (reorders or part.shape != whole.shape)
     if may_be_scattered and not any(found.error <= allowed for found in places):
-        places += (place(indices.view(part.shape)) for indices in _nearest(part, whole, numbers))
+        for indices in _nearest(part, whole, numbers):
+            places.append(place(indices.view(part.shape)))
+            if places[-1].error <= allowed:
+                break
     fitting = [found for found in places if found.error <= allowed]
     return sorted(fitting, key=_error) or sorted(places, key=_error)[:1]
 

@@ -29,6 +29,8 @@ from shardcheck.scripts.models import Held
 from shardcheck.scripts.observing import STREAM, Observer
 from shardcheck.scripts.records import Reference
 
+_AFTER_ALL = 10**9
+
 
 class Follower(Observer):
     """Sends a `Compared` after each optimizer's step."""
@@ -106,13 +108,20 @@ class Follower(Observer):
         super().returned(module, name, output)
         return output if is_disturbed else None
 
-    def _disturbed(self, tensor: torch.Tensor) -> torch.Tensor:
-        """By a function of each value, so that ranks that hold the same one stay equal."""
+    def _disturbed(self, tensor: torch.Tensor, adds: bool = True) -> torch.Tensor:
+        """Up or down by its place, so that the opposite jitter flips what this one does not.
+
+        A sum's rounding goes by its terms, and so can change the sign of a small result.
+        """
         if not (self.request.jitter and tensor.is_floating_point()):
             return tensor
-        wide = tensor.detach().float()
-        change = (wide * 7919.0).sin().nan_to_num() * wide.nan_to_num(0, 0, 0) * self.request.jitter
-        return tensor + change.where(wide.abs() < 1e4, 0).to(tensor.dtype)
+        values = tensor.detach().float()
+        values = values.where(values.abs() < 1e4, 0)  # Not masks.
+        size = values.square().mean().sqrt() if adds else values
+        signs = torch.empty_like(values)
+        local = shards.local(signs)
+        local.copy_(torch.arange(local.numel(), device="cpu").square_().sin().sign().view(local.shape))
+        return tensor + (signs * size * self.request.jitter).to(tensor.dtype)
 
     def before(self, update: Update) -> None:
         super().before(update)
@@ -160,7 +169,7 @@ class Follower(Observer):
                 found.hint = found.hint or HAS_A_HOOK * has_hook
                 self._add_products(shards.take(whole, part["bounds"]), part["values"])
             if gradient is not None and not gradient.is_sparse:
-                piece.overwrite(gradient, self._disturbed(whole))
+                piece.overwrite(gradient, self._disturbed(whole, adds=False))
 
     def _add_products(self, theirs: torch.Tensor, ours: torch.Tensor) -> None:
         x, y = (tensor.real.flatten().double() for tensor in (theirs, ours))
@@ -232,8 +241,8 @@ def _settings(name: str, order: int, own: dict[str, Any], theirs: dict[str, Any]
         for ours, wanted in zip(*numbers, strict=False):
             if key == "lr" or not math.isclose(ours, wanted):
                 what = f"{'learning rate' if key == 'lr' else key} of {name}"
-                found = _number("setting", what, order, ours, wanted, 1e-6)
-                measures.append(found)
+                place = order if key == "lr" else _AFTER_ALL + order
+                measures.append(_number("setting", what, place, ours, wanted, 1e-6))
     return measures
 
 

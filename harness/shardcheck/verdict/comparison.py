@@ -14,6 +14,9 @@ _MARGIN = 3
 """On what a disturbed run of the reference showed."""
 _MOST_NOISE, _MOST_NOISE_IN_HALF = 0.05, 0.5
 _LEAST_SLOPE = 0.01
+_FINE = 1e-6
+"""An epsilon between float32's and half precision's."""
+_NOISY = ("activation", "gradient", "clipping norm", "update")
 _EXPLANATORY = ("input", "activation")
 
 
@@ -39,32 +42,34 @@ class Difference:
     text: str
     is_fault: bool = True
     """Otherwise it only means that the runs cannot be compared."""
+    is_gross: bool = True
+    """Whether no other measure of the noise could explain it."""
 
 
 class Comparison:
     """`noise` is a second run of the reference, disturbed as by rounding, against the first."""
 
     def __init__(self, ranks: Ranks, noise: Ranks, has_own_arguments: bool) -> None:
-        self._ranks, self._noise, self._has_own_arguments = ranks, noise, has_own_arguments
+        self._ranks, self._has_own_arguments = ranks, has_own_arguments
         self.steps = sorted({compared.step for _, compared in ranks})
         self.epsilon = max((compared.epsilon for _, compared in ranks), default=0.0)
+        self._shares: dict[tuple[str, str], float] = {}
+        """Each tensor's noise over its size, in its worst step: a ReLU flips in one of them."""
+        for measure in (m for _, compared in noise for m in compared.measures if _size(m)):
+            key = measure.kind, measure.name
+            self._shares[key] = max(self._shares.get(key, 0.0), measure.error / _size(measure))
+        # The noise on a few elements may be small by luck, so use at least the typical one.
+        gradients = [share for (kind, _), share in self._shares.items() if kind == "gradient"]
+        self._typical = statistics.median(gradients or [0.0])
         self.points = [point for step in self.steps for point in self._points(step)]
 
     def _points(self, step: int) -> list[Point]:
-        noise: dict[tuple[str, str], Measure] = {}
-        for measure in (m for _, compared in _of(self._noise, step) for m in compared.measures):
-            known = noise.setdefault((measure.kind, measure.name), measure)
-            noise[measure.kind, measure.name] = max(known, measure, key=lambda m: m.error)
-        # One run's noise on a few elements may be small by luck, so use at least the typical one.
-        shares = [m.error / m.scale for m in noise.values() if m.kind == "gradient" and m.scale]
-        typical = statistics.median(shares or [0.0])
         worst: dict[tuple[int, int, str], Point] = {}
         for rank, compared in _of(self._ranks, step):
             for measure in compared.measures:
-                known = noise.get((measure.kind, measure.name), measure)
-                spread = 0.0 if known is measure else known.error
+                spread = self._shares.get((measure.kind, measure.name), 0.0) * _size(measure)
                 if measure.kind in ("gradient", "clipping norm"):
-                    spread = max(spread, typical * measure.scale)
+                    spread = max(spread, self._typical * measure.scale)
                 point = Point(step, rank, measure, measure.allowed + _MARGIN * spread)
                 key = KINDS.index(measure.kind), measure.order, measure.name
                 worst[key] = max(worst.get(key, point), point, key=_excess)
@@ -75,24 +80,18 @@ class Comparison:
         failing = {p.step for p in self.points if p.is_wrong and p.measure.kind not in _EXPLANATORY}
         return [point for point in self.points if not point.is_wrong or point.step in failing]
 
-    def unrepeatable(self) -> str:
-        """How the reference differs from itself, if it does."""
-        again = Comparison(self._noise, [], False)
-        for step in again.steps:
-            for point in (p for p in again.points if p.step == step and p.is_wrong):
-                if point.measure.kind in ("initial value", "setting") or (
-                    point.measure.kind == "input" and point.measure.error > point.measure.scale / 20
-                ):
+    def unrepeatable(self, epsilon: float) -> str:
+        """Of a disturbed run of the reference: how it differs by more than that explains."""
+        for step in self.steps:
+            for point in (p for p in self.points if p.step == step and p.is_wrong):
+                kind, is_far = point.measure.kind, point.measure.error > point.measure.scale / 5
+                if kind in ("initial value", "setting") or (kind == "input" and is_far):
                     return f"step {step}: {_title(point)} is not the same twice"
-            slope, scatter = _fit(_of(self._noise, step))
-            most = _MOST_NOISE_IN_HALF if self._is_coarse else _MOST_NOISE
+            slope, scatter = _fit(_of(self._ranks, step))
+            most = _MOST_NOISE_IN_HALF if epsilon > _FINE else _MOST_NOISE
             if not (moved := math.hypot(slope - 1, scatter)) <= most:
                 return f"step {step}: the gradients move by {moved:.0%} from one run to the next"
         return ""
-
-    @property
-    def _is_coarse(self) -> bool:
-        return self.epsilon > 1e-6
 
     def first_difference(self) -> Difference | None:
         for step in self.steps:
@@ -113,7 +112,7 @@ class Comparison:
         }
         if wrong["initial value"]:
             yield self._describe(wrong["initial value"], ranks)
-        scale = self._wrong_scale(step, ranks)
+        scale = self._wrong_scale(ranks)
         if wrong["gradient"] or wrong["clipping norm"] or scale:
             yield from self._other_samples(step, ranks)
             if wrong["input"]:
@@ -158,11 +157,10 @@ class Comparison:
             )
             yield Difference(step, "input", text)
 
-    def _wrong_scale(self, step: int, ranks: Ranks) -> str:
+    def _wrong_scale(self, ranks: Ranks) -> str:
         """Rounding in half precision hides it in single elements, and cancels in the slope."""
-        slope, _ = _fit(ranks)
-        bias, noise = _fit(_of(self._noise, step))
-        if not self._is_coarse or abs(slope - 1) <= max(_LEAST_SLOPE, noise / 2, 2 * abs(bias - 1)):
+        slope, scatter = _fit(ranks)
+        if self.epsilon <= _FINE or abs(slope - 1) <= max(_LEAST_SLOPE, scatter / 2):
             return ""
         return (
             f"the gradients are on the whole {slope:.3f} times the reference's, though rounding "
@@ -176,25 +174,28 @@ class Comparison:
             f"step {first.step}, rank {first.rank}: {_title(first)} differs from the reference's",
             f"  {measure.detail}",
         ]
-        if measure.kind != "setting":
+        is_a_tensor = measure.kind not in ("input", "setting")
+        if is_a_tensor:
             lines.append(f"  off by {measure.error:.2e}; {dtype} allows {first.allowed:.2e}")
         if measure.ratio and abs(measure.ratio - 1) > 1e-4:
             numbers = {what: n for _, compared in ranks for what, n in compared.numbers.items()}
             equals = meanings(measure.ratio, numbers, max(1e-3, 4 * self.epsilon))
             which = f", which is {', and '.join(equals)}" if equals else ""
             lines.append(f"  it is {measure.ratio:.5g} times the reference's{which}")
-        if others and measure.kind != "setting":
+        if others and is_a_tensor:
             names = [point.measure.name for point in others]
             lines.append(f"also different: {', '.join(names[:8])}{', ...' * (len(names) > 8)}")
         hint = measure.hint or "".join(more) or _hint(first)
-        return Difference(first.step, measure.kind, "\n".join([*lines, *filter(None, [hint])]))
+        text = "\n".join([*lines, *filter(None, [hint])])
+        is_gross = measure.kind not in _NOISY or measure.error > 1000 * first.allowed
+        return Difference(first.step, measure.kind, text, is_gross=is_gross)
 
     def _describe_gradients(
         self, wrong: list[Point], every: list[Point], by_kind: dict[str, list[Point]], ranks: Ranks
     ) -> Difference:
         ratios = [point.measure.ratio for point in wrong]
         is_common = all(r and math.isclose(r, ratios[0] or 0, rel_tol=0.02) for r in ratios)
-        if is_common and by_kind["clipping norm"]:
+        if all(ratios) and by_kind["clipping norm"]:
             norm = by_kind["clipping norm"][0].measure
             if not math.isclose(norm.ratio or 0, ratios[0] or 0, rel_tol=0.02):
                 return self._describe(by_kind["clipping norm"], ranks)
@@ -204,7 +205,7 @@ class Comparison:
                 "divided by, and whether the ranks sum where they should average."
             )
             return self._describe(wrong, ranks, hint)
-        hint = ""
+        hint = self._wrong_scale(ranks)
         if 2 * len(wrong) > len(every):
             hint = (
                 "Hint: look at the labels, the loss and the reduction. If the ranks have unequal "
@@ -215,6 +216,11 @@ class Comparison:
 
 def _of(ranks: Ranks, step: int) -> Ranks:
     return sorted((each for each in ranks if each[1].step == step), key=lambda each: each[0])
+
+
+def _size(measure: Measure) -> float:
+    """A gradient that is zero on paper is all noise."""
+    return max(measure.scale, measure.allowed)
 
 
 def _excess(point: Point) -> tuple[bool, float]:
