@@ -152,7 +152,11 @@ def test_an_unseeded_script_is_compared_with_a_seed(commands):
 
 
 FAULTS = {
-    "ddp crash": ["rank 1 of 2 failed first", line("a bad sample"), "wait for rank 1 in all_reduce"],
+    "ddp crash": [
+        "rank 1 of 2 failed first",
+        line("a bad sample"),
+        "wait for rank 1 in all_reduce",
+    ],
     "ddp segfault": ["rank 1 of 2 was killed by SIGSEGV", line("os.kill")],
     "ddp mismatch": ["different collectives", line("On one rank only")],
     "ddp leave": ["rank 1 finished while rank 0 waited in"],

@@ -47,6 +47,8 @@ def _seed(text: str) -> int:
 
 def main(options: argparse.Namespace) -> int:
     request = replace(scripts.request_of(options), steps=options.steps, seed=options.seed)
+    if options.seed is not None:  # Ranks that draw their data now draw the same, by our doing.
+        request.ignored.append("batches")
     arguments = _reference_arguments(request.arguments, options.reference_args)
     if options.results.suffix != ".json":
         raise CommandError(f"--results: {options.results} must end in .json")

@@ -10,7 +10,7 @@ from shardcheck.launch.scripts import ScriptRun, run_script
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import RunScript
 from shardcheck.protocol.wording import count
-from shardcheck.verdict.comparison import Comparison, Point
+from shardcheck.verdict.comparison import Comparison, Point, Ranks
 
 _LEAST_JITTER = 1e-5
 """Far above float32's rounding, so that it flips the ReLUs and routers that rounding might."""
@@ -70,6 +70,10 @@ class _Attempt:
 
     def outcome(self) -> Outcome:
         recorded = self._run(self.reference, role="record")
+        if not recorded.compared and self.judged.size > self.reference.size:
+            self.request.devices = self.judged.size  # Some scripts insist on several.
+            again = self._run(self.reference, role="record")
+            recorded = again if again.compared else recorded
         steps = max((compared.step for _, compared in recorded.compared), default=0)
         if recorded.verdict.outcome != "passed" or not steps:
             return self._without_reference(recorded)
@@ -103,7 +107,8 @@ class _Attempt:
         has_own_arguments = self.reference.arguments != self.judged.arguments
         comparison = Comparison(run.compared, [], has_own_arguments)
         difference = comparison.first_difference()
-        jitter, noise = max(comparison.epsilon, _LEAST_JITTER), []
+        jitter = max(comparison.epsilon, _LEAST_JITTER)
+        noise: Ranks = []
         for sign in (1, -1):
             if not difference or difference.kind == "batch size" or (noise and difference.is_gross):
                 break

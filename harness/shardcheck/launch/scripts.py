@@ -82,7 +82,6 @@ def run_script(
         run.verdict = Verdict("skipped", f"the ranks did not start: {error.verdict.text}")
         return run
     phase = pool.run(request, timeout, _PATIENCE, is_decisive)
-    run.collectives = pool.matcher.completed
     if not (is_watched and run.invariants.fault):
         run.verdict = judge(phase)
         run.invariants.finish()
@@ -90,6 +89,7 @@ def run_script(
             run.verdict.evidence[-1] = "if it is only slow, raise --timeout"
         if run.verdict.kind == "missing_partner" and run.has_taken(request.steps, size):
             run.verdict = Verdict("passed")  # We stopped its partner.
+    run.collectives = pool.matcher.completed
     run.output = next(filter(None, ("".join(rank.output.values()) for rank in phase.ranks)), "")
     pools.kill(pool)
     return run

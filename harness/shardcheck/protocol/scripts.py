@@ -23,6 +23,8 @@ class RunScript(Message):
     ignored: list[str] = field(default_factory=list)
     """Some of `CHECKS`."""
     seed: int | None = None
+    devices: int = 0
+    """How many the script is told of, if more than it has ranks."""
     role: Literal["watch", "record", "follow"] = "watch"
     """A reference records its steps in `folder`. A run that follows is measured against them."""
     folder: str = ""

@@ -120,7 +120,9 @@ class Follower(Observer):
         size = values.square().mean().sqrt() if adds else values
         signs = torch.empty_like(values)
         local = shards.local(signs)
-        local.copy_(torch.arange(local.numel(), device="cpu").square_().sin().sign().view(local.shape))
+        local.copy_(
+            torch.arange(local.numel(), device="cpu").square_().sin().sign().view(local.shape)
+        )
         return tensor + (signs * size * self.request.jitter).to(tensor.dtype)
 
     def before(self, update: Update) -> None:

@@ -4,10 +4,12 @@ import gc
 import hashlib
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
+from functools import wraps
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -15,6 +17,7 @@ from shardcheck.compat import builtins, ddp, tensors
 from shardcheck.oracle import shards
 from shardcheck.oracle.batches import checksum
 from shardcheck.parallelisms.ddp import NEVER_RAN, NOT_SYNCED
+from shardcheck.parity.initial_values import fresh_memory_is_nan
 from shardcheck.protocol.scripts import PRESUMED, Holding, Stepped
 from shardcheck.scripts.hooks import Listener, Step, Update
 from shardcheck.scripts.models import Held
@@ -34,6 +37,7 @@ class Invariants(Listener):
     def __init__(self, reporter: Reporter, ignored: list[str]) -> None:
         self._reporter, self._ignored = reporter, ignored
         self._noise = _placeholders()
+        self._emptied = [] if "finite" in ignored else _mark_empty_memory()
         self._left_out: dict[str, list[float]] = {}
         """The values, in the last step, of parameters that seem to be in no optimizer."""
         self._last_values: dict[str, list[float]] = {}
@@ -73,9 +77,9 @@ class Invariants(Listener):
         step = self._step
         summary.data_parallel = sorted({r for model in step.models for r in model.data_parallel})
         summary.forward_ops = sorted(step.forward_ops)
-        if self._is_noise:
+        if self._is_noise and len(summary.data_parallel) > 1:
             self._reporter.note("whether ranks read the same batch, as it is placeholder noise")
-        elif self._data:
+        elif self._data and not self._is_noise:
             summary.batch_elements = sum(map(len, self._data))
             digests = " ".join(sorted(map(checksum, self._data)))
             summary.batch = hashlib.sha256(digests.encode()).hexdigest()[:16]
@@ -84,6 +88,8 @@ class Invariants(Listener):
         # A scaler lets a fused optimizer skip the step by itself.
         if "finite" in self._ignored or getattr(update.optimizer, "found_inf", None):
             return
+        if self._emptied and self._step.number == 1:
+            yield from _never_initialised(self._step, holdings)
         own = [(held, holdings[held.name]) for held in update.held if held.name in holdings]
         suspects = [(h.name, h.tensor) for h, found in own if not _is_finite(found.value)]
         suspects += [
@@ -132,8 +138,7 @@ def hints_of(step: Step) -> Iterator[str]:
 
 
 def _stale(orphans: list[Held], idle: int) -> str:
-    more = f" and {len(orphans) - 1} more" * (len(orphans) > 1)
-    text = f"no optimizer holds {orphans[0].name}{more}, though backward gives a gradient"
+    text = f"no optimizer holds {orphans[0].name}{_and_more(orphans)}, though it gets a gradient"
     if not idle:
         return f"{text}. Hint: add it to the optimizer, or freeze it with requires_grad_(False)."
     return (
@@ -164,6 +169,37 @@ def _placeholders() -> weakref.WeakValueDictionary[int, torch.Tensor]:
         setattr(torch, name, replacement := Replacement(original, draw))
         builtins.compile_as(replacement, original)
     return drawn
+
+
+def _mark_empty_memory() -> list[bool]:
+    """Otherwise a verdict would depend on what it held. The list is empty until it is used."""
+    used: list[bool] = []
+
+    @wraps(original := nn.Module.to_empty)
+    def to_empty(module: nn.Module, **options: Any) -> Any:
+        used[:] = [True]
+        with fresh_memory_is_nan(True):
+            return original(module, **options)
+
+    nn.Module.to_empty = to_empty  # type: ignore[method-assign, assignment]
+    return used
+
+
+def _never_initialised(step: Step, holdings: dict[str, Holding]) -> Iterator[str]:
+    unset = [name for name, holding in holdings.items() if math.isnan(holding.value[0])]
+    if any(not _is_finite(holding.gradient or []) for holding in holdings.values()):
+        for module, name in (entry for model in step.models for entry in model.names.items()):
+            buffers = module.named_buffers(name, recurse=False)
+            unset += [name for name, buffer in buffers if _values(buffer).isnan().all()]
+    if unset:
+        yield (
+            f"{unset[0]}{_and_more(unset)} got no values after to_empty(). Hint: initialise or "
+            "load every parameter and buffer, those of inner modules too."
+        )
+
+
+def _and_more(things: Sized) -> str:
+    return f" and {len(things) - 1} more" * (len(things) > 1)
 
 
 def _is_finite(numbers: list[float]) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy
 import torch
+import torch.distributed as dist
 
 from shardcheck.compat import python
 from shardcheck.compat.tensors import print_freed_tensors_safely
@@ -30,7 +31,7 @@ from shardcheck.translation import Devices, translate
 from shardcheck.translation.wrapping import converting
 from shardcheck.verdict import stacks
 from shardcheck.world import World
-from shardcheck.world.journal import journal
+from shardcheck.world.journal import caller, journal
 from shardcheck.world.recorder import Recorder
 
 _PATIENCE = 5.0
@@ -46,9 +47,10 @@ def main(endpoints: Endpoints, spec: RankSpec) -> None:
     request = endpoints.channel.expect(RunScript)
     reporter = Reporter(endpoints.channel, world.backend)
     reporter.send(MayExit([0]))
-    devices = Devices(world.backend, world.device, world.size)
+    devices = Devices(world.backend, world.device, max(request.devices, world.size))
     _compile_only_where_it_can(world, reporter, request)
-    translate(devices)
+    translate(devices, is_script=True)
+    _keep_to_our_ranks(world.size, reporter)
     print_freed_tensors_safely()
     _seed(world, request.seed)
 
@@ -95,6 +97,22 @@ def _set_torchruns_variables(spec: RankSpec, folder: str) -> None:
         TORCHELASTIC_RUN_ID="none",
         TORCHELASTIC_ERROR_FILE=os.path.join(folder, f"error{spec.rank}.json"),
     )
+
+
+def _keep_to_our_ranks(size: int, reporter: Reporter) -> None:
+    """A script that names a port or a size of its own would wait for ever for what is not there."""
+    store = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
+
+    def checked(given: int) -> int:
+        os.environ.update(store)
+        if given > size:
+            why = f"the script starts a group of {given} ranks at {caller()}, and has only {size}"
+            reporter.end(Report("skipped", f"{why}. Hint: pass --world-size.", skips_all=True))
+        return given
+
+    start = converting(dist.init_process_group, world_size=checked)
+    for module in (dist, dist.distributed_c10d):
+        module.init_process_group = start  # type: ignore[attr-defined]
 
 
 def _compile_only_where_it_can(world: World, reporter: Reporter, request: RunScript) -> None:

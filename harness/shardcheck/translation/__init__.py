@@ -4,14 +4,17 @@ from shardcheck.translation.compilers import translate_compilers
 from shardcheck.translation.cuda import answer_for_cuda
 from shardcheck.translation.devices import Devices, NoCounterpart
 from shardcheck.translation.groups import translate_groups
+from shardcheck.translation.libraries import translate_libraries
+from shardcheck.translation.reporting import harmless_answers
 from shardcheck.translation.tensors import translate_tensors
 
 __all__ = ["Devices", "NoCounterpart", "translate"]
 
 
-def translate(devices: Devices) -> None:
+def translate(devices: Devices, is_script: bool = False) -> None:
     """Call it once, after the backend is loaded and before the user's code is imported."""
-    translate_tensors(devices)
-    answer_for_cuda(devices)
+    translate_tensors(devices, is_script)
+    answer_for_cuda(devices, harmless_answers(devices) if is_script else {})
+    translate_libraries(devices)
     translate_groups(devices)
     translate_compilers(devices)

@@ -17,7 +17,7 @@ _NEWEST_NCCL = (2, 99, 0)
 """A test that needs more of NCCL than the library has will name it."""
 
 
-def answer_for_cuda(devices: Devices) -> None:
+def answer_for_cuda(devices: Devices, more_answers: dict[str, Any]) -> None:
     vendors.extend(f"{name.partition('.')[0]}." for name in devices.backend.imports)
     module = getattr(torch, devices.type)
     counted = {"device_count": lambda: devices.count}
@@ -31,11 +31,17 @@ def answer_for_cuda(devices: Devices) -> None:
         choose = counterparts["set_device"]
     if devices.backend.simulated:  # FSDP1 takes it for the number of ranks on one machine.
         vars(module).update(counted)
-    overlay(module, counted | {"set_device": choose})
-    overlay(torch.accelerator, counted | _accelerator(devices, choose))
+    # A script may ask the device's own module, as `getattr(torch, device.type)`.
+    extra = _plain_answers(devices) | more_answers | counterparts if more_answers else {}
+    lacking = {name: answer for name, answer in extra.items() if name not in vars(module)}
+    overlay(module, lacking | counted | {"set_device": choose})
+    shared = {name: answer for name, answer in lacking.items() if name in vars(torch.accelerator)}
+    overlay(torch.accelerator, shared | counted | _accelerator(devices, choose))
     if devices.type == "cuda":
         return
-    answers = _plain_answers(devices) | counterparts | counted
+    answers = (
+        _plain_answers(devices) | _generators(counterparts) | more_answers | counterparts | counted
+    )
     for name, part in list(sys.modules.items()):
         if f"{name}.".startswith("torch.cuda.") and not name.startswith("torch.cuda.amp"):
             overlay(part, dict(_answers_of(part, answers, devices)))
@@ -87,6 +93,14 @@ def _plain_answers(devices: Devices) -> dict[str, Any]:
         "get_device_name": lambda device=None: devices.backend.device_name(),
         "get_device_capability": capability,
         "version": lambda: _NEWEST_NCCL,
+    }
+
+
+def _generators(counterparts: dict[str, Any]) -> dict[str, Any]:
+    """A rank has one device, and so one generator."""
+    return {
+        "get_rng_state_all": lambda: [counterparts["get_rng_state"]()],
+        "set_rng_state_all": lambda states: counterparts["set_rng_state"](states[0]),
     }
 
 

@@ -1,10 +1,11 @@
 """Everything that takes a device: factories, `to`, `torch.device` and a few classes."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck.compat import builtins
@@ -24,7 +25,7 @@ _FACTORIES = (
 _METHODS = [f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full", "tensor")]
 
 
-def translate_tensors(devices: Devices) -> None:
+def translate_tensors(devices: Devices, is_script: bool) -> None:
     _translate_functions(devices)
     _translate_classes(devices)
     if devices.type != "cuda":
@@ -33,6 +34,10 @@ def translate_tensors(devices: Devices) -> None:
         )
     if devices.is_host:
         _translate_for_the_host()
+    if is_script and devices.backend.simulated:
+        _wait_for_ddps_broadcast(devices)
+    if is_script and not devices.backend.has("pinned_memory"):
+        torch.Tensor.pin_memory = lambda self, device=None: self.clone()  # type: ignore[method-assign, assignment, misc]
 
 
 def _translate_functions(devices: Devices) -> None:
@@ -53,6 +58,13 @@ def _translate_functions(devices: Devices) -> None:
         target = devices.type if device is None else device
         return tensor.to(target, non_blocking=non_blocking, **more)
 
+    @wraps(move_module := nn.Module.to)
+    def to(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """It parses an index by itself, before any tensor moves."""
+        kwargs |= {"device": devices.translate(kwargs["device"])} if "device" in kwargs else {}
+        return move_module(module, *map(devices.translate, args[:1]), *args[1:], **kwargs)
+
+    nn.Module.to = to  # type: ignore[method-assign, assignment]
     for name in _FACTORIES:
         original = getattr(torch, name)
         setattr(torch, name, replacement := Replacement(original, make))
@@ -86,3 +98,14 @@ def _translate_for_the_host() -> None:
     torch.Tensor.record_stream = lambda self, stream: None  # type: ignore[method-assign, assignment, misc]
     dropping = partial(converting, device_ids=lambda _: None, output_device=lambda _: None)
     DistributedDataParallel.__init__ = dropping(DistributedDataParallel.__init__)  # type: ignore[method-assign]
+
+
+def _wait_for_ddps_broadcast(devices: Devices) -> None:
+    """Lightning builds DDP on a stream that nothing waits for, and is slower than any device."""
+
+    @wraps(build := DistributedDataParallel.__init__)
+    def build_and_wait(*args: Any, **kwargs: Any) -> None:
+        build(*args, **kwargs)
+        devices.backend.current_stream().synchronize()
+
+    DistributedDataParallel.__init__ = build_and_wait  # type: ignore[method-assign]

@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 
 from shardcheck.adapters.adapter import Adapter, Shape
-from shardcheck.adapters.imports import when_imported
 from shardcheck.adapters.launcher import Launcher
 from shardcheck.adapters.pytorch.devices import choose_the_device
+from shardcheck.translation.imports import when_imported
 
 PACKAGE = "torch.testing._internal"
 DISTRIBUTED = f"{PACKAGE}.common_distributed"

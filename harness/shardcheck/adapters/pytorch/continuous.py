@@ -13,10 +13,10 @@ from typing import Any
 import pytest
 
 from shardcheck.adapters.adapter import Shape
-from shardcheck.adapters.imports import when_imported
 from shardcheck.adapters.launcher import Launch, Launcher
 from shardcheck.adapters.pytorch import cases
 from shardcheck.adapters.pytorch.exits import reading_exit_code
+from shardcheck.translation.imports import when_imported
 
 _NAMES = ("MultiProcContinuousTest", "MultiProcContinousTest")  # As torch 2.8 spells it.
 _UNSET = -2

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from shardcheck.adapters.adapter import Shape
-from shardcheck.adapters.imports import when_imported
 from shardcheck.adapters.launcher import Launch, Launcher
 from shardcheck.adapters.pytorch import cases
 from shardcheck.adapters.pytorch.exits import reading_exit_code
+from shardcheck.translation.imports import when_imported
 
 
 class Processes(cases.PyTorchAdapter):

@@ -10,11 +10,11 @@ from typing import Any
 import pytest
 
 from shardcheck.adapters.adapter import Shape
-from shardcheck.adapters.imports import when_imported
 from shardcheck.adapters.launcher import SKIPS, Launcher
 from shardcheck.adapters.pytorch import cases
 from shardcheck.adapters.pytorch.exits import reading_exit_code
 from shardcheck.protocol.wording import name_ranks
+from shardcheck.translation.imports import when_imported
 
 _GROUPS = f"{cases.PACKAGE}.distributed.multi_threaded_pg"
 _STALL = 0.5
