@@ -158,7 +158,8 @@ data = torch.randint(11, (2, 64, 6), generator=torch.Generator().manual_seed(1))
 if has("ragged"):
     data[1, ::2, 1:] = -100
 samples = TensorDataset(*data)
-sampler = DistributedSampler(samples, shares, 0 if has("same-batch") else index)
+seed = rank if has("shuffle-by-rank") else size if has("shuffle-by-size") else 0
+sampler = DistributedSampler(samples, shares, 0 if has("same-batch") else index, seed=seed)
 loader = DataLoader(samples, options.batch_size or 8 // shares, sampler=sampler)
 if has("logger"):
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()

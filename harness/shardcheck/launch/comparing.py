@@ -36,27 +36,30 @@ class Outcome:
     text: str
     points: list[Point] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    doubts_dropout: bool = False
-    """Whether it may be due to masks that were not replayed rightly."""
+    doubted: str = ""
+    """What it may be due to, and could be switched off."""
 
 
 def compare(
-    server: ForkServer, request: RunScript, judged: Side, reference: Side, timeout: float = math.inf
+    server: ForkServer,
+    request: RunScript,
+    judged: Side,
+    reference: Side,
+    timeout: float = math.inf,
 ) -> Outcome:
-    for dropout in (True, False):
-        with tempfile.TemporaryDirectory(prefix="shardcheck-") as folder:
-            own = replace(request, folder=folder, dropout=dropout)
-            outcome = _Attempt(server, own, judged, reference, timeout).outcome()
-        if not dropout:
-            outcome.notes.append("dropout, which was switched off")
-        if not outcome.doubts_dropout:
-            break
-    return outcome
+    request = replace(request, switched_off=[])
+    while True:
+        with tempfile.TemporaryDirectory(prefix="shardcheck-") as request.folder:
+            outcome = _Attempt(server, request, judged, reference, timeout).outcome()
+        if outcome.doubted in ("", *request.switched_off):
+            outcome.notes += [f"{what}, which was switched off" for what in request.switched_off]
+            return outcome
+        request.switched_off.append(outcome.doubted)
 
 
 @dataclass
 class _Attempt:
-    """With dropout replayed, or with it off."""
+    """All runs of one attempt have the same things switched off."""
 
     server: ForkServer
     request: RunScript
@@ -78,11 +81,12 @@ class _Attempt:
         if recorded.verdict.outcome != "passed" or not steps:
             return self._without_reference(recorded)
         if _dropout(recorded) == "lost":
-            return Outcome("skipped", "", doubts_dropout=True)
+            return Outcome("skipped", "", doubted="dropout")
         run = self._run(self.judged, role="follow", steps=steps)
         outcome = self._judge(run, steps)
         outcome.notes = [*run.notes, *outcome.notes]
-        outcome.doubts_dropout |= _dropout(run) == "lost" and outcome.outcome == "passed"
+        if _dropout(run) == "lost" and outcome.outcome == "passed":
+            outcome.doubted = "dropout"
         return outcome
 
     def _without_reference(self, recorded: ScriptRun) -> Outcome:
@@ -110,31 +114,35 @@ class _Attempt:
         jitter = max(comparison.epsilon, _LEAST_JITTER)
         noise: Ranks = []
         for sign in (1, -1):
-            if not difference or difference.kind == "batch size" or (noise and difference.is_gross):
+            if (
+                not difference
+                or difference.kind in ("batch size", "shuffling")
+                or (noise and difference.is_gross)
+            ):
                 break
             again = self._run(self.reference, role="follow", steps=steps, jitter=sign * jitter)
             if how := _unrepeatable(again, comparison.epsilon):
                 if run.fault:
                     return Outcome("failed", run.fault)
-                return Outcome("skipped", how, doubts_dropout=bool(_dropout(again)))
+                return Outcome("skipped", how, doubted=_doubted(again))
             noise += again.compared
             comparison = Comparison(run.compared, noise, has_own_arguments)
             difference = comparison.first_difference()
         points, fault = comparison.judged_points(), run.invariants.fault
-        is_doubted = bool(difference and _dropout(run) and difference.kind in _AFTER_DROPOUT)
+        doubted = _doubted(run, difference.kind) if difference else ""
         if (
             difference
             and difference.is_fault
             and not 0 < run.invariants.fault_step < difference.step
         ):
             also = [fault] if run.invariants.fault_step == difference.step else []
-            return Outcome("failed", "\n\n".join([difference.text, *also]), points, [], is_doubted)
+            return Outcome("failed", "\n\n".join([difference.text, *also]), points, [], doubted)
         if run.fault:
-            return Outcome("failed", run.fault, doubts_dropout=bool(_dropout(run)))
+            return Outcome("failed", run.fault, doubted=_doubted(run))
         if run.verdict.outcome != "passed":
             return _refusal(run)
         if difference:
-            return Outcome("skipped", difference.text, doubts_dropout=is_doubted)
+            return Outcome("skipped", difference.text, doubted=doubted)
         return self._agreement(comparison, points, steps)
 
     def _agreement(self, comparison: Comparison, points: list[Point], steps: int) -> Outcome:
@@ -144,7 +152,9 @@ class _Attempt:
             return Outcome("skipped", why)
         notes = ["buffers, and the loss"]
         notes += [
-            f"{kind}s, as no hook saw any in both runs" for kind in _SEEN if kind not in kinds
+            f"{kind}s, as none were seen with the reference's shape"
+            for kind in _SEEN
+            if kind not in kinds
         ]
         if len(points) < len(comparison.points):
             notes.append("inputs and activations that differ by right, such as partial sums")
@@ -164,6 +174,13 @@ _AFTER_DROPOUT = ("activation", "gradient", "clipping norm")
 
 def _dropout(run: ScriptRun) -> str:
     return min(filter(None, (compared.dropout for _, compared in run.compared)), default="")
+
+
+def _doubted(run: ScriptRun, kind: str = "gradient") -> str:
+    """A mask is found by its input, and equal samples may be given each other's."""
+    return (
+        kind if kind == "shuffling" else "dropout" * bool(_dropout(run) and kind in _AFTER_DROPOUT)
+    )
 
 
 def _unrepeatable(again: ScriptRun, epsilon: float) -> str:

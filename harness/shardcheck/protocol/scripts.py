@@ -30,7 +30,8 @@ class RunScript(Message):
     folder: str = ""
     steps: int | None = None
     """It is stopped after this many."""
-    dropout: bool = True
+    switched_off: list[str] = field(default_factory=list)
+    """Of `dropout` and `shuffling`, where the runs cannot be given the same."""
     jitter: float = 0.0
     """Disturbs activations by this share, to see how far rounding can move the results."""
 
@@ -111,8 +112,10 @@ class Reading(Message):
     found: list[int] | None
     """Those of the reference's that it has. None if the shapes differ, as with padding."""
     has_others: bool
-    excuse: str = ""
-    """Why other samples would show no fault."""
+    shuffles: list[str] = field(default_factory=list)
+    """A digest of each permutation that the rank has drawn."""
+    reference_shuffles: list[str] = field(default_factory=list)
+    splits_a_stream: bool = False
 
 
 @dataclass

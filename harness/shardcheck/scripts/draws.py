@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from shardcheck.oracle import randomness
+from shardcheck.oracle.batches import checksum
 from shardcheck.oracle.layout import Piece
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.translation.wrapping import stand_in
@@ -24,12 +25,13 @@ _COUNTED = (
 class Draws:
     """Its patches last for the life of the process."""
 
-    def __init__(self, reporter: Reporter, has_dropout: bool) -> None:
+    def __init__(self, reporter: Reporter, switched_off: list[str]) -> None:
         self._reporter = reporter
         self.masks: randomness.Masks | None = None
         """With none, dropout is off."""
         self.counts = Counter[str]()
         """How many numbers each line has drawn, other than for dropout and initial values."""
+        self.shuffles: list[str] = []
         self.is_training = False
         self._patches = ExitStack()
         self.left_out = self._patches.enter_context(randomness.drawn_on_the_host(self._kept))
@@ -39,8 +41,9 @@ class Draws:
             setattr(torch, name, self._counting(getattr(torch, name)))
         for name in randomness.FILLS:
             setattr(torch.Tensor, name, self._filling(getattr(torch.Tensor, name)))
-        for name in () if has_dropout else randomness.DROPOUTS:
+        for name in randomness.DROPOUTS if "dropout" in switched_off else ():
             setattr(functional, name, _no_dropout)
+        torch.randperm = self._permuting(torch.randperm, "shuffling" in switched_off)  # type: ignore[assignment]
 
     @torch.compiler.disable
     def _kept(self, input: torch.Tensor, draw: randomness.Draw) -> torch.Tensor:
@@ -58,6 +61,17 @@ class Draws:
             return drawn
 
         return draw
+
+    def _permuting(self, original: Callable[..., torch.Tensor], is_off: bool) -> Callable[..., Any]:
+        @torch.compiler.disable
+        def permute(*args: Any, **options: Any) -> torch.Tensor:
+            drawn = original(*args, **options)
+            if is_off:
+                return drawn.sort().values
+            self.shuffles.append(checksum(drawn)[:16])
+            return drawn
+
+        return permute
 
     def _filling(self, original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         @torch.compiler.disable

@@ -26,7 +26,7 @@ from shardcheck.scripts.forward import measure
 from shardcheck.scripts.hooks import Step, Update
 from shardcheck.scripts.matching import Match, Matching, module_of
 from shardcheck.scripts.models import Held
-from shardcheck.scripts.observing import STREAM, Observer
+from shardcheck.scripts.observing import Observer
 from shardcheck.scripts.records import Reference
 
 _AFTER_ALL = 10**9
@@ -143,8 +143,14 @@ class Follower(Observer):
         if len(self.seen.norms) == len(reference.own.norms):
             pairs = enumerate(zip(self.seen.norms, reference.own.norms, strict=True))
             measures += (_norm(n, ours, theirs, self._dtype) for n, (ours, theirs) in pairs)
-        if compared.reading:
-            compared.reading.excuse = self._reads_in_another_order()
+        if reading := compared.reading:
+            reading.shuffles, reading.reference_shuffles = (
+                self.draws.shuffles,
+                reference.own.shuffles,
+            )
+            reading.splits_a_stream = self.reads_a_stream and self.world.size != len(
+                reference.ranks
+            )
         compared.measures += measures
         self.seen.inputs.clear()
         self.seen.outputs.clear()
@@ -226,14 +232,6 @@ class Follower(Observer):
         has_dtensors = any(isinstance(tensor, DTensor) for tensor in update.groups)
         if update.communicated and not (is_torchs or has_dtensors):
             yield "the optimizer communicates, so gradients may not be reduced before its step"
-
-    def _reads_in_another_order(self) -> str:
-        ours, theirs = self.samplers, self._reference.own.samplers
-        if STREAM in ours and self.world.size != len(self._reference.ranks):
-            return "the script reads from a stream, which it splits among the ranks in its own way"
-        if ours and theirs and ours != theirs:
-            return f"the ranks take their samples by {ours[0]}, and the reference by {theirs[0]}"
-        return ""
 
 
 def _settings(name: str, order: int, own: dict[str, Any], theirs: dict[str, Any]) -> list[Measure]:

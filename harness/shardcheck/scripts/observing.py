@@ -25,7 +25,6 @@ from shardcheck.world import World
 
 MOST_ELEMENTS = 2**25
 """Of a step's activations, and of its dropout's inputs."""
-STREAM = "a stream"
 
 
 class Observer(Listener):
@@ -33,8 +32,8 @@ class Observer(Listener):
 
     def __init__(self, world: World, reporter: Reporter, request: RunScript) -> None:
         self.world, self.reporter, self.request = world, reporter, request
-        self.draws, self.seen = Draws(reporter, request.dropout), Record()
-        self.samplers: list[str] = []
+        self.draws, self.seen = Draws(reporter, request.switched_off), Record()
+        self.reads_a_stream = False
         self.kinds: dict[str, type] = {}
         """The class of each module that has returned."""
         self._room = MOST_ELEMENTS
@@ -103,8 +102,7 @@ class Observer(Listener):
     def _watch_loaders(self) -> None:
         @wraps(original := DataLoader.__iter__)
         def iterate(loader: Any) -> Any:
-            is_stream = isinstance(loader.dataset, IterableDataset)
-            self.samplers = self.samplers or [STREAM if is_stream else _order_of(loader.sampler)]
+            self.reads_a_stream |= isinstance(loader.dataset, IterableDataset)
             return original(loader)
 
         DataLoader.__iter__ = iterate  # type: ignore[method-assign, assignment]
@@ -112,13 +110,6 @@ class Observer(Listener):
 
 def _given_norm(result: None, args: Any, options: dict[str, Any]) -> torch.Tensor:
     return args[1] if len(args) > 1 else options["total_norm"]
-
-
-def _order_of(sampler: Any) -> str:
-    name = type(sampler).__name__
-    return (
-        "their order" if name == "SequentialSampler" or not getattr(sampler, "shuffle", 1) else name
-    )
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

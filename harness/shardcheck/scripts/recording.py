@@ -55,7 +55,7 @@ class Recording(Observer):
             self.seen.updated[each.name] = each.piece().of(each.tensor)
 
     def ended(self) -> None:
-        self.seen.draws, self.seen.samplers = dict(self.draws.counts), self.samplers
+        self.seen.draws, self.seen.shuffles = dict(self.draws.counts), self.draws.shuffles
         self.seen.save(self.request.folder, self.step.number, self.world.rank)
         is_too_large = self._dropped > MOST_ELEMENTS
         self.reporter.send(Compared(self.step.number, dropout="lost" if is_too_large else ""))

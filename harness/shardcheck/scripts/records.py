@@ -29,7 +29,7 @@ class Record:
     norms: list[list[float]] = field(default_factory=list)
     """For each clipping, the norm and its limit."""
     draws: dict[str, int] = field(default_factory=dict)
-    samplers: list[str] = field(default_factory=list)
+    shuffles: list[str] = field(default_factory=list)
     dtype: str = "float32"
 
     def save(self, folder: str, step: int, rank: int) -> None:

@@ -11,6 +11,7 @@ from shardcheck.protocol.journal import Call
 
 _Device = torch.device  # Before a stand-in takes that name.
 _NO_KERNEL = re.compile(r"^NotImplementedError: (?:Could not run '|\w+ cannot run )(\w+::\w+)")
+_NO_FLEX = re.compile(r"^\w+: (FlexAttention) (does not support backward on|is only supported on)")
 _NOT_BUILT = re.compile(r"^AttributeError: module 'torch._C' has no attribute '(_(cuda|nccl)_\w+)")
 
 
@@ -63,7 +64,8 @@ class Devices:
         """The lack that caused this error, if any. A real device's missing kernel is a fault."""
         if self.lacked and self.lacked in error:
             return self.lacked
-        found = (self.is_host or self.backend.simulated) and _NO_KERNEL.search(error)
+        is_modest = self.is_host or self.backend.simulated
+        found = is_modest and (_NO_KERNEL.search(error) or _NO_FLEX.search(error))
         found = found or (self.type != "cuda" and _NOT_BUILT.search(error))
         return str(self.no_counterpart(found[1])) if found else ""
 

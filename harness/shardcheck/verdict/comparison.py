@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardcheck.protocol.scripts import KINDS, Compared, Measure, Reading
@@ -141,13 +141,11 @@ class Comparison:
         reads_less = ours < theirs and self._has_own_arguments
         if (reads_more or reads_less) and not is_split_otherwise:
             yield Difference(step, "batch size", _other_sizes(step, readings), is_fault=False)
-        if not is_known:
-            if first.excuse:
-                yield Difference(step, "input", _other_order(first), is_fault=False)
-            return
         found = len({index for reading in readings for index in reading.found or ()})
-        if (has_others or found < theirs) and first.excuse:
-            yield Difference(step, "input", _other_order(first), is_fault=False)
+        if has_others or found < theirs:
+            yield from _other_order(step, readings)
+        if not is_known:
+            return
         if not has_others and (found < theirs or ours != theirs):
             twice = ", some of them twice" * (ours > found)
             text = (
@@ -204,7 +202,7 @@ class Comparison:
                 "All are off by one factor. Hint: look at what the loss and the gradients are "
                 "divided by, and whether the ranks sum where they should average."
             )
-            return self._describe(wrong, ranks, hint)
+            return replace(self._describe(wrong, ranks, hint), kind="scale")
         hint = self._wrong_scale(ranks)
         if 2 * len(wrong) > len(every):
             hint = (
@@ -279,8 +277,15 @@ def _other_sizes(step: int, readings: list[Reading]) -> str:
     )
 
 
-def _other_order(reading: Reading) -> str:
-    return (
-        f"the runs read different samples: {reading.excuse}. Hint: use one sampler for any "
-        "number of ranks, or give the reference as many ranks, with --reference-size."
-    )
+def _other_order(step: int, readings: list[Reading]) -> Iterator[Difference]:
+    """Reasons for other samples that are no fault. Ranks that shuffle apart are one."""
+    first = readings[0]
+    shuffle_alike = all(reading.shuffles == first.shuffles for reading in readings)
+    if shuffle_alike and first.shuffles != first.reference_shuffles[: len(first.shuffles) or 1]:
+        yield Difference(step, "shuffling", "the runs shuffle their samples differently", False)
+    if first.splits_a_stream:
+        text = (
+            "the runs read different samples, as the script splits a stream among its ranks. "
+            "Hint: give the reference as many ranks, with --reference-size."
+        )
+        yield Difference(step, "stream", text, is_fault=False)
