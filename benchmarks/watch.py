@@ -1,4 +1,4 @@
-"""`shardcheck watch` beside torchrun: its time, and its memory and disk over 100,000 collectives."""
+"""`shardcheck watch` beside torchrun: its time, and its memory and disk in a long run."""
 
 import os
 import re

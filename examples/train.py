@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-BATCH, MICROBATCH = 32, 8
+BATCH, MICROBATCH = 32, 4
 
 dist.init_process_group("nccl")
 rank, size = dist.get_rank(), dist.get_world_size()

@@ -461,3 +461,39 @@ def test_both_ways_to_compile_a_module_are_seen():
         1,
         0,
     ]
+
+
+def test_a_units_shards_can_be_listed_while_it_is_gathered(world):
+    model = fully_shard(nn.Linear(3, 4), mesh=world.mesh())
+    sharded, [unit] = list(model.parameters()), fsdp.units(model)
+    model.unshard()
+    found = list(fsdp.sharded_parameters(unit))
+    assert [(module, name) for module, name, _ in found] == [(model, "weight"), (model, "bias")]
+    assert all(a is b for (*_, a), b in zip(found, sharded, strict=True))
+    assert (fsdp.shards_of(unit), fsdp.averaging_ranks(unit)) == (2, [0, 1])
+
+
+def test_fsdp1_says_which_elements_its_flat_shard_has(world):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    from shardcheck.compat import fsdp1
+
+    wrapper = FullyShardedDataParallel(nn.Linear(3, 4), device_id=world.device)
+    spans = {name: span[1:] for _, name, _, span in fsdp1.spans(wrapper) if span.length}
+    assert spans == [{"weight": (0, 8, 0)}, {"weight": (8, 4, 0), "bias": (0, 4, 4)}][world.rank]
+    assert fsdp1.ranks(wrapper) == ([world.rank], [0, 1])
+
+
+def test_ddp_tells_whether_it_is_under_join(world):
+    wrapper = nn.parallel.DistributedDataParallel(nn.Linear(2, 2).to(world.device))
+    assert not ddp.is_under_join(wrapper)
+    with wrapper.join():
+        assert ddp.is_under_join(wrapper)
+
+
+def test_threads_are_joined_as_at_exit():
+    program = (
+        "import os, threading; from shardcheck.compat.python import join_threads;"
+        "threading.Timer(0.2, os._exit, [7]).start(); join_threads(); os._exit(0)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 7

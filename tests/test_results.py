@@ -96,7 +96,7 @@ def test_the_file_is_whole_after_every_test(tmp_path):
         (lambda text: "", "is damaged or is not JSON"),
         (lambda text: '{"tests": []}', "not a shardcheck results file"),
         (lambda text: "[]", "not a shardcheck results file"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "Upgrade shardcheck"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "Upgrade shardcheck"),
         (lambda text: text.replace('"passed"', '"fine"'), "is not valid"),
         (lambda text: text.replace('"size": 2', '"size": "2"'), "is not valid"),
         (lambda text: text.replace('"touched_device": null', '"touched_device": 0'), "not valid"),
@@ -167,38 +167,63 @@ def test_the_gate_counts_a_test_once_and_inputs_are_never_overwritten(tmp_path):
     assert main(["report", "--html", *paths]) == 2 and files.read(Path(paths[0])).tests
 
 
-def test_the_page_filters_and_shows_details_in_a_browser(tmp_path):
+@pytest.fixture
+def page():
     playwright = pytest.importorskip("playwright.sync_api")
     browser = os.environ.get("BROWSER_PATH") or next(
         filter(None, map(shutil.which, ("chromium", "google-chrome"))), None
     )
     if browser is None:
         pytest.skip("needs Chromium on the PATH, or BROWSER_PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=browser).new_page()
+
+
+def test_version_3_of_results_opens_whole():
+    [errors] = files.read(FORMATS / "results-v3.json").errors
+    assert (errors.id, errors.not_compared) == ("train.py::compare", ["buffers, and the loss"])
+    assert [tensor[3] for tensor in errors.tensors] == [0, 2e-6, 0.5, None]
+
+
+def test_the_page_plots_each_error_against_what_is_allowed(tmp_path, page):
+    main(["report", str(FORMATS / "results-v3.json"), "--html", str(tmp_path / "m.html")])
+    page.goto((tmp_path / "m.html").as_uri())
+
+    assert page.locator("h3").all_inner_texts() == [
+        "step 1: 0 of 2 differ",
+        "step 2: 2 of 2 differ",
+    ]
+    limit = float(page.locator(".limit").first.get_attribute("y1"))
+    dots = page.locator("circle").all()
+    assert [float(dot.get_attribute("cy")) < limit for dot in dots] == [False, False, True, True]
+    assert dots[2].text_content().startswith("the gradient of <b>0.weight: off by 5.00e-1")
+
+
+def test_the_page_filters_and_shows_details_in_a_browser(tmp_path, page):
     paths = [
         saved(tmp_path / "1.json", a="passed", b="failed"),
         saved(tmp_path / "2.json", "cuda", a="skipped"),
     ]
     main(["report", *paths, "--html", str(tmp_path / "m.html")])
 
-    with playwright.sync_playwright() as driver:
-        page, events = driver.chromium.launch(executable_path=browser).new_page(), []
-        page.on("request", lambda request: events.append(request.url))
-        page.on("pageerror", events.append)
-        page.goto((tmp_path / "m.html").as_uri())
-        rows = page.locator("#tests tbody tr")
-        assert page.locator("#matrix tbody tr").nth(1).locator("td").all_inner_texts() == [
-            "1 failed",
-            "not run",
-        ]
-        assert rows.count() == 1
-        page.click("summary")
-        assert page.inner_text("pre") == f"the whole traceback {HOSTILE}"
-        page.select_option("#outcome", "")
-        page.fill("#search", "TEST_A")
-        assert rows.count() == 2
-        page.locator("#matrix button").nth(1).click()
-        assert rows.count() == 1 and "skipped" in rows.inner_text()
-        assert (page.title(), events) == ("shardcheck matrix", [(tmp_path / "m.html").as_uri()])
+    events = []
+    page.on("request", lambda request: events.append(request.url))
+    page.on("pageerror", events.append)
+    page.goto((tmp_path / "m.html").as_uri())
+    rows = page.locator("#tests tbody tr")
+    assert page.locator("#matrix tbody tr").nth(1).locator("td").all_inner_texts() == [
+        "1 failed",
+        "not run",
+    ]
+    assert rows.count() == 1
+    page.click("summary")
+    assert page.inner_text("pre") == f"the whole traceback {HOSTILE}"
+    page.select_option("#outcome", "")
+    page.fill("#search", "TEST_A")
+    assert rows.count() == 2
+    page.locator("#matrix button").nth(1).click()
+    assert rows.count() == 1 and "skipped" in rows.inner_text()
+    assert (page.title(), events) == ("shardcheck matrix", [(tmp_path / "m.html").as_uri()])
 
 
 ENTRY = 'version = 1\n[[xfail]]\ntests = "a.py"\nreason = "café"\n'

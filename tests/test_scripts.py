@@ -85,12 +85,17 @@ def test_dropout_is_replayed(commands, variant):
     assert "dropout" not in "".join(outcome.notes)
 
 
-def test_dropout_that_cannot_be_replayed_is_switched_off(commands):
-    outcome = commands.compare(
-        "ddp dropout",
-        "1 ddp dropout accumulate --batch-size 8",
-    )
+@pytest.mark.parametrize(
+    ("variant", "reference", "what"),
+    [
+        ("ddp dropout", "4 ddp dropout", "dropout"),  # None of its masks is large enough.
+        ("ddp shuffle-by-size", None, "shuffling"),
+    ],
+)
+def test_what_cannot_be_replayed_is_switched_off(commands, variant, reference, what):
+    outcome = commands.compare(variant, reference)
     assert outcome.outcome == "passed", outcome.text
+    assert f"{what}, which was switched off" in outcome.notes
 
 
 def test_a_device_is_compared_with_the_host_on_as_many_ranks(commands):
@@ -101,11 +106,13 @@ def test_a_device_is_compared_with_the_host_on_as_many_ranks(commands):
 DIFFERENCES = {
     "fsdp2 seed-by-rank": ["step 1, rank 1: the initial value of embed.weight", "same seed"],
     "ddp shifted": ["step 1, rank 1: input 0 of embed differs"],
+    "ddp shuffle-by-rank": ["step 1, rank 1: input 0 of embed differs"],
     "ddp same-batch": ["read 4 of the reference's 8 samples", "read the same batch"],
     "ddp batch-norm": ["step 1, rank 0: the output of norm differs", "SyncBatchNorm"],
     "megatron no-forward-reduce": ["step 1, rank 0: the output of blocks.0"],
     "megatron no-backward-reduce": ["the gradient of blocks.1.norm.bias differs"],
     "manual sum dropout": ["step 1, rank 0: the gradient of", "which is the number of ranks (2)"],
+    "fsdp2 factor": ["the gradient of embed.weight", "0.5 times the reference's"],
     "manual sum clip": ["the clipping norm", "2 times the reference's"],
     "sim fsdp1 views clip": ["the clipping norm", "counts each element once"],
     "pipeline unscaled": ["the gradient of", "the number of microbatches (2)"],
@@ -135,6 +142,7 @@ OBSTACLES = {
     ],
     "ddp unseeded": ["differs from itself", "the initial value of embed.weight", "--seed 0"],
     "ddp noise": [line("torch.randn_like"), "192 random numbers on a rank and 384"],
+    "ddp stream": ["splits a stream among its ranks", "--reference-size"],
     "ddp --steps 0": ["never steps"],
     "ddp --no-such": ["rejected its arguments", "unrecognized arguments: --no-such"],
 }
@@ -171,6 +179,7 @@ FAULTS = {
     "ddp lone-decay": ["step 2", line("optimizer.step()"), "the replicas disagree on head.weight"],
     "fsdp2 nan": ["step 3, rank", "the gradient of head.bias is not finite"],
     "fsdp2 early-optimizer": ["step 1", "no optimizer holds embed.weight", "build it after"],
+    "sim fsdp2 meta unset": ["embed.weight and 14 more got no values after to_empty()"],
     "ddp forgotten": ["step 2", "no optimizer holds head.bias"],
     "ddp same-batch": ["step 1", "ranks 0-1 are data-parallel, and read the same batch"],
     "manual same-batch": ["read the same batch"],

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 parser = argparse.ArgumentParser()
 parser.add_argument("layout")
@@ -107,6 +107,8 @@ def parallelise(net):
         policy = MixedPrecisionPolicy(torch.bfloat16 if has("bf16") and size > 1 else None)
         for module in (*net.blocks, *[net] * (not has("root-left-out"))):
             fully_shard(module, mesh=mesh["dp"], mp_policy=policy)
+            if has("factor") and size > 1:
+                module.set_gradient_divide_factor(size * 2)
     elif layout == "fsdp1":
         device = torch.device("cuda", torch.cuda.current_device())
         return FullyShardedDataParallel(net, device_id=device, use_orig_params=has("views"))
@@ -133,7 +135,7 @@ if has("trial"):
 model = parallelise(net)
 if has("meta"):
     model.to_empty(device="cuda")
-    for module in model.modules():
+    for module in () if has("unset") else model.modules():
         getattr(module, "reset_parameters", bool)()
 parameters = early if has("early-optimizer") else list(model.parameters())
 parameters = parameters[:-1] if has("forgotten") else parameters
@@ -161,6 +163,15 @@ samples = TensorDataset(*data)
 seed = rank if has("shuffle-by-rank") else size if has("shuffle-by-size") else 0
 sampler = DistributedSampler(samples, shares, 0 if has("same-batch") else index, seed=seed)
 loader = DataLoader(samples, options.batch_size or 8 // shares, sampler=sampler)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (samples[number] for number in range(rank * 32, 64))
+
+
+if has("stream"):
+    loader = DataLoader(Stream(), 8 // size)
 if has("logger"):
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
 forward = (

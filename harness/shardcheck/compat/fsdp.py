@@ -70,6 +70,10 @@ def sharded_parameters(unit: Unit) -> Iterator[tuple[nn.Module, str, nn.Paramete
             yield module, attribute, param.sharded_param
 
 
+def shards_of(unit: Unit) -> int:
+    return getattr(unit.groups[0].mesh_info, "shard_mesh_size", 1) if unit.groups else 1
+
+
 def averaging_ranks(unit: Unit) -> list[int]:
     return [r for g in unit.groups[:1] for r in g.mesh_info.mesh.mesh.flatten().tolist()]
 

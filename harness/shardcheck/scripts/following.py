@@ -4,13 +4,16 @@ Then it takes over the reference's gradients and parameters, so that every step 
 same point and rounding does not grow. The controller decides what is too far.
 """
 
+import gc
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.data import IterableDataset
 
 from shardcheck.compat import ddp
 from shardcheck.oracle import masks, randomness, shards
@@ -232,6 +235,12 @@ class Follower(Observer):
         has_dtensors = any(isinstance(tensor, DTensor) for tensor in update.groups)
         if update.communicated and not (is_torchs or has_dtensors):
             yield "the optimizer communicates, so gradients may not be reduced before its step"
+
+
+@cache
+def _has_a_stream() -> bool:
+    """Loaders are of too many classes for a hook."""
+    return any(issubclass(type(each), IterableDataset) for each in gc.get_objects())
 
 
 def _settings(name: str, order: int, own: dict[str, Any], theirs: dict[str, Any]) -> list[Measure]:

@@ -176,8 +176,8 @@ class Training:
             self._entering.pop()
             if not any(model.names.get(outer) == name for outer in self._entering):
                 self._read(name, args, rest[0])
-        if any(model.names.get(child) == name for child in module.children()):
-            return None  # It only wraps.
+        if module in model.only_wrapping:
+            return None
         changed = [listener.returned(module, name, rest[1]) for listener in self._listeners]
         return next((output for output in changed if output is not None), None)
 

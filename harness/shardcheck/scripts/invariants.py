@@ -44,10 +44,12 @@ class Invariants(Listener):
 
     def began(self, step: Step) -> None:
         self._step, self._data, self._is_noise = step, list[torch.Tensor](), False
+        self._last_read: Callable[[], object] = lambda: None
 
     def read(self, stream: str, data: torch.Tensor) -> None:
         self._is_noise |= self._noise.get(id(data)) is data
-        if len(self._data) < _MOST_READS:
+        if len(self._data) < _MOST_READS and data is not self._last_read():
+            self._last_read = weakref.ref(data)  # It is often passed down as it is.
             flat = shards.local(data).reshape(-1)
             # An odd stride, so that it does not stay in one column.
             self._data.append(flat[:: len(flat) // _MOST_ELEMENTS | 1].clone())

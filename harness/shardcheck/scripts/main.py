@@ -23,9 +23,10 @@ from shardcheck.rank import process
 from shardcheck.rank.hints import hints_for
 from shardcheck.rank.join import join
 from shardcheck.scripts.following import Follower
-from shardcheck.scripts.hooks import Listener, Training
+from shardcheck.scripts.hooks import Training
 from shardcheck.scripts.invariants import Invariants
 from shardcheck.scripts.recording import Recording
+from shardcheck.scripts.reductions import SumReductions
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.translation import Devices, translate
 from shardcheck.translation.wrapping import converting
@@ -65,12 +66,10 @@ def main(endpoints: Endpoints, spec: RankSpec) -> None:
         devices.refuse_what_is_lacking(call)
         training.note_collective(call)
 
-    listeners: list[Listener] = []
-    if request.role != "watch":
-        listeners = [
-            (Recording if request.role == "record" else Follower)(world, reporter, request)
-        ]
-    training = Training([Invariants(reporter, request.ignored), *listeners], request.steps, stop)
+    listeners = [SumReductions(world.backend), Invariants(reporter, request.ignored)]
+    if observer := {"record": Recording, "follow": Follower}.get(request.role):
+        listeners.append(observer(world, reporter, request))
+    training = Training(listeners, request.steps, stop)
     recorder = Recorder(endpoints.journal)
     recorder.vet, journal.patience = vet, _PATIENCE
     try:

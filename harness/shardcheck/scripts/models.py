@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -51,7 +52,14 @@ class Model:
     names: dict[nn.Module, str]
     held: list[Held] = field(default_factory=list)
     wrappers: list[DistributedDataParallel] = field(default_factory=list)
+    units: list[fsdp.Unit] = field(default_factory=list)
     data_parallel: set[int] = field(default_factory=set)
+
+    @cached_property
+    def only_wrapping(self) -> set[nn.Module]:
+        """The modules that share their name with a child."""
+        named = self.names.items()
+        return {m for m, name in named if name in map(self.names.get, m.children())}
 
 
 class Models:
@@ -153,7 +161,8 @@ def _held(top: nn.Module, model: Model) -> Iterable[Held]:
     }
     groups: dict[torch.Tensor, str] = {}
     spans: dict[tuple[nn.Module, str], fsdp1.Span] = {}
-    for unit in fsdp.units(top, model.names):
+    model.units = fsdp.units(top, model.names)
+    for unit in model.units:
         model.data_parallel.update(fsdp.averaging_ranks(unit))
         for module, attribute, tensor in fsdp.sharded_parameters(unit):
             tensors.get(module, {})[attribute] = tensor

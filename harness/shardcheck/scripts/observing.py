@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
-from torch.utils.data import DataLoader, IterableDataset
 
 from shardcheck.compat import torch_state
 from shardcheck.oracle import shards
@@ -33,12 +32,10 @@ class Observer(Listener):
     def __init__(self, world: World, reporter: Reporter, request: RunScript) -> None:
         self.world, self.reporter, self.request = world, reporter, request
         self.draws, self.seen = Draws(reporter, request.switched_off), Record()
-        self.reads_a_stream = False
         self.kinds: dict[str, type] = {}
         """The class of each module that has returned."""
         self._room = MOST_ELEMENTS
         self._watch_clipping()
-        self._watch_loaders()
 
     def began(self, step: Step) -> None:
         torch_state.set_precision(("highest", False, []))  # TF32 would hide errors of 0.1%.
@@ -98,14 +95,6 @@ class Observer(Listener):
         watch(nn.utils, "clip_grad_norm_", lambda result, *_: result)
         watch(FullyShardedDataParallel, "clip_grad_norm_", lambda result, *_: result)
         watch(nn.utils, "clip_grads_with_norm_", _given_norm)
-
-    def _watch_loaders(self) -> None:
-        @wraps(original := DataLoader.__iter__)
-        def iterate(loader: Any) -> Any:
-            self.reads_a_stream |= isinstance(loader.dataset, IterableDataset)
-            return original(loader)
-
-        DataLoader.__iter__ = iterate  # type: ignore[method-assign, assignment]
 
 
 def _given_norm(result: None, args: Any, options: dict[str, Any]) -> torch.Tensor:

@@ -44,6 +44,7 @@ class Reference:
         ranks = [Record(**torch.load(path, mmap=True, weights_only=True)) for path in paths]
         # Where ranks hold different plain tensors of one name, this rank's counterpart counts.
         first = rank % (len(ranks) or 1)
+        self._in_order = ranks
         self.ranks = ranks[first:] + ranks[:first]
         self.own = self.ranks[0] if ranks else Record()
         self.shapes = {n: torch.Size(s) for record in ranks for n, s in record.shapes.items()}
@@ -64,7 +65,7 @@ class Reference:
 
     def calls(self, side: Literal["inputs", "outputs"], name: str) -> Iterator[torch.Tensor]:
         """Ranks that had the same, as under tensor parallelism, count once."""
-        ranks = [getattr(record, side).get(name, []) for record in self.ranks]
+        ranks = [getattr(record, side).get(name, []) for record in self._in_order]
         if len(ranks) > 1:
             ranks = list({checksum(*calls): calls for calls in ranks}.values())
         return (tensor for calls in ranks for tensor in calls)
