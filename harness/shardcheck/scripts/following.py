@@ -151,9 +151,8 @@ class Follower(Observer):
                 self.draws.shuffles,
                 reference.own.shuffles,
             )
-            reading.splits_a_stream = self.reads_a_stream and self.world.size != len(
-                reference.ranks
-            )
+            is_wider = self.world.size != len(reference.ranks)
+            reading.splits_a_stream = is_wider and _has_a_stream()
         compared.measures += measures
         self.seen.inputs.clear()
         self.seen.outputs.clear()
