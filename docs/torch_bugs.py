@@ -18,10 +18,11 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, parallel
 from torch.testing import assert_close
 
 BUGS = {}
@@ -266,6 +267,56 @@ def fsdp1_aliased_state():
     (optimizer := torch.optim.Adam(net.parameters())).step()
     state = FullyShardedDataParallel.optim_state_dict(net, optimizer)["state"]["weight"]
     assert not torch.equal(state["exp_avg"], state["exp_avg_sq"]), "exp_avg holds exp_avg_sq"
+
+
+def line():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+@bug(ranks=4)
+def split_backward_resharded():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+    layers, rank = [nn.Linear(4, 4) for _ in range(4)], mesh["pp"].get_local_rank()
+    whole, x = copy.deepcopy(nn.Sequential(*layers)), torch.randn(4, 4)
+    nn.functional.mse_loss(whole(x), x).backward()
+    own = [rank, 3 - rank]
+    for n in own:
+        fully_shard(layers[n], mesh=mesh["dp"], reshard_after_forward=True)
+    group = mesh["pp"].get_group()
+    stages = [pipelining.PipelineStage(layers[n], n, 4, "cpu", group=group) for n in own]
+    schedule = pipelining.ScheduleZBVZeroBubble(stages, 4, nn.functional.mse_loss)
+    schedule.step(*[x] * (rank == 0), target=x)
+    for n in own:
+        assert layers[n].weight.grad is not None, f"stage {n} has no gradient"
+        assert_close(layers[n].weight.grad.full_tensor(), whole[n].weight.grad)
+
+
+@bug()
+def sequence_parallel_thaws():
+    norm = parallel.parallelize_module(
+        nn.LayerNorm(4).requires_grad_(False), line(), parallel.SequenceParallel()
+    )
+    assert not norm.weight.requires_grad, "the frozen weight is trainable"
+
+
+@bug(ranks=4)
+def empty_vocabulary_shard():
+    style = parallel.RowwiseParallel(input_layouts=Replicate())
+    parallel.parallelize_module(nn.Embedding(5, 4), line(), style)(torch.zeros(2, dtype=torch.long))
+
+
+@bug(ranks=4)
+def empty_class_shard():
+    logits = distribute_tensor(whole := torch.randn(3, 2), line(), [Shard(1)])
+    with parallel.loss_parallel():
+        loss = nn.functional.cross_entropy(logits, labels := torch.tensor([0, 1, 0]))
+    assert_close(loss.full_tensor(), nn.functional.cross_entropy(whole, labels))
+
+
+@bug()
+def in_place_on_one_row():
+    moment = distribute_tensor(torch.zeros(1, 4), line(), [Shard(0)])
+    moment.lerp_(distribute_tensor(torch.ones(1, 4), line(), [Replicate()]), 0.1)
 
 
 def run_rank(function, rank, size, store, outcomes):

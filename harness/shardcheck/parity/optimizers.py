@@ -80,4 +80,7 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
 
 def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     alike = len({getattr(parameter, "device_mesh", None) for parameter in parameters}) == 1
-    return torch.optim.AdamW(parameters, lr=1e-2, foreach=alike)
+    optimizer = torch.optim.AdamW(parameters, lr=1e-2, foreach=alike)
+    # A checkpoint would bring the choice of the layout that saved it.
+    optimizer.register_load_state_dict_post_hook(lambda o: o.param_groups[0].update(foreach=alike))
+    return optimizer

@@ -1,4 +1,4 @@
-"""Hunt for bugs with drawn models, wrappings and call sequences.
+"""Hunt for bugs with drawn models, FSDP2 options, and mixtures of parallelisms.
 
 Each new kind of failure is shrunk and printed as a test. Exits with 1 if there was one.
 """
@@ -14,6 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--world-size", type=int, action="append", metavar="N", help="default: 1 to 4"
     )
+    parser.add_argument("--only", choices=["fsdp2", "mixtures"], help="default: each in turn")
     parser.add_argument(
         "--seed", type=int, default=1000, help="the first of the seeds (default: 1000)"
     )
@@ -26,6 +27,9 @@ def main(options: argparse.Namespace) -> int:
     from shardcheck_suites.generated import hunt  # It imports torch, which --help should not.
 
     try:
-        return int(hunt.hunt(options.backend, sizes, options.minutes * 60, options.seed) > 0)
+        found = hunt.hunt(
+            options.backend, sizes, options.minutes * 60, options.seed, only=options.only
+        )
+        return int(found > 0)
     except hunt.CannotRun as error:
         raise CommandError(str(error)) from None

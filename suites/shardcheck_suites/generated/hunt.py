@@ -12,15 +12,20 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from shardcheck_suites.generated.cases import Case, draw
+from shardcheck_suites.generated import cases as units
+from shardcheck_suites.generated import mixtures
 from shardcheck_suites.generated.known import known_bug_in
 
+Case = units.Case | mixtures.Mixed
+DRAWS = {"fsdp2": units.draw, "mixtures": mixtures.draw}
 _DRAWN = "generated/test_generated.py"
 _TEST = """\
 import pytest
 
 from shardcheck_suites.generated.cases import Case, Layer
+from shardcheck_suites.generated.mixtures import Mixed
 from shardcheck_suites.generated.running import run_case
+from shardcheck_suites.support.layouts import Layout
 
 
 @pytest.mark.world(size={case.size})
@@ -33,12 +38,22 @@ class CannotRun(Exception):
     pass
 
 
-def hunt(backend: str, sizes: list[int], seconds: float, first_seed: int, batch: int = 20) -> int:
+def hunt(
+    backend: str,
+    sizes: list[int],
+    seconds: float,
+    first_seed: int,
+    batch: int = 20,
+    only: str | None = None,
+) -> int:
     """Returns the number of new kinds of failure."""
     began, seeds = time.monotonic(), itertools.count(first_seed)
     tally, kinds = Counter[str](), set[str]()
     while (left := seconds - (time.monotonic() - began)) > 0 or not tally:
-        drawn = [draw(seed, sizes[seed % len(sizes)]) for seed in itertools.islice(seeds, batch)]
+        drawn = [
+            DRAWS[only or list(DRAWS)[seed // len(sizes) % 2]](seed, sizes[seed % len(sizes)])
+            for seed in itertools.islice(seeds, batch)
+        ]
         tally.update(f"set aside for {bug}" for bug in map(known_bug_in, drawn) if bug)
         cases = [case for case in drawn if not known_bug_in(case)]
         started = time.monotonic()
@@ -61,7 +76,7 @@ def hunt(backend: str, sizes: list[int], seconds: float, first_seed: int, batch:
 def _kind(reason: str) -> str:
     """The message, less what differs between two cases with one cause."""
     message = reason.partition(": ")[2] or reason
-    return re.sub(r"blocks\.\S+|head\.\S+|[\d.]+|\[.*\]", "", message)[:90]
+    return re.sub(r"blocks\.\S+|head\.\S+|\d[\w.]*|\[.*\]|\(.*\)", "", message)[:90]
 
 
 def _shrink(backend: str, case: Case, kind: str) -> Case:

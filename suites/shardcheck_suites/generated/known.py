@@ -3,6 +3,9 @@
 from collections.abc import Callable
 
 from shardcheck_suites.generated.cases import Case
+from shardcheck_suites.generated.mixtures import Mixed
+from shardcheck_suites.support.layouts import Layout
+from shardcheck_suites.support.pipelines import SPLITTING
 from shardcheck_suites.support.releases import has_bug
 
 SIGNS: dict[str, Callable[[Case], object]] = {
@@ -27,5 +30,37 @@ SIGNS: dict[str, Callable[[Case], object]] = {
 }
 
 
-def known_bug_in(case: Case) -> str | None:
-    return next((name for name, sign in SIGNS.items() if has_bug(name) and sign(case)), None)
+def _has_an_empty_shard(length: int, ranks: int) -> bool:
+    return -(-length // ranks) * (ranks - 1) >= length
+
+
+SIGNS_IN_MIXTURES: dict[str, Callable[[Mixed, Layout], object]] = {
+    "split-backward-resharded": lambda case, layout: (
+        layout.pp > 1 and layout.schedule in SPLITTING and layout.uses_fsdp and layout.reshards
+    ),
+    "empty-parameter": lambda case, layout: (
+        layout.uses_fsdp
+        and any(_has_an_empty_shard(length, layout.tp) for length in (case.hidden, case.words))
+    ),
+    "empty-vocabulary-shard": lambda case, layout: (
+        case.words >= layout.tp and _has_an_empty_shard(case.words, layout.tp)
+    ),
+    "empty-class-shard": lambda case, layout: (
+        layout.splits_loss and _has_an_empty_shard(case.words, layout.tp)
+    ),
+    "in-place-on-one-row": lambda case, layout: (
+        case.resumed and min(case.hidden, case.words) < layout.tp
+    ),
+    "sequence-parallel-thaws": lambda case, layout: (
+        case.resumed and layout.splits_sequence and case.frozen in ("0", "1")
+    ),
+}
+
+
+def known_bug_in(case: Case | Mixed) -> str | None:
+    if isinstance(case, Case):
+        met = (name for name, sign in SIGNS.items() if sign(case))
+    else:
+        layouts = (case.layout, case.resumed or case.layout)
+        met = (n for n, sign in SIGNS_IN_MIXTURES.items() if any(sign(case, x) for x in layouts))
+    return next(filter(has_bug, met), None)

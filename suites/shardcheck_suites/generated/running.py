@@ -18,6 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from shardcheck import World
 from shardcheck_suites.generated.cases import Case, Layer
+from shardcheck_suites.generated.mixtures import Mixed
+from shardcheck_suites.support.layouts import check_layouts
 from shardcheck_suites.support.models import Model
 from shardcheck_suites.support.training import BF16, train, units
 
@@ -82,8 +84,11 @@ class Network(Model):
         return self.head(x.tanh())
 
 
-def run_case(world: World, case: Case) -> None:
+def run_case(world: World, case: Case | Mixed) -> None:
     __tracebackhide__ = True
+    if isinstance(case, Mixed):
+        check_layouts(world, **vars(case))
+        return
     train(
         world,
         partial(Network, case),

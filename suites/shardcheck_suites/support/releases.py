@@ -77,6 +77,17 @@ BUGS: dict[str, tuple[str, str]] = {
     ),
     "columns-fewer-ranks": (">=2.8", "resharding to fewer ranks assumes that rows are split"),
     "fsdp1-aliased-state": (">=2.8", "on the host, gathered optimizer states share one buffer"),
+    "split-backward-resharded": (
+        ">=2.8",
+        "the split backward looks for weights that are resharded",
+    ),
+    "sequence-parallel-thaws": (">=2.8", "the replicated parameter is made anew, trainable"),
+    "empty-vocabulary-shard": (">=2.8", "masked tokens look up row 0, which an empty shard lacks"),
+    "empty-class-shard": (
+        ">=2.8",
+        "a rank with no class skips the maximum, and gathers from nothing",
+    ),
+    "in-place-on-one-row": (">=2.13", "a dimension shorter than the mesh has no sharded strategy"),
     "dataclass-cast": (">=2.8", "the cast rebuilds a dataclass, which runs its __init__ again"),
     "dataclass-hook": (">=2.12", "hooking an argument rebuilds its dataclass, and runs __init__"),
 }

@@ -55,8 +55,10 @@ class ShardSGD(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for parameter in self.param_groups[0]["params"]:
-            if parameter.grad is not None:
-                local(parameter).sub_(local(parameter.grad), alpha=0.1)
+            if (gradient := parameter.grad) is not None:
+                if isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
+                    gradient = gradient.redistribute(placements=parameter.placements)
+                local(parameter).sub_(local(gradient), alpha=0.1)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

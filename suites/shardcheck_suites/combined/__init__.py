@@ -1,0 +1,1 @@
+"""One Llama-like model with experts, under mixtures of every parallelism."""
