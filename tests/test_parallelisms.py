@@ -138,6 +138,19 @@ def test_under_fsdp2_alone_before_step_sees_the_real_world(world):
     check(world, before_step=lambda model: [p.grad.mul_(world.size) for p in model.parameters()])
 
 
+@FAULTY
+def test_under_fsdp2_alone_a_norm_may_be_summed_by_hand(world, faulty):
+    def normalise(model):
+        parts = [getattr(p.grad, "to_local", p.grad.detach)() for p in model.parameters()]
+        total = sum(part.square().sum() for part in parts)
+        norm = (summed(total) if not faulty else total + 0 * summed(total)).sqrt()
+        for part in parts:
+            part.div_(norm)
+
+    with fails("count each element once", faulty):
+        check(world, before_step=normalise)
+
+
 def fsdp1(world, **options):
     policy = ModuleWrapPolicy({nn.Sequential})
     options = {"auto_wrap_policy": policy, "use_orig_params": True, **options}
@@ -294,6 +307,87 @@ def test_a_fused_projection(world, faulty):
 
     with fails("input 0 of down is wrong", faulty):
         check_split(world, shard, model=Gated)
+
+
+class Fused(Gated):
+    def forward(self, x):
+        gate, value = self.both(x).chunk(2, -1)
+        return self.down(gate.sigmoid() * value)
+
+
+def test_a_fused_projection_that_is_split_plainly_is_named(world):
+    plan = {"both": ColwiseParallel(), "down": RowwiseParallel()}
+    with fails("output 0 of both is right, is split by columns, and is 2 times as wide"):
+        check_split(world, lambda model, mesh: parallelize_module(model, mesh, plan), model=Fused)
+
+
+def test_shares_that_are_joined_in_the_wrong_order(world):
+    def shard(model, mesh):
+        model.both = Columns(model.both, mesh, fused=2)
+        model.both.register_forward_hook(
+            lambda *args: torch.cat(differentiable.all_gather(args[2]), 1)
+        )
+
+    with fails("output 0 of both is wrong.*the right values in another order"):
+        check_split(world, shard, model=Fused)
+
+
+def test_a_layer_that_gets_anothers_values(world):
+    def shard(model, mesh):
+        model[1].load_state_dict(model[0].state_dict())
+        fully_shard(model, mesh=mesh)
+
+    with fails("freshly sharded 1.0.weight.*the values of 0.0.weight instead"):
+        check(world, shard)
+
+
+def test_another_kind_of_optimizer(world):
+    def optimizer(parameters):
+        is_sharded = hasattr(parameters[0], "placements")
+        return (torch.optim.SGD if is_sharded else torch.optim.AdamW)(parameters, lr=0.01)
+
+    with fails("its optimizer is SGD, and the unsharded model's is AdamW"):
+        check(world, optimizer=optimizer)
+
+
+ACCUMULATIONS = {
+    "means": "follows the mean of the microbatches' own losses",
+    "last": "follows the last microbatch alone",
+    "first": "follows the first microbatch alone",
+    "labels": "no gradient right.*the labels",
+}
+
+
+@pytest.mark.parametrize("mistake", [None, *ACCUMULATIONS])
+def test_a_mistake_of_accumulation_is_told_from_the_others(world, mistake):
+    def run(model, batch):
+        labels = batch[1].flip(0) if mistake == "labels" else batch[1]
+        for number, (x, y) in enumerate(zip(batch[0].chunk(2), labels.chunk(2), strict=True)):
+            count = 2 * (y >= 0).sum() if mistake == "means" else 3
+            is_lost = mistake == ("last", "first")[number]
+            (F.cross_entropy(model(x), y, reduction="sum") / count * (not is_lost)).backward()
+
+    with fails(ACCUMULATIONS.get(mistake), bool(mistake)):
+        check(
+            world,
+            batch=lambda index: (torch.randn(4, 4), torch.tensor([0, 1, 2, -100])),
+            loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+            run=run,
+        )
+
+
+def test_a_gather_that_cuts_the_graph_is_pointed_at(world):
+    def run(model, batch):
+        hidden = model[0](batch[0])
+        dist.all_gather(parts := [torch.empty_like(hidden) for _ in range(2)], hidden.detach())
+        (mse(model[1], (parts[world.rank], batch[1])) + hidden.sin().mean()).backward()
+
+    def loss(model, batch):
+        hidden = model[0](batch[0])
+        return mse(model[1], (hidden, batch[1])) + hidden.sin().mean()
+
+    with fails(r"all_gather at \S*test_parallelisms.py:\d+.*passes no gradient"):
+        check(world, loss=loss, run=run)
 
 
 def test_parameters_that_sharding_fuses(world):

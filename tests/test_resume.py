@@ -94,7 +94,7 @@ def test_a_load_that_does_nothing(world):
 def test_plain_slices_that_are_saved_by_each_rank(world, faulty):
     load = partial(load_own, rank=0 if faulty else None)
 
-    with fails("on rank 1, the parameter 0.0.weight is wrong", faulty):
+    with fails("on rank 1, the parameter 0.0.weight is wrong.*what was rank 0's", faulty):
         resume(world, megatron, save=save_own, load=load, data_parallel=())
 
 
@@ -102,6 +102,13 @@ def test_a_run_resumes_under_tensor_parallelism_alone(world):
     def split(model, mesh):
         for block in model:
             parallelize_module(block, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+    resume(world, mesh={"dp": 2}, data_parallel="dp", resume_mesh={"tp": 2}, resume_shard=split)
+
+
+def test_the_default_optimizer_suits_a_layout_of_plain_and_split_parameters(world):
+    def split(model, mesh):
+        parallelize_module(model[0], mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 
     resume(world, mesh={"dp": 2}, data_parallel="dp", resume_mesh={"tp": 2}, resume_shard=split)
 
@@ -131,7 +138,7 @@ def test_a_scheduler(world, faulty):
         return sgd, torch.optim.lr_scheduler.StepLR(sgd, 3)
 
     load = partial(load_own, only=2 if faulty else 3)
-    with fails("the count of steps in StepLR is 0, and was 2", faulty):
+    with fails("the scheduler's count of steps in StepLR is 0, and was 2", faulty):
         resume(world, ddp(), save=save_own, load=load, optimizer=optimizer)
 
 

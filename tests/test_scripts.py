@@ -182,6 +182,12 @@ FAULTS = {
     "sim fsdp2 meta unset": ["embed.weight and 14 more got no values after to_empty()"],
     "ddp forgotten": ["step 2", "no optimizer holds head.bias"],
     "ddp same-batch": ["step 1", "ranks 0-1 are data-parallel, and read the same batch"],
+    "ddp uncleared": ["step 2", "the gradient of embed.weight still holds", "zero_grad()"],
+    "fsdp2 uncleared": ["step 2", "the gradient of embed.weight still holds"],
+    "ddp epochs --batch-size 16": ["step 4", "the order of the last one", "set_epoch"],
+    "ddp workers": ["step 4", "the 2 workers of a DataLoader give the same batches"],
+    "ddp own-scale": ["One rank's are all 2 times another's"],
+    "sim ddp moved": ["DDP ran, and reduced nothing"],
     "manual same-batch": ["read the same batch"],
     "4 2d same-batch": ["are data-parallel, and read the same batch"],
 }
@@ -190,6 +196,19 @@ FAULTS = {
 @pytest.mark.parametrize("variant", FAULTS)
 def test_watch_names_the_fault(commands, variant):
     assert_has(commands.watch(variant).fault, FAULTS[variant])
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "ddp late-clearing epochs set-epoch --batch-size 16",
+        "ddp workers by-worker",
+        "ddp workers constant",
+    ],
+)
+def test_watch_passes_what_only_resembles_a_fault(commands, variant):
+    run = commands.watch(variant)
+    assert (run.fault, run.invariants.steps) == ("", 4)
 
 
 def test_a_check_can_be_left_out(commands):

@@ -75,6 +75,11 @@ def current_stream(device: Any = None) -> torch.Stream:
     return torch.accelerator.current_stream()
 
 
+def default_stream(device: Any = None) -> torch.Stream:
+    current = current_stream()
+    return Stream(stream_id=0, device_index=current.device_index, device_type=current.device_type)
+
+
 @torch.compiler.disable  # dynamo leaves `torch.cuda` alone too.
 def set_stream(stream: torch.Stream) -> None:
     torch.accelerator.set_stream(stream)

@@ -21,7 +21,7 @@ from training import batches, train, wrapped
 silent = partial(report, commands=("watch", "compare"))
 watched = partial(report, commands=("watch",))
 APART = "replicas|ranks .* (differ|disagree)"
-RACE = "race|not ordered|unordered"
+RACE = "[Rr]ace|not ordered|unordered"
 
 
 @silent("NVIDIA/Megatron-LM/issues/1685", "gradient", APART)
@@ -30,14 +30,14 @@ def gradients_are_never_reduced(faulty):
     train(model, before_step=lambda: faulty or reduce(model.parameters(), dist.get_world_size()))
 
 
-@silent("pytorch/pytorch/issues/104336", "gradient", APART)
+@silent("pytorch/pytorch/issues/104336", "gradient", APART, "moved")
 def ddp_visits_the_host(faulty):
     model = wrapped()
     model.cpu().cuda()
     train(model if faulty else wrapped(model.module))
 
 
-@silent("pytorch/pytorch/issues/12603", r"gradient of \S*up\.weight", APART)
+@silent("pytorch/pytorch/issues/12603", r"gradient of \S*up\.weight", APART, "replaced")
 def parameter_is_replaced_inside_ddp(faulty):
     model = mlp().cuda()
     early = faulty and wrapped(model)

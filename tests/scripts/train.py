@@ -111,9 +111,13 @@ def parallelise(net):
                 module.set_gradient_divide_factor(size * 2)
     elif layout == "fsdp1":
         device = torch.device("cuda", torch.cuda.current_device())
-        return FullyShardedDataParallel(net, device_id=device, use_orig_params=has("views"))
+        return FullyShardedDataParallel(
+            net, device_id=None if has("views") else device, use_orig_params=has("views")
+        )
     elif layout == "ddp":
         net = DistributedDataParallel(net, device_ids=[rank])
+        if has("moved"):
+            net.cpu().cuda()
         if has("compress"):
             net.register_comm_hook(None, fp16_compress_hook)
     elif layout == "megatron":
@@ -172,6 +176,26 @@ class Stream(IterableDataset):
 
 if has("stream"):
     loader = DataLoader(Stream(), 8 // size)
+
+
+class Repeated(IterableDataset):
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info().id if has("by-worker") else 0
+        return (samples[rank * 32 + worker * 16 + n * (not has("constant"))] for n in range(16))
+
+
+def epochs(loader):
+    for epoch in range(2):
+        if has("set-epoch"):
+            sampler.set_epoch(epoch)
+        yield from loader
+        list(DistributedSampler(samples))  # As an evaluation would.
+
+
+if has("workers"):
+    loader = DataLoader(Repeated(), 4, num_workers=2)
+if has("epochs"):
+    loader = epochs(loader)
 if has("logger"):
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
 forward = (
@@ -193,10 +217,15 @@ def backward(step, tokens, labels):
             torch.autocast("cuda", torch.bfloat16, enabled=has("autocast")),
         ):
             loss = loss_of(called(x), y) / pieces * (1.03 if has("3%") and size > 1 else 1)
+            if has("late-clearing"):
+                for parameter in model.parameters() if step else ():
+                    parameter.grad.data.zero_()
             (loss * (torch.nan if has("nan") and step == 2 else 1)).backward()
     for parameter in model.parameters() if layout == "manual" else ():
         dist.all_reduce(parameter.grad)
         parameter.grad /= 1 if has("sum") else size
+    for parameter in model.parameters() if has("own-scale") else ():
+        parameter.grad /= 1 + rank
     if has("clip"):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
@@ -211,7 +240,8 @@ for step, (tokens, labels) in zip(range(options.steps), loader, strict=False):
         backward(step, tokens, labels)
         for optimizer in optimizers:
             optimizer.step()
-    model.zero_grad()
+    if not (has("uncleared") or has("late-clearing")):
+        model.zero_grad()
     if not (has("lone-scheduler") and rank):
         scheduler.step()
     if has("lone-decay") and rank == 0:

@@ -424,3 +424,15 @@ def test_sync_batch_norm_is_checked_against_the_global_batch(world):
     check(global_batch=True)
     with pytest.raises(shardcheck.ParityError, match="pass global_batch=True"):
         check()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["mse_loss", "smooth_l1_loss"])
+def test_a_mean_loss_gives_no_warning(name):
+    assert getattr(torch.nn.functional, name)(ones(), ones()).item() == 0
+
+
+def test_the_default_stream_stays_the_same_inside_another():
+    first = torch.sim.current_stream()
+    with torch.sim.stream(torch.sim.Stream()):
+        assert torch.sim.default_stream() == first != torch.sim.current_stream()

@@ -200,8 +200,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
     if (!op || name.getNamespace() != "aten") continue;
     auto has = [&](c10::DispatchKey key) { return op->hasKernelForDispatchKey(key); };
     bool convolves = name.name == "aten::convolution" || name.name == "aten::convolution_backward";
+    // Through their `out=` forms, these warn that they resize the result.
+    bool warns = (name.name == "aten::mse_loss" || name.name == "aten::smooth_l1_loss") && name.overload_name.empty();
     if ((has(c10::DispatchKey::CPU) || convolves) && !has(c10::DispatchKey::PrivateUse1) &&
-        op->hasComputedKernelForDispatchKey(c10::DispatchKey::XLA))
+        (warns || op->hasComputedKernelForDispatchKey(c10::DispatchKey::XLA)))
       library.impl(c10::toString(name).c_str(),
                    torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }

@@ -120,7 +120,8 @@ void touch(const std::shared_ptr<Operation>& operation, const at::Tensor& tensor
           old.freed ? "a freed block was reused while another stream may still use it"
                     : "nothing orders two accesses to the same memory",
           ":\n  ", verb(old.writes), ": ", describe(*old.operation),
-          "\n  ", verb(writes), ": ", describe(*operation)));
+          "\n  ", verb(writes), ": ", describe(*operation),
+          old.freed ? "\nHint: call record_stream on it, or keep it until that stream is waited for." : ""));
     bool superseded = ordered && (writes || !old.writes) && covers(access.span, old.span);
     if (!superseded && !has_run(*old.operation, host)) kept.push_back(std::move(old));
   }

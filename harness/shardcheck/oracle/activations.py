@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from shardcheck.oracle import shards, tolerance
-from shardcheck.oracle.compare import Expected
+from shardcheck.oracle.compare import Expected, distance
 from shardcheck.oracle.expectations import Expectations
 from shardcheck.oracle.locating import Place, locate, ordinary
 from shardcheck.oracle.passes import Pass, Spot
@@ -102,10 +102,30 @@ class Activations:
                     f"just before it, {before} is only this rank's term of a sum along "
                     f"{dimensions_named([partial[before]])}. Hint: all-reduce it."
                 )
+            lines += self._fused_projections(first, before, wrong[first])
             ours = [self._place_in_forward(first), self._world.rank, "\n".join(lines)]
         return min(
             (Difference(*found) for found in self._world.exchange(ours) if found), default=None
         )
+
+    def _fused_projections(self, first: Spot, before: Spot, fit: _Fit) -> Iterator[str]:
+        """The two ways in which the parts of one, such as gate and up, get mixed."""
+        part, earlier = self._part(first), self._part(before)
+        ours, theirs = (x.flatten().sort().values for x in (part, fit.expected.values.double()))
+        if ours.shape == theirs.shape and distance(ours, theirs) <= fit.expected.allowed:
+            yield (
+                "it has the right values in another order. Hint: check how the ranks' shares are "
+                "joined; a fused projection is joined part by part."
+            )
+        elif before.side == "output" and before not in self.unplaced and part.ndim and earlier.ndim:
+            whole = self._expectations.step.exact.activations.get(before, earlier)
+            parts = earlier.size(-1) / part.size(-1)
+            if parts in (2, 3) and earlier.size(-1) < whole.size(-1):
+                yield (
+                    f"just before it, {before} is right, is split by columns, and is {parts:g} "
+                    "times as wide. Hint: a fused projection must be split part by part, so that "
+                    "each rank has its share of each."
+                )
 
     def _place_in_forward(self, spot: Spot) -> int:
         return self._order[spot if spot in self._order else self._calls[spot[:3]][0]]

@@ -1,7 +1,7 @@
 """Turns what the ranks found in one step into one error, the same on all: its cause comes first."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn, TypedDict
 
 import torch
@@ -30,6 +30,8 @@ class Findings(TypedDict):
     communicates: bool
     draws: dict[str, list[str]]
     microbatches: int
+    gathers: list[str]
+    """Where the user's code called `all_gather` on floating-point tensors."""
     loss: float | None
     wrong_activation: Difference | None
     wrong_loss: str | None
@@ -54,7 +56,9 @@ class Explainer:
         ranks: list[Findings],
         activations: Activations,
         loss: Expected,
+        accumulation: Callable[[Gradients, int], str | None],
     ) -> None:
+        self._accumulation = accumulation
         self._program, self._parallel, self._topology = program, parallel, parallel.subject.topology
         self.when, self._ranks, self._activations, self._loss = when, ranks, activations, loss
         self.communicates = any(rank["communicates"] for rank in ranks)
@@ -94,7 +98,25 @@ class Explainer:
         if self._program.run or self._program.join:  # No loss has vouched for the forward.
             self._fail_from_forward(rank, text)
         lines = [text, self._ranks[rank]["wrong_afterwards"], self._mean_of_losses()]
+        if self._program.run and not self._program.join and gradients.are_alike_and_no_multiple():
+            lines.append(self._cause_after_forward(gradients))
         self.fail(rank, "\n".join(filter(None, lines)))
+
+    def _cause_after_forward(self, gradients: Gradients) -> str | None:
+        count = max(rank["microbatches"] for rank in self._ranks)
+        if count > 1 and (mistake := self._accumulation(gradients, count)):
+            return mistake
+        if gathers := [where for rank in self._ranks for where in rank["gathers"]]:
+            return (
+                f"no activation was found wrong, and there is an all_gather at {gathers[0]}. "
+                "Hint: dist.all_gather passes no gradient back."
+            )
+        if gradients.are_all_wrong():
+            return (
+                "no activation was found wrong, and no gradient right. Hint: look at the loss in "
+                "`run`, and at the labels that each rank gives it: shift them before the split."
+            )
+        return None
 
     def fail_after_before_step(self, gradients: Gradients, returned: list[Any]) -> NoReturn:
         __tracebackhide__ = True

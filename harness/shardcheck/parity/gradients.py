@@ -1,6 +1,7 @@
 """The parallel model's gradients at one moment: which are wrong, and what they have in common."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,6 +78,18 @@ class Gradients:
             if name in self.expected and any(ranks):
                 yield Replicas(self._topology, self.expected[name], ranks)
 
+    def follows(self, name: str, values: torch.Tensor) -> bool:
+        """Whether it is a multiple of these values, on every rank."""
+        other = replace(self.expected[name], values=values)
+        own = [bool(other.ratio(p)) for p in self._parts.get(name, []) if p["values"].numel() > 1]
+        fits = [fit for rank in self._parallel.subject.world.exchange(own) for fit in rank]
+        return bool(fits) and all(fits)
+
+    def are_alike_and_no_multiple(self) -> bool:
+        """Whether neither a reduction nor a division could explain the first."""
+        name, (_, found) = next(iter(self.wrong.items()))
+        return found["ratio"] is None and [r.disagreement() for r in self.replicas([name])] == [[]]
+
     def may_be_mended(self) -> bool:
         """Whether each is only waiting for a reduction or a division."""
         mendable = [r.add_up_to_a_multiple() for r in self.replicas(list(self.wrong))]
@@ -85,16 +98,17 @@ class Gradients:
     def common_ratio(self) -> float | None:
         """The factor by which all are wrong, if there is one."""
         ratios = [found["ratio"] for _, found in self.wrong.values()]
-        if None in ratios or len(self.wrong) < len(self._that_matter()):
+        if None in ratios or not self.are_all_wrong():
             return None
         return ratios[0] if max(ratios) - min(ratios) <= self.slack * abs(ratios[0]) else None
 
-    def _that_matter(self) -> list[str]:
-        return [
-            n
-            for n, e in self.expected.items()
-            if e.values.numel() and e.values.abs().max() > 10 * e.allowed
-        ]
+    def are_all_wrong(self) -> bool:
+        """Of those that are large enough to tell."""
+        sizes = (
+            e.values.numel() and e.values.abs().max() > 10 * e.allowed
+            for e in self.expected.values()
+        )
+        return len(self.wrong) >= sum(map(bool, sizes))
 
     @property
     def slack(self) -> float:

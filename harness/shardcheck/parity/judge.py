@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from shardcheck.oracle import shards
 from shardcheck.oracle.activations import Activations
+from shardcheck.oracle.batches import Batch
 from shardcheck.oracle.compare import Expected
 from shardcheck.oracle.expectations import Expectations, Part
 from shardcheck.oracle.masks import differing_masks
@@ -16,10 +18,12 @@ from shardcheck.oracle.sharing import exchange_each, exchange_or_raise, raise_if
 from shardcheck.parallelisms.fsdp2.pitfalls import crossed_collectives, served
 from shardcheck.parity.explaining import NOTHING_SHARDED, Explainer, Findings
 from shardcheck.parity.gradients import Gradients
+from shardcheck.parity.microbatches import mistake_in_accumulating
 from shardcheck.parity.parallel_model import ParallelModel
 from shardcheck.parity.parallel_pass import Observed
 from shardcheck.parity.program import Program
 from shardcheck.parity.update import Update
+from shardcheck.protocol.journal import Call
 from shardcheck.world import record_collectives
 
 
@@ -51,6 +55,7 @@ class Judge:
         self,
         when: str,
         reference: Reference,
+        batch: Batch,
         step: ReferenceStep,
         observed: Observed,
         dtype: torch.dtype,
@@ -73,6 +78,7 @@ class Judge:
             communicates=any(call.members for call in observed.trace),
             draws=observed.draws,
             microbatches=_microbatches(observed, step),
+            gathers=[call.where for call in observed.trace.of("all_gather") if _is_users(call)],
             loss=None if observed.loss is None else float(observed.loss),
             wrong_activation=activations.wrong_whole() if is_strict else None,
             wrong_loss=self._wrong_loss(observed, loss),
@@ -83,8 +89,9 @@ class Judge:
         gradients.merge([rank["wrong_gradients"] for rank in ranks], references.order)
         raise_if(crossed_collectives([rank["served"] for rank in ranks]), when)
         raise_if(differing_masks(self._topology, [rank["draws"] for rank in ranks]), when)
+        accumulation = partial(mistake_in_accumulating, parallel.subject, reference, batch)
         explainer = Explainer(
-            self._program, parallel, self._is_plain, when, ranks, activations, loss
+            self._program, parallel, self._is_plain, when, ranks, activations, loss, accumulation
         )
         explainer.require_forward()
         self._update.give_host(
@@ -173,3 +180,7 @@ def _microbatches(observed: Observed, step: ReferenceStep) -> int:
     """How many times as often as the reference's the modules ran."""
     ours, theirs = Counter(observed.seen.calls), Counter(step.exact.calls)
     return max((ours[name] // theirs[name] for name in ours if theirs[name]), default=1)
+
+
+def _is_users(call: Call) -> bool:
+    return not call.unit and "float" in call.dtype

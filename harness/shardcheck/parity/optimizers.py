@@ -54,6 +54,11 @@ class Optimizers:
             p: numbers for g in self.groups() for numbers in [settings_of(g)] for p in g["params"]
         }
 
+    def kinds(self) -> dict[nn.Parameter, str]:
+        """For each parameter that they hold, the class that steps it."""
+        groups = ((each, g) for each in self._optimizers for g in getattr(each, "param_groups", ()))
+        return {p: type(each).__name__ for each, group in groups for p in group["params"]}
+
     def state(self, parameter: nn.Parameter) -> dict[str, Any]:
         """`ZeroRedundancyOptimizer` keeps it in an optimizer of its own, on one rank."""
         keepers = (getattr(each, "optim", each) for each in self._optimizers)

@@ -173,14 +173,25 @@ class ParallelModel:
                 dtype = part["values"].dtype
                 expected = Expected(shards.local_shard(built)["values"].to(dtype), 0.0, dtype)
                 if found := expected.mismatch(f"the freshly sharded {name}", part):
-                    problem = (
-                        f"{_WHEN}, rank {number}: {found}\n"
-                        "If shard() is meant to set the values, build the model on the meta device."
-                    )
+                    problem = f"{_WHEN}, rank {number}: {found}\n{self._origin(name, part)}"
         is_doubted = self.is_declared and (problem or built.is_meta)
         if is_doubted and (repeating := initial_values.repeating_shards(name, ranks)):
             yield f"{_WHEN}: {repeating}"
         yield from filter(None, [problem])
+
+    def _origin(self, name: str, part: shards.LocalShard) -> str:
+        values = part["values"]
+        alike = {
+            n: t for n, t in self._built.items() if t.shape == self._shapes[name] and not t.is_meta
+        }
+        for other, built in alike.items() if values.unique().numel() > 1 else ():
+            whole = shards.local_shard(built)["values"].to(values.dtype)
+            if values.equal(shards.take(whole, part["bounds"])):
+                return (
+                    f"it has the values of {other} instead. Hint: check each stage's offset into "
+                    "the layers; one that is off leaves some layers on no rank."
+                )
+        return "If shard() is meant to set the values, build the model on the meta device."
 
     def _learned_layout(self) -> Layout:
         """Shard copies that hold their elements' numbers, and see where those go."""

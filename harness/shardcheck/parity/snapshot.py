@@ -63,7 +63,8 @@ class Snapshot:
                 yield f"the optimizer's setting {key} of {name}", value
         for scheduler in optimizers.schedulers:
             if hasattr(scheduler, "last_epoch"):
-                yield f"the count of steps in {type(scheduler).__name__}", scheduler.last_epoch
+                what = f"the scheduler's count of steps in {type(scheduler).__name__}"
+                yield what, scheduler.last_epoch
 
     def changes_from(self, saved: "Snapshot") -> Iterator[str]:
         """Parameters first, then buffers, then the optimizer."""
@@ -104,7 +105,17 @@ def _changed_tensor(what: str, shape: torch.Size, before: Parts, after: Parts) -
         for part in parts:
             dtype = part["values"].dtype
             if problem := Expected(whole.to(dtype), 2 * spread, dtype).mismatch(what, part):
-                yield f"on rank {rank}, {problem}"
+                yield f"on rank {rank}, {problem}{_whose(part['values'], before)}"
+
+
+def _whose(values: torch.Tensor, before: Parts) -> str:
+    for rank, parts in enumerate(before if values.unique().numel() > 1 else ()):
+        if any(values.equal(part["values"].to(values.dtype)) for part in parts):
+            return (
+                f"\nit holds what was rank {rank}'s. Hint: a plain tensor is taken to be the same "
+                "on all ranks. Save a part as a DTensor, or under a name or file of its own."
+            )
+    return ""
 
 
 def _changed_value(what: str, before: dict[int, Any], after: dict[int, Any]) -> Iterator[str]:

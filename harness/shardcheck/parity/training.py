@@ -100,7 +100,9 @@ class Training:
         observed = self._run_parallel(batch, step, when)
         dtype = self._require_whole_pass(observed, when)
         hints = [*self._hints, *observed.hints, *parallel.ask(lambda each: each.hints(number))]
-        activations = self._judge.step(when, self.reference, step, observed, dtype, agreed, hints)
+        activations = self._judge.step(
+            when, self.reference, batch, step, observed, dtype, agreed, hints
+        )
         if len(self.traces) == 1:
             self._note_what_is_not_compared(activations)
         self._load_reference()

@@ -18,7 +18,9 @@ from shardcheck.parity.gradients import Gradients
 from shardcheck.parity.optimizers import Optimizers
 from shardcheck.parity.parallel_model import ParallelModel
 from shardcheck.parity.program import Program
-from shardcheck.world import World, as_one_process
+from shardcheck.world import World, as_one_process, record_collectives
+
+_NO_LIBRARY = "No backend type associated with device type cpu"
 
 
 class Update:
@@ -34,7 +36,7 @@ class Update:
     ) -> None:
         """Unless it `is_alone`, the host's copy sees the real groups."""
         self._world, self._before_step, self._parallel = world, program.before_step, parallel
-        self.host = host
+        self.host, self._is_alone = host, is_alone
         self.optimizers = Optimizers(program.optimizer, parallel.parameters)
         self._alone: Callable[[], Any] = (
             partial(as_one_process, world) if is_alone else lambda: nullcontext({})
@@ -58,9 +60,28 @@ class Update:
         """Run the user's function on both, the host's from the gradients in `start`."""
         __tracebackhide__ = True
         assert self._before_step
-        ours = self._before_step(self._parallel.entry)
+        self.returned = [self._before_step(self._parallel.entry), None]
+        if self._is_alone:
+            return self._against_host(start, order, self._alone)
+        # The host's collectives are real here, and may be meant for a sum over shards.
+        alone = partial(as_one_process, self._world)
+        try:
+            with record_collectives() as trace:
+                gradients = self._against_host(start, order, self._alone)
+        except RuntimeError as error:
+            if _NO_LIBRARY not in str(error):
+                raise
+            return self._against_host(start, order, alone)
+        if gradients.wrong and any(self._world.exchange(bool(trace))):
+            return self._against_host(start, order, alone)
+        return gradients
+
+    def _against_host(
+        self, start: dict[str, Expected], order: list[str], around: Callable[[], Any]
+    ) -> Gradients:
+        __tracebackhide__ = True
         self.give_host({name: expected.values for name, expected in start.items()})
-        self.returned = [ours, self._before_step_on_host(start, self._before_step)]
+        self.returned[1] = self._before_step_on_host(start, around)
         on_host, expected = gradients_of(self.host), {}
         self.host_was_changed = any(
             name not in on_host or not on_host[name].equal(before.values.to(on_host[name].dtype))
@@ -75,16 +96,15 @@ class Update:
         gradients.merge(self._world.exchange(gradients.own), order)
         return gradients
 
-    def _before_step_on_host(
-        self, start: dict[str, Expected], before_step: Callable[[Any], object]
-    ) -> Any:
+    def _before_step_on_host(self, start: dict[str, Expected], around: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
+        assert self._before_step
         parameters = {n: p for n, p in parameters_of(self.host).items() if p.grad is not None}
         storages = {
             name: storage_id(p.grad) for name, p in parameters.items() if p.grad is not None
         }
-        with self._alone() as reduced:
-            returned = before_step(self.host)
+        with around() as reduced:
+            returned = self._before_step(self.host)
         for name, parameter in parameters.items():
             # A mean of one term is that term, even if the code divides by a number of its own.
             size, whole = reduced.get(storages[name], 1), start[name].values.to(parameter.dtype)
@@ -142,12 +162,18 @@ class Update:
 
     def _differing_settings(self) -> Iterator[tuple[str, str]]:
         ours, theirs = self.optimizers.settings(), self.host_optimizers.settings()
+        kinds = self.optimizers.kinds() | self.host_optimizers.kinds()
         for name, parameter in parameters_of(self.host).items():
             for piece in self._parallel.layout.pieces.get(name, ()):
                 own, wanted = ours.get(piece.owner, {}), theirs.get(parameter, {})
                 if bool(own) != bool(wanted):
                     side = "parallel" if own else "unsharded"
                     yield name, f"only the {side} model's optimizer holds it"
+                elif (kind := kinds.get(piece.owner)) != kinds.get(parameter):
+                    yield (
+                        name,
+                        f"its optimizer is {kind}, and the unsharded model's is {kinds[parameter]}",
+                    )
                 elif keys := [key for key in own if own[key] != wanted.get(key, own[key])]:
                     key = "lr" if "lr" in keys else keys[0]
                     what = "learning rate" if key == "lr" else key

@@ -19,6 +19,7 @@ from shardcheck.oracle.batches import checksum
 from shardcheck.parallelisms.ddp import NEVER_RAN, NOT_SYNCED
 from shardcheck.parity.initial_values import fresh_memory_is_nan
 from shardcheck.protocol.scripts import PRESUMED, Holding, Stepped
+from shardcheck.scripts import habits
 from shardcheck.scripts.hooks import Listener, Step, Update
 from shardcheck.scripts.models import Held
 from shardcheck.scripts.reporter import Reporter
@@ -29,6 +30,10 @@ _MOST_READS, _MOST_ELEMENTS = 32, 4096
 """Of a step's data, this much goes into its digest."""
 _LEAST_TOLERANCE = 1e-5
 """A device may add in any order, so replicas that compute the same differ by rounding."""
+_DETACHED = (
+    "DDP ran, and reduced nothing. Hint: its hooks are lost if a parameter is replaced, or moved "
+    "to another device, after wrapping. Wrap the model last."
+)
 
 
 class Invariants(Listener):
@@ -41,6 +46,11 @@ class Invariants(Listener):
         self._left_out: dict[str, list[float]] = {}
         """The values, in the last step, of parameters that seem to be in no optimizer."""
         self._last_values: dict[str, list[float]] = {}
+        self._step, self._bad_habits = Step(0), dict[str, None]()
+        self._clearing: habits.Clearing | None = None
+        if "batches" not in ignored:
+            habits.watch_epochs(lambda: self._step.number, self._bad_habits.setdefault)
+            habits.watch_workers(self._bad_habits.setdefault)
 
     def began(self, step: Step) -> None:
         self._step, self._data, self._is_noise = step, list[torch.Tensor](), False
@@ -54,6 +64,10 @@ class Invariants(Listener):
             # An odd stride, so that it does not stay in one column.
             self._data.append(flat[:: len(flat) // _MOST_ELEMENTS | 1].clone())
 
+    def returned(self, module: nn.Module, name: str, output: Any) -> None:
+        if self._clearing and (not name or module in self._step.calls):
+            self._clearing.follow(output)
+
     def before(self, update: Update) -> None:
         self._reporter.raise_device_faults()
         step = self._step
@@ -62,6 +76,10 @@ class Invariants(Listener):
         others = [held for held in others if held.tensor.requires_grad or step.number == 1]
         holdings = _summarise(update.held, others, update)
         faults = [*self._infinities(update, holdings), *self._omissions(update, others, holdings)]
+        faults += self._bad_habits
+        if self._clearing and not update.ordinal:
+            faults += self._clearing.faults()
+            self._clearing = None
         self._summary = summary = Stepped(update.ordinal, update.number, caller(), holdings)
         summary.fault, summary.hints = next(iter(faults), ""), list(hints_of(step))
         wrappers = (wrapper for model in step.models for wrapper in model.wrappers)
@@ -74,6 +92,11 @@ class Invariants(Listener):
     def after(self, update: Update) -> None:
         self._summary.communicated = update.communicated
         self._reporter.send(self._summary)
+        if (update.ordinal, update.number) == (0, 1) and "optimizer" not in self._ignored:
+            trained = (
+                h for h in update.held if h.tensor.grad is not None and h.tensor.requires_grad
+            )
+            self._clearing = next(map(habits.Clearing, trained), None)
 
     def _describe_batch(self, summary: Stepped) -> None:
         step = self._step
@@ -137,6 +160,8 @@ def hints_of(step: Step) -> Iterator[str]:
             yield NEVER_RAN
         elif not step.is_synced.get(wrapper, True):
             yield NOT_SYNCED
+        elif step.calls and not step.dtypes and wrapper.process_group.size() > 1:
+            yield _DETACHED
 
 
 def _stale(orphans: list[Held], idle: int) -> str:

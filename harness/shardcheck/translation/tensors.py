@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck.compat import builtins
@@ -94,10 +95,12 @@ def _translate_classes(devices: Devices) -> None:
 
 
 def _translate_for_the_host() -> None:
-    """It has no streams to record, and DDP refuses to be told of its devices."""
+    """It has no streams to record, DDP refuses to be told of its devices, and FSDP1 must be."""
     torch.Tensor.record_stream = lambda self, stream: None  # type: ignore[method-assign, assignment, misc]
     dropping = partial(converting, device_ids=lambda _: None, output_device=lambda _: None)
     DistributedDataParallel.__init__ = dropping(DistributedDataParallel.__init__)  # type: ignore[method-assign]
+    naming = partial(converting, device_id=lambda _: torch.device("cpu"))
+    FullyShardedDataParallel.__init__ = naming(FullyShardedDataParallel.__init__)  # type: ignore[method-assign]
 
 
 def _wait_for_ddps_broadcast(devices: Devices) -> None:

@@ -140,6 +140,11 @@ class Invariants:
                 f"{first} is a plain tensor, outside DDP and FSDP. Hint: wrap the whole model, or "
                 "all-reduce its gradient before the step."
             ]
+        elif not hints and (factor := _common_factor(wrong, ranks)):
+            hints = [
+                f"One rank's are all {factor:.5g} times another's. Hint: look for a loss scale, or "
+                "a clipping norm, that differs between ranks."
+            ]
         elif not hints:
             hints = [
                 "Hint: look for what changes a gradient after it is reduced, as clipping does."
@@ -183,6 +188,17 @@ def _mesh_peers(one: Stepped, other: Stepped) -> bool:
         for s in (one, other)
     )
     return bool(ours) and (ours == theirs or one.data_parallel == other.data_parallel != [])
+
+
+def _common_factor(wrong: list[tuple[str, object]], ranks: Ranks) -> float | None:
+    """Between the largest and the smallest norm of each of these gradients."""
+    factors: list[float] = []
+    for name, _ in wrong:
+        held = [stepped.holdings[name] for stepped in ranks.values() if name in stepped.holdings]
+        norms = [h.gradient[1] for h in held if h.gradient and h.group == held[0].group]
+        factors.append(max(norms) / min(norms) if norms and all(norms) else math.nan)
+    is_common = all(math.isclose(factor, factors[0], rel_tol=1e-4) for factor in factors)
+    return factors[0] if is_common and len(factors) > 1 else None
 
 
 def _varies(holding: Holding) -> bool:
