@@ -17,12 +17,24 @@ from queue import Empty
 import torch
 import torch._dynamo
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook, quantization_hooks
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, parallel
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    _random,
+    distribute_tensor,
+    parallel,
+)
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 BUGS = {}
@@ -128,6 +140,11 @@ def repeated_shards():
     net = shard(nn.Linear(4, 4, device="meta")).to_empty(device="cpu")
     net.reset_parameters()
     assert len(net.weight.full_tensor().unique(dim=0)) == 4, "rows repeat"
+
+
+@bug()
+def host_random_factory():
+    torch.distributed.tensor.rand(4, device_mesh=line(), placements=[Shard(0)])
 
 
 @bug()
@@ -319,18 +336,110 @@ def in_place_on_one_row():
     moment.lerp_(distribute_tensor(torch.ones(1, 4), line(), [Replicate()]), 0.1)
 
 
+@bug(ranks=6)
+def empty_strided_shard():
+    mesh = init_device_mesh("cpu", (3, 2), mesh_dim_names=("dp", "tp"))
+    net = parallel.parallelize_module(nn.Linear(4, 7), mesh["tp"], parallel.ColwiseParallel())
+    state = fully_shard(net, mesh=mesh["dp"]).state_dict()
+    dcp.save(nn.Linear(4, 7).state_dict(), checkpoint_id="saved")
+    dcp.load(state, checkpoint_id="saved")
+
+
+def split_loss_gradient(labels, *shape, **options):
+    whole = torch.randn(shape, requires_grad=True)
+    logits = distribute_tensor(whole.detach(), line(), [Shard(1)]).requires_grad_()
+    nn.functional.cross_entropy(whole, labels, **options).backward()
+    with parallel.loss_parallel():
+        nn.functional.cross_entropy(logits, labels, **options).backward()
+    assert_close(logits.grad.full_tensor(), whole.grad)
+
+
+@bug()
+def image_loss_order():
+    split_loss_gradient(torch.arange(4).view(1, 2, 2), 1, 4, 2, 2)
+
+
+@bug()
+def weighted_ignored_label():
+    split_loss_gradient(torch.tensor([1, -100]), 2, 4, weight=torch.ones(4))
+
+
+@bug()
+def padded_gradient_view():
+    plan = parallel.ColwiseParallel(use_local_output=False)
+    output = parallel.parallelize_module(nn.Linear(4, 6), line(), plan)(batch(2, 5))
+    output.redistribute(placements=[Shard(1)]).full_tensor().square().sum().backward()
+
+
+@bug()
+def norm_of_a_sum():
+    x = DTensor.from_local(torch.ones(4), line(), [Partial()]).requires_grad_()
+    torch.linalg.vector_norm(x).full_tensor().backward()
+
+
+@bug(ranks=4)
+def twice_split_draws():
+    """Only an accelerator's generator is offset, so this asks for the offset's size instead."""
+    mesh = init_device_mesh("cpu", (2, 2))
+    tensor = distribute_tensor(torch.ones(16), mesh, [Shard(0), Shard(0)])
+    assert _random._calc_first_shard_size(tensor._spec) == [4], "shards run into the next draw"
+
+
+@bug()
+def v_schedule_forward():
+    own = dist.get_rank(), 3 - dist.get_rank()
+    stages = [pipelining.PipelineStage(nn.Linear(4, 4), n, 4, "cpu") for n in own]
+    pipelining.ScheduleZBVZeroBubble(stages, 4).step(*[torch.ones(4, 4)] * (0 in own))
+
+
+def hooked(state, hook):
+    (net := DistributedDataParallel(nn.Linear(4, 4))).register_comm_hook(state, hook)
+    for _ in range(3):
+        net(batch()).sum().backward()
+
+
+@bug()
+def quantization_on_gloo():
+    hooked(None, quantization_hooks.quantization_pertensor_hook)
+
+
+@bug()
+def batched_powersgd():
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    hooked(state, powerSGD_hook.batched_powerSGD_hook)
+
+
+@bug()
+def zero_group_generator():
+    net = nn.Linear(4, 4)
+    zero = ZeroRedundancyOptimizer([{"params": net.parameters()}], torch.optim.SGD)
+    assert zero.param_groups[0]["params"], "the optimizer holds no parameter"
+
+
+@bug(ranks=1)
+def zero_state_in_flight():
+    """It needs a GPU, and has been seen only on a simulated one."""
+    net = nn.Linear(8192, 8192, bias=False, device="cuda")
+    zero = ZeroRedundancyOptimizer(net.parameters(), torch.optim.SGD, momentum=0.9)
+    net.weight.grad = torch.ones_like(net.weight)
+    zero.step()
+    zero.consolidate_state_dict()
+    assert zero.state_dict()["state"][0]["momentum_buffer"][-1, -1] == 1, "it has not arrived"
+
+
 def run_rank(function, rank, size, store, outcomes):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     warnings.simplefilter("ignore")
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    os.chdir(os.path.dirname(store))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
     try:
         outcomes.put(function())
-    except Exception as error:
-        outcomes.put(f"{type(error).__name__}: {str(error).strip().splitlines()[0][:90]}")
+    except (Exception, dcp.CheckpointException) as error:
+        outcomes.put(f"{type(error).__name__}: {' '.join(str(error).split())[:90]}")
     multiprocessing.Event().wait()  # Leaving would hand the other ranks an error.
 
 

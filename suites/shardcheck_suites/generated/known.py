@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import torch
+
 from shardcheck_suites.generated.cases import Case
 from shardcheck_suites.generated.mixtures import Mixed
 from shardcheck_suites.support.layouts import Layout
@@ -50,6 +52,15 @@ SIGNS_IN_MIXTURES: dict[str, Callable[[Mixed, Layout], object]] = {
     ),
     "in-place-on-one-row": lambda case, layout: (
         case.resumed and min(case.hidden, case.words) < layout.tp
+    ),
+    "empty-strided-shard": lambda case, layout: (
+        case.resumed
+        and layout.tp > 1
+        and any(
+            _has_an_empty_shard(len(rows), layout.shard * layout.cp * layout.ep)
+            for length in (case.hidden, case.words)
+            for rows in torch.empty(length).chunk(layout.tp)
+        )
     ),
     "sequence-parallel-thaws": lambda case, layout: (
         case.resumed and layout.splits_sequence and case.frozen in ("0", "1")

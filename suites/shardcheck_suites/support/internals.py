@@ -7,10 +7,12 @@ from typing import Any
 
 import pytest
 import torch
+from torch.distributed import _functional_collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_common, _fsdp_param_group
 from torch.distributed.tensor import placement_types
+from torch.distributed.tensor.experimental import _attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -142,3 +144,20 @@ def flat_parameter(fsdp1: Any) -> Any:
 
 def library_of(group: Any, device: torch.device) -> Any:
     return group._get_backend(device)
+
+
+@contextmanager
+def ring_options(is_balanced: bool, rotation: str) -> Iterator[None]:
+    """Only the rotation has a public setter, and that cannot be read back."""
+    options = _attention._cp_options
+    before = dict(vars(options))
+    options.enable_load_balance = is_balanced
+    _attention.set_rotate_method(rotation)
+    try:
+        yield
+    finally:
+        vars(options).update(before)
+
+
+context_parallel_unshard = _attention.context_parallel_unshard
+all_to_all_with_gradient = _functional_collectives.all_to_all_single_autograd

@@ -57,6 +57,10 @@ BUGS: dict[str, tuple[str, str]] = {
         "reading an unused optimizer's state takes a step to make it",
     ),
     "repeated-shards": (">=2.8", "on the host, DTensor does not offset the generator by shard"),
+    "host-random-factory": (
+        ">=2.8",
+        "the factories need a generator tracker, which the host lacks",
+    ),
     "padding-row": (">=2.8", "indexing a sharded weight makes a copy, and the copy is zeroed"),
     "gradient-penalty": (">=2.8", "the first backward frees parameters that the second needs"),
     "member-called-by-member": (">=2.8", "a list unit reshards when each member has run once"),
@@ -88,6 +92,23 @@ BUGS: dict[str, tuple[str, str]] = {
         "a rank with no class skips the maximum, and gathers from nothing",
     ),
     "in-place-on-one-row": (">=2.13", "a dimension shorter than the mesh has no sharded strategy"),
+    "empty-strided-shard": (">=2.8", "an empty shard of a shard is taken to hold a row"),
+    "image-loss-order": (
+        ">=2.8",
+        "backward flattens the labels and the logits in different orders",
+    ),
+    "weighted-ignored-label": (">=2.8", "backward looks up the weight of the ignored label"),
+    "padded-gradient-view": (">=2.8", "with its padding cut off, a gradient is not contiguous"),
+    "norm-of-a-sum": (">=2.13", "the norm's backward masks a pending sum in place"),
+    "twice-split-draws": (
+        ">=2.8",
+        "the generator's offset allows for only one split of a dimension",
+    ),
+    "v-schedule-forward": (">=2.8", "with no backward, a stage is still asked for its gradient"),
+    "quantization-on-gloo": (">=2.8", "the hooks expect NCCL's form of an all-gather's result"),
+    "batched-powersgd": (">=2.8", "the hook passes a matrix where a batch of them is required"),
+    "zero-group-generator": (">=2.8", "checking a group's parameters uses up their generator"),
+    "zero-state-in-flight": (">=2.8", "nothing waits for the state's copy to the host"),
     "dataclass-cast": (">=2.8", "the cast rebuilds a dataclass, which runs its __init__ again"),
     "dataclass-hook": (">=2.12", "hooking an argument rebuilds its dataclass, and runs __init__"),
 }
@@ -98,7 +119,9 @@ def has_bug(name: str) -> bool:
 
 
 def known_bug(
-    name: str, raises: type[BaseException] | tuple[type[BaseException], ...] = AssertionError
+    name: str,
+    raises: type[BaseException] | tuple[type[BaseException], ...] | None = AssertionError,
 ) -> pytest.MarkDecorator:
+    """With `raises=None`, the harness's own verdict counts too, as for a mismatch."""
     reason = f"torch bug {name}: {BUGS[name][1]}"
     return pytest.mark.xfail(has_bug(name), reason=reason, raises=raises, strict=True)

@@ -1,0 +1,1 @@
+"""torch.distributed.checkpoint: saving under one layout, and loading under another."""

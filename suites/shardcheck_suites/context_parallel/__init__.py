@@ -1,0 +1,1 @@
+"""Sequences and experts that are split among ranks."""

@@ -1,0 +1,1 @@
+"""DistributedDataParallel, its hooks, Join, and ZeroRedundancyOptimizer."""

@@ -1,0 +1,1 @@
+"""Device meshes, and DTensor's placements, redistributions and random numbers."""

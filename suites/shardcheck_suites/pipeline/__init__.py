@@ -1,0 +1,1 @@
+"""Every pipeline schedule, alone and with FSDP2."""

@@ -1,0 +1,1 @@
+"""Every parallel style, with sequence and loss parallelism."""
