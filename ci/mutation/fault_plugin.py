@@ -1,4 +1,4 @@
-"""A pytest plugin that puts one fault into FSDP2 on the ranks, or notes the lines each test runs.
+"""A pytest plugin that puts one fault into torch on the ranks, or notes the lines each test runs.
 
 PYTEST_DONT_REWRITE
 It swaps the code of live functions, so the installed torch is never changed.
@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Generator, Iterator
+from importlib import import_module
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -19,10 +20,16 @@ import pytest
 
 import shardcheck
 
-ORDER, LINES = "FSDP2_FAULT", "FSDP2_LINES"
+ORDER, LINES = "MUTATION_FAULT", "MUTATION_LINES"
 """Variables that name the file with the current fault, and the folder for the lines reached."""
 _originals: dict[FunctionType, CodeType] = {}
 _current = ""
+_FILES = {
+    str(path): path.relative_to(faults.folder())
+    for part in faults.PARTS
+    for path in faults.paths(part)
+}
+_PACKAGES = ("torch.distributed", "torch.nn.parallel")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,7 +49,8 @@ def _inject(fault: faults.Fault) -> None:
     path = faults.folder() / fault.file
     module = compile(faults.mutated(path.read_text(), fault), str(path), "exec")
     codes = {(code.co_name, code.co_firstlineno): code for code in _nested(module)}
-    for function in _functions(sys.modules[f"{faults.PACKAGE}.{path.stem}"]):
+    name = fault.file.removesuffix(".py").replace("/", ".")
+    for function in _functions(import_module(f"torch.{name}")):
         old = function.__code__
         new = codes.get((old.co_name, old.co_firstlineno))
         if old.co_filename == str(path) and new and new.co_freevars == old.co_freevars:
@@ -68,7 +76,7 @@ def _functions(module: Any) -> Iterator[FunctionType]:
         if isinstance(value, FunctionType):
             yield value
             queue += [*vars(value).values(), *gc.get_referents(*value.__closure__ or ())]
-        elif isinstance(value, type) and value.__module__.startswith("torch.distributed.fsdp"):
+        elif isinstance(value, type) and value.__module__.startswith(_PACKAGES):
             queue += vars(value).values()
         elif isinstance(value, property | staticmethod | classmethod):
             queue += gc.get_referents(value)
@@ -80,14 +88,13 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     if not (folder and shardcheck.on_rank()):
         return (yield)
     lines: set[tuple[str, int]] = set()
-    prefix = str(faults.folder())
 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:
         lines.add((frame.f_code.co_filename, frame.f_lineno))
         return on_line
 
     def on_call(frame: FrameType, event: str, _: Any) -> Any:
-        return on_line if frame.f_code.co_filename.startswith(prefix) else None
+        return on_line if frame.f_code.co_filename in _FILES else None
 
     import torch
 
@@ -98,6 +105,6 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
             return (yield)
     finally:
         sys.settrace(None)
-        reached = [f"{Path(file).name}:{line}" for file, line in lines]
+        reached = [f"{_FILES[file]}:{line}" for file, line in lines]
         with open(Path(folder, f"{os.getpid()}.jsonl"), "a") as log:
             log.write(json.dumps([item.nodeid, reached]) + "\n")

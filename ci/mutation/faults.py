@@ -1,4 +1,4 @@
-"""Small faults, generated mechanically from the source of FSDP2."""
+"""Small faults, generated mechanically from torch's source."""
 
 import ast
 import copy
@@ -7,7 +7,34 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-PACKAGE = "torch.distributed.fsdp._fully_shard"
+
+def _files(folder: str, names: str) -> list[str]:
+    return [f"distributed/{folder}{name}.py" for name in names.split()]
+
+
+PARTS = {
+    "fsdp2": _files("fsdp/_fully_shard/", "_f*"),
+    "ddp": [
+        "nn/parallel/distributed.py",
+        *_files("algorithms/", "join ddp_comm_hooks/*_hook* model_averaging/averagers"),
+        *_files("optim/", "zero_redundancy_optimizer post_localSGD_optimizer"),
+    ],
+    "dtensor": [
+        *_files("", "device_mesh"),
+        *_files("tensor/", "_api _collective_utils _random _redistribute _utils placement_types"),
+    ],
+    "tensor_parallel": _files("tensor/parallel/", "api loss style"),
+    "pipeline": _files("pipelining/", "_backward microbatch schedules stage"),
+    "context_parallel": _files(
+        "tensor/experimental/_context_parallel/", "_attention _load_balancer"
+    ),
+    "checkpoint": _files(
+        "checkpoint/",
+        "_dedup_save_plans _nested_dict _traverse default_planner filesystem planner_helpers "
+        "resharding state_dict state_dict_loader state_dict_saver utils",
+    ),
+}
+"""For each suite, the files of torch that it answers for."""
 _SWAPS: dict[type, type] = {
     **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.FloorDiv, ast.FloorDiv: ast.Mult},
     **{ast.Div: ast.Mult, ast.Mod: ast.FloorDiv, ast.And: ast.Or, ast.Or: ast.And},
@@ -27,7 +54,9 @@ _WAITS = (
 
 @dataclass(frozen=True)
 class Fault:
+    part: str
     file: str
+    """Relative to `folder()`."""
     line: int
     index: int
     """Which node of the file, in `ast.walk`'s order."""
@@ -41,13 +70,17 @@ class Fault:
 def folder() -> Path:
     torch = find_spec("torch")
     assert torch and torch.origin
-    return Path(torch.origin).parent.joinpath(*PACKAGE.split(".")[1:])
+    return Path(torch.origin).parent
 
 
-def all_faults() -> Iterator[Fault]:
+def paths(part: str) -> list[Path]:
+    return sorted(path for pattern in PARTS[part] for path in folder().glob(pattern))
+
+
+def all_faults(part: str) -> Iterator[Fault]:
     """In function bodies only: a module's top level has run before a rank can change it."""
-    for path in sorted(folder().glob("_f*.py")):
-        tree = ast.parse(path.read_text())
+    for path in paths(part):
+        tree, file = ast.parse(path.read_text()), str(path.relative_to(folder()))
         eligible = {
             node
             for function in ast.walk(tree)
@@ -58,13 +91,14 @@ def all_faults() -> Iterator[Fault]:
         for index, node in enumerate(ast.walk(tree)):
             for kind in _kinds(node) if node in eligible else ():
                 shown = node.test if kind == "negate" else node
-                yield Fault(path.name, shown.lineno, index, kind, ast.unparse(shown)[:110])
+                yield Fault(part, file, shown.lineno, index, kind, ast.unparse(shown)[:110])
 
 
 def waits() -> list[Fault]:
     """Each statement by which FSDP2 waits for a stream, an event or a collective."""
     calls = tuple(f".{name}(" for name in _WAITS)
-    return [f for f in all_faults() if f.kind == "drop" and any(call in f.code for call in calls)]
+    drops = (fault for fault in all_faults("fsdp2") if fault.kind == "drop")
+    return [fault for fault in drops if any(call in fault.code for call in calls)]
 
 
 def _executed(node: ast.AST) -> Iterator[ast.AST]:

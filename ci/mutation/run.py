@@ -1,6 +1,7 @@
-"""Do the suites notice faults in FSDP2? Loads one at a time on the ranks, and lists the survivors.
+"""Do the suites notice faults in torch? Loads one at a time on the ranks, and lists the survivors.
 
-python ci/mutation/run.py                # a seeded sample of 200 faults on reachable lines
+python ci/mutation/run.py                # a seeded sample of 200 faults on FSDP2's reachable lines
+python ci/mutation/run.py --others       # the same for all the other suites' parts of torch
 python ci/mutation/run.py --waits        # each of FSDP2's waits, removed in turn
 """
 
@@ -22,7 +23,7 @@ import pytest
 from faults import Fault
 
 ROOT = Path(__file__).parents[2]
-SUITE = "suites/shardcheck_suites/fsdp2"
+SUITES = "suites/shardcheck_suites"
 
 
 def arguments(backend: str) -> list[str]:
@@ -38,12 +39,14 @@ def arguments(backend: str) -> list[str]:
     ]
 
 
-def tests_by_line(work: Path, backend: str, fresh: list[str]) -> dict[str, set[str]]:
+def tests_by_line(
+    work: Path, backend: str, suites: list[str], fresh: list[str]
+) -> dict[str, set[str]]:
     """From one run with no fault, which must be green. It is kept for later runs."""
     folder = work / "lines"
     if fresh or not folder.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-m", "pytest", "-q", *arguments(backend), *(fresh or [SUITE])]
+        command = [sys.executable, "-m", "pytest", "-q", *arguments(backend), *(fresh or suites)]
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), fault_plugin.LINES: str(folder)}
         if subprocess.run(command, env=os.environ | variables).returncode:
             sys.exit(f"the suites fail with no fault; fix them and remove {folder}")
@@ -125,6 +128,7 @@ def main() -> None:
     )
     parser.add_argument("--sample", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--others", action="store_true")
     parser.add_argument("--waits", action="store_true")
     parser.add_argument("--backend", default="sim", help="sim also runs what needs a device")
     parser.add_argument("--most", type=int, default=0, help="run at most so many tests for a fault")
@@ -135,19 +139,20 @@ def main() -> None:
         "--work", type=Path, default=Path("build/mutation"), help="kills are kept here"
     )
     options = parser.parse_args()
-    work = options.work.resolve()
+    parts = [part for part in faults.PARTS if (part != "fsdp2") == options.others]
+    suites = [f"{SUITES}/{part}" for part in parts]
+    work = options.work.resolve() / ("others" if options.others else "fsdp2")
     os.chdir(ROOT)
 
-    reached = tests_by_line(work, options.backend, options.rescan)
+    reached = tests_by_line(work, options.backend, suites, options.rescan)
     lines_of = defaultdict(set)
     for line, tests in reached.items():
         for test in tests:
             lines_of[test].add(line)
     chosen = faults.waits()
     if not options.waits:
-        reachable = [
-            fault for fault in faults.all_faults() if f"{fault.file}:{fault.line}" in reached
-        ]
+        every = (fault for part in parts for fault in faults.all_faults(part))
+        reachable = [fault for fault in every if f"{fault.file}:{fault.line}" in reached]
         random.Random(options.seed).shuffle(reachable)
         chosen = reachable[: options.sample]
         print(f"{len(chosen)} of the {len(reachable)} faults on reachable lines")
@@ -156,12 +161,19 @@ def main() -> None:
         tests = reached[f"{fault.file}:{fault.line}"]
         if options.waits:
             tests = {test for test in tests if "test_streams.py" in test} or tests
+        tests = {test for test in tests if test.startswith(f"{SUITES}/{fault.part}/")} or tests
         return most_varied_first(tests, lines_of, options.most)
 
     trial = Trial({fault: tests_for(fault) for fault in chosen}, work)
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         status = pytest.main(
-            [SUITE, *arguments(options.backend), "--capture=sys", "--tb=no", "--world-timeout=20"],
+            [
+                *suites,
+                *arguments(options.backend),
+                "--capture=sys",
+                "--tb=no",
+                "--world-timeout=20",
+            ],
             [trial],
         )
     if status not in (0, 1):
