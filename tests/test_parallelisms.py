@@ -354,7 +354,7 @@ ACCUMULATIONS = {
     "means": "follows the mean of the microbatches' own losses",
     "last": "follows the last microbatch alone",
     "first": "follows the first microbatch alone",
-    "labels": "no gradient right.*the labels",
+    "labels": "wrong from its start.*its labels",
 }
 
 

@@ -111,10 +111,10 @@ class Explainer:
                 f"no activation was found wrong, and there is an all_gather at {gathers[0]}. "
                 "Hint: dist.all_gather passes no gradient back."
             )
-        if gradients.are_all_wrong():
+        if gradients.are_wrong_from_the_start():
             return (
-                "no activation was found wrong, and no gradient right. Hint: look at the loss in "
-                "`run`, and at the labels that each rank gives it: shift them before the split."
+                "no activation was found wrong, and backward is wrong from its start. Hint: look "
+                "at the loss in `run`, and at its labels: shift them before they are split."
             )
         return None
 

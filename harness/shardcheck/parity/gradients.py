@@ -36,6 +36,7 @@ class Gradients:
         """On any rank, with the first such rank."""
 
     def merge(self, ranks: list[dict[str, dict[str, Any]]], order: list[str]) -> None:
+        self._order = order
         for name in dict.fromkeys([*order, *self._layout.shapes]):
             for rank, own in enumerate(ranks):
                 if name in own:
@@ -85,6 +86,10 @@ class Gradients:
         fits = [fit for rank in self._parallel.subject.world.exchange(own) for fit in rank]
         return bool(fits) and all(fits)
 
+    def are_wrong_from_the_start(self) -> bool:
+        """In the module that backward reaches first."""
+        return next(iter(self.wrong)).rpartition(".")[0] == self._order[0].rpartition(".")[0]
+
     def are_alike_and_no_multiple(self) -> bool:
         """Whether neither a reduction nor a division could explain the first."""
         name, (_, found) = next(iter(self.wrong.items()))
@@ -98,11 +103,11 @@ class Gradients:
     def common_ratio(self) -> float | None:
         """The factor by which all are wrong, if there is one."""
         ratios = [found["ratio"] for _, found in self.wrong.values()]
-        if None in ratios or not self.are_all_wrong():
+        if None in ratios or not self._are_all_wrong():
             return None
         return ratios[0] if max(ratios) - min(ratios) <= self.slack * abs(ratios[0]) else None
 
-    def are_all_wrong(self) -> bool:
+    def _are_all_wrong(self) -> bool:
         """Of those that are large enough to tell."""
         sizes = (
             e.values.numel() and e.values.abs().max() > 10 * e.allowed

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -14,11 +15,14 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck import assert_matches, check_resume
 from shardcheck_suites.support.layouts import Layout, check_layouts
 from shardcheck_suites.support.models import Stack, Transformer
+from shardcheck_suites.support.releases import known_bug
 from shardcheck_suites.support.training import by_block, recompute
 
 pytestmark = pytest.mark.world(needs="coalesced_gather")
@@ -104,6 +108,17 @@ def test_tied_weights_stay_tied(world):
 )
 def test_a_decoder_resumes_under_other_parallelisms(world, saved, loaded):
     check_layouts(world, saved, loaded, is_async=saved.ep > 1)
+
+
+@known_bug("empty-strided-shard", dcp.CheckpointException)
+@pytest.mark.world(size=6)
+def test_a_rank_may_have_no_row_of_a_weight_that_is_split_twice(world, world_tmp_path):
+    mesh, saved = world.mesh(dp=3, tp=2), nn.Linear(4, 7)
+    layer = parallelize_module(nn.Linear(4, 7).to(world.device), mesh["tp"], ColwiseParallel())
+    fully_shard(layer, mesh=mesh["dp"])
+    dcp.save(saved.state_dict(), checkpoint_id=world_tmp_path)
+    dcp.load(layer.state_dict(), checkpoint_id=world_tmp_path)
+    assert_matches(layer.weight, saved.weight, exact=True)
 
 
 def trained(world, way, seed=0):

@@ -92,14 +92,14 @@ BUGS: dict[str, tuple[str, str]] = {
         "a rank with no class skips the maximum, and gathers from nothing",
     ),
     "in-place-on-one-row": (">=2.13", "a dimension shorter than the mesh has no sharded strategy"),
-    "empty-strided-shard": (">=2.8", "an empty shard of a shard is taken to hold a row"),
+    "empty-strided-shard": (">=2.10", "an empty shard of a shard is taken to hold a row"),
     "image-loss-order": (
         ">=2.8",
         "backward flattens the labels and the logits in different orders",
     ),
     "weighted-ignored-label": (">=2.8", "backward looks up the weight of the ignored label"),
     "padded-gradient-view": (">=2.8", "with its padding cut off, a gradient is not contiguous"),
-    "norm-of-a-sum": (">=2.13", "the norm's backward masks a pending sum in place"),
+    "norm-of-a-sum": (">=2.11", "the norm's backward masks a pending sum in place"),
     "twice-split-draws": (
         ">=2.8",
         "the generator's offset allows for only one split of a dimension",
