@@ -309,6 +309,16 @@ def split_backward_resharded():
 
 
 @bug()
+def frozen_first_stage():
+    layers, own = [nn.Linear(4, 4) for _ in range(4)], [dist.get_rank(), dist.get_rank() + 2]
+    layers[0].requires_grad_(False)
+    stages = [pipelining.PipelineStage(layers[n], n, 4, "cpu") for n in own]
+    schedule = pipelining.ScheduleInterleavedZeroBubble(stages, 4, nn.functional.mse_loss)
+    schedule.step(*[torch.ones(4, 4)] * (0 in own), target=torch.ones(4, 4))
+    assert 1 not in own or layers[1].weight.grad is not None, "stage 1 has no gradient"
+
+
+@bug()
 def sequence_parallel_thaws():
     norm = parallel.parallelize_module(
         nn.LayerNorm(4).requires_grad_(False), line(), parallel.SequenceParallel()

@@ -40,6 +40,9 @@ SIGNS_IN_MIXTURES: dict[str, Callable[[Mixed, Layout], object]] = {
     "split-backward-resharded": lambda case, layout: (
         layout.pp > 1 and layout.schedule in SPLITTING and layout.uses_fsdp and layout.reshards
     ),
+    "frozen-first-stage": lambda case, layout: (
+        layout.pp > 1 and layout.schedule in SPLITTING and case.frozen == "0"
+    ),
     "empty-parameter": lambda case, layout: (
         layout.uses_fsdp
         and any(_has_an_empty_shard(length, layout.tp) for length in (case.hidden, case.words))

@@ -127,6 +127,11 @@ def test_a_stage_may_be_partly_frozen(world, schedule):
     check(world, schedule, 4, change=freeze)
 
 
+@each(**{name: [known_bug("frozen-first-stage", raises=None)] for name in SPLITTING})
+def test_the_first_stage_may_be_frozen_whole(world, schedule):
+    check(world, schedule, 4, change=lambda model: model[0].requires_grad_(False), steps=1)
+
+
 def with_fsdp2(part, mesh, **options):
     for layer in part:
         fully_shard(layer.up, mesh=mesh, **options)

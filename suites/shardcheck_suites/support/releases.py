@@ -85,13 +85,17 @@ BUGS: dict[str, tuple[str, str]] = {
         ">=2.8",
         "the split backward looks for weights that are resharded",
     ),
+    "frozen-first-stage": (
+        ">=2.12",
+        "the split backward finds weights by way of the input's gradient",
+    ),
     "sequence-parallel-thaws": (">=2.8", "the replicated parameter is made anew, trainable"),
     "empty-vocabulary-shard": (">=2.8", "masked tokens look up row 0, which an empty shard lacks"),
     "empty-class-shard": (
         ">=2.8",
         "a rank with no class skips the maximum, and gathers from nothing",
     ),
-    "in-place-on-one-row": (">=2.13", "a dimension shorter than the mesh has no sharded strategy"),
+    "in-place-on-one-row": (">=2.12", "a dimension shorter than the mesh has no sharded strategy"),
     "empty-strided-shard": (">=2.10", "an empty shard of a shard is taken to hold a row"),
     "image-loss-order": (
         ">=2.8",
@@ -99,7 +103,7 @@ BUGS: dict[str, tuple[str, str]] = {
     ),
     "weighted-ignored-label": (">=2.8", "backward looks up the weight of the ignored label"),
     "padded-gradient-view": (">=2.8", "with its padding cut off, a gradient is not contiguous"),
-    "norm-of-a-sum": (">=2.11", "the norm's backward masks a pending sum in place"),
+    "norm-of-a-sum": ("!=2.10.*", "the norm's backward masks a pending sum in place"),
     "twice-split-draws": (
         ">=2.8",
         "the generator's offset allows for only one split of a dimension",
