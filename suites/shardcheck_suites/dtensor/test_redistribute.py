@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from shardcheck import assert_matches, record_collectives
 from shardcheck_suites.support.placements import assert_is, named, placed
+from shardcheck_suites.support.releases import since
 
 pytestmark = pytest.mark.world(needs="coalesced_gather")
 SETTLED = ("R", "S0", "S1")
@@ -59,6 +60,7 @@ def test_on_two_dimensions(world, source):
             check(world, mesh, shape, source, target)
 
 
+@since("2.9", "redistribution that leaves a sum pending")
 @pytest.mark.world(size=4)
 @pytest.mark.parametrize(
     ("source", "target"), [("P,P", "P,R"), ("P,P", "S0,P"), ("P,S0", "P,S1"), ("S1,P", "R,P")]

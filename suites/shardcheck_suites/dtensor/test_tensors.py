@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from shardcheck import assert_matches, record_collectives
 from shardcheck_suites.support.placements import PLACEMENTS, assert_is, named, placed
-from shardcheck_suites.support.releases import known_bug
+from shardcheck_suites.support.releases import known_bug, since
 
 pytestmark = pytest.mark.world(size=4, needs="coalesced_gather")
 LAYOUTS = ["R,R", "S0,R", pytest.param("S0,S1", marks=pytest.mark.smoke), "S1,S1", "R,S0"]
@@ -190,6 +190,7 @@ def test_a_plain_tensor_mixes_in_only_where_that_is_allowed(world):
         tensor + row.to(world.device)
 
 
+@since("2.9", "is_partial(reduce_op)")
 def test_placements_are_told_apart(world):
     for (one, a), (other, b) in product(PLACEMENTS.items(), repeat=2):
         assert (a == copy.copy(b)) == (one == other) == (b in {a})

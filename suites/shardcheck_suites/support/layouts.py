@@ -78,8 +78,9 @@ class Layout:
         blocks = [block for block in model if isinstance(block, Block)]
         dense = self._merged(world, self.shard * self.cp * self.ep)
         sparse = self._merged(world, self.shard * self.cp, self.ep) if self.ep > 1 else dense
-        if self.tp > 1:
-            parallel.parallelize_module(model, dense["tp"], self._plan(model))
+        # One by one: torch 2.8 would also apply the path "3.1" to the module "1".
+        for path, style in self._plan(model).items() if self.tp > 1 else ():
+            parallel.parallelize_module(model.get_submodule(path), dense["tp"], style)
         for block in blocks:
             block.attention.context = mesh["cp"] if self.cp > 1 else None
         parts = (
