@@ -318,6 +318,13 @@ def frozen_first_stage():
     assert 1 not in own or layers[1].weight.grad is not None, "stage 1 has no gradient"
 
 
+@bug(ranks=3)
+def warm_up_race():
+    stage = pipelining.PipelineStage(nn.Linear(4, 4), dist.get_rank(), 3, "cpu")
+    targets = [op.tensor for op in stage._get_init_p2p_neighbors_ops() if op.op is dist.irecv]
+    assert len(targets) == len(set(targets)), "two receives write to one tensor at once"
+
+
 @bug()
 def sequence_parallel_thaws():
     norm = parallel.parallelize_module(

@@ -59,7 +59,7 @@ def test_another_number_of_ranks_can_load(world, world_tmp_path, wholes, savers,
             assert_loads(world_tmp_path, wholes, some.mesh(), "S1")
 
 
-@pytest.mark.parametrize(("is_one_file", "threads"), product([True, False], [1, 3]))
+@pytest.mark.parametrize(("is_one_file", "threads"), list(product([True, False], [1, 3])))
 def test_each_element_is_written_once_and_by_all_ranks(
     world, world_tmp_path, mesh, is_one_file, threads
 ):

@@ -16,6 +16,7 @@ from torch.nn import functional
 from shardcheck import assert_gradients_match, assert_matches, check_parity
 from shardcheck_suites.support.models import MLP
 from shardcheck_suites.support.pipelines import Pipeline, cut
+from shardcheck_suites.support.releases import known_bug
 from shardcheck_suites.support.training import ShardSGD
 
 pytestmark = pytest.mark.world(needs="send_recv")
@@ -83,8 +84,11 @@ def test_shapes_are_inferred_or_declared(world, declares):
     assert_gradients_match(own, reference[world.rank])
 
 
-@pytest.mark.world(size=3)
-def test_a_traced_model_is_cut_at_its_split_points(world):
+@pytest.mark.world(size=[2, 3])
+def test_a_traced_model_is_cut_at_its_split_points(world, request):
+    if world.size > 2 and world.backend.has("stream_order"):
+        request.applymarker(known_bug("warm-up-race", raises=None))
+
     class Chain(nn.Module):
         def __init__(self):
             super().__init__()
@@ -96,6 +100,7 @@ def test_a_traced_model_is_cut_at_its_split_points(world):
     reference, (x, y) = copy.deepcopy(model := Chain()), torch.randn(2, 6, 5)
     functional.mse_loss(reference(x), y).backward()
     points = {"a": pipelining.SplitPoint.END, "c": pipelining.SplitPoint.BEGINNING}
+    points = dict(list(points.items())[: world.size - 1])
     pipe = pipelining.pipeline(model, (x[:2],), split_spec=points)
     stage = pipe.build_stage(world.rank, world.device)
     schedule = pipelining.ScheduleGPipe(stage, 3, functional.mse_loss)
@@ -103,7 +108,10 @@ def test_a_traced_model_is_cut_at_its_split_points(world):
     schedule.step(*[x.to(world.device)] * stage.is_first, target=y.to(world.device))
 
     own = dict(stage.submod.named_parameters())
-    assert (pipe.num_stages, {name[0] for name in own}) == (3, {"abc"[world.rank]})
+    assert (pipe.num_stages, {name[0] for name in own}) == (
+        world.size,
+        {*{2: ["a", "bc"], 3: "abc"}[world.size][world.rank]},
+    )
     for name, parameter in own.items():
         assert_matches(parameter.grad, reference.get_parameter(name).grad, name)
 

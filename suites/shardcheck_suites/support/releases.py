@@ -89,6 +89,7 @@ BUGS: dict[str, tuple[str, str]] = {
         ">=2.12",
         "the split backward finds weights by way of the input's gradient",
     ),
+    "warm-up-race": (">=2.9,<2.14", "a middle stage warms up by receiving twice into one tensor"),
     "sequence-parallel-thaws": (">=2.8", "the replicated parameter is made anew, trainable"),
     "empty-vocabulary-shard": (">=2.8", "masked tokens look up row 0, which an empty shard lacks"),
     "empty-class-shard": (
