@@ -32,6 +32,7 @@ from torch.distributed.tensor import (
     Shard,
     _random,
     distribute_tensor,
+    experimental,
     parallel,
 )
 from torch.nn.parallel import DistributedDataParallel
@@ -310,12 +311,11 @@ def split_backward_resharded():
 
 @bug()
 def frozen_first_stage():
-    layers, own = [nn.Linear(4, 4) for _ in range(4)], [dist.get_rank(), dist.get_rank() + 2]
-    layers[0].requires_grad_(False)
-    stages = [pipelining.PipelineStage(layers[n], n, 4, "cpu") for n in own]
+    stages, whole, inputs = two_stages()
+    whole[0].requires_grad_(False)
     schedule = pipelining.ScheduleInterleavedZeroBubble(stages, 4, nn.functional.mse_loss)
-    schedule.step(*[torch.ones(4, 4)] * (0 in own), target=torch.ones(4, 4))
-    assert 1 not in own or layers[1].weight.grad is not None, "stage 1 has no gradient"
+    schedule.step(*inputs, target=torch.ones(4, 4))
+    assert inputs or whole[1].weight.grad is not None, "stage 1 has no gradient"
 
 
 @bug(ranks=3)
@@ -323,6 +323,58 @@ def warm_up_race():
     stage = pipelining.PipelineStage(nn.Linear(4, 4), dist.get_rank(), 3, "cpu")
     targets = [op.tensor for op in stage._get_init_p2p_neighbors_ops() if op.op is dist.irecv]
     assert len(targets) == len(set(targets)), "two receives write to one tensor at once"
+
+
+def two_stages(wrap=lambda layer: layer):
+    """This rank's stages of four, all the layers, and this rank's inputs."""
+    layers = [nn.Linear(4, 4) for _ in range(4)]
+    own = dist.get_rank(), dist.get_rank() + 2
+    stages = [pipelining.PipelineStage(wrap(layers[n]), n, 4, "cpu") for n in own]
+    return stages, nn.Sequential(*layers), [torch.arange(16.0).view(4, 4)] * (0 in own)
+
+
+@bug()
+def deferred_receives():
+    stages, whole, inputs = two_stages()
+    schedule = pipelining.ScheduleInterleavedZeroBubble(
+        stages, 4, nn.functional.mse_loss, defer_pp_recv=True
+    )
+    reference, target = copy.deepcopy(whole), torch.ones(4, 4)
+    nn.functional.mse_loss(reference(torch.arange(16.0).view(4, 4)), target).backward()
+    schedule.step(*inputs, target=target)
+    for stage in stages:
+        assert_close(stage.submod.weight.grad, reference[stage.stage_index].weight.grad)
+
+
+@bug()
+def interleaved_ddp():
+    alone, _ = dist.new_subgroups(1)
+    stages, _, inputs = two_stages(
+        lambda layer: DistributedDataParallel(layer, process_group=alone)
+    )
+    schedule = pipelining.ScheduleInterleaved1F1B(stages, 4, nn.functional.mse_loss)
+    for _ in range(2):
+        schedule.step(*inputs, target=torch.ones(4, 4))
+
+
+@bug()
+def inferred_statistics():
+    stage = pipelining.PipelineStage(norm := nn.BatchNorm1d(4), dist.get_rank(), 2, "cpu")
+    pipelining.ScheduleGPipe(stage, 2).step(*[torch.randn(4, 4)] * stage.is_first)
+    assert norm.num_batches_tracked == 2, "inferring shapes counted as a batch"
+
+
+@bug(ranks=4)
+def flattened_uneven_gather():
+    (mesh := init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")))._flatten()
+    whole = torch.arange(1.0, 6)
+    assert_close(distribute_tensor(whole, mesh, [Shard(0), Shard(0)]).full_tensor(), whole)
+
+
+@bug()
+def context_with_no_buffer():
+    with experimental.context_parallel(line()):
+        pass
 
 
 @bug()

@@ -42,7 +42,8 @@ def pytest_runtest_setup() -> None:
         while _originals:
             function, code = _originals.popitem()
             function.__code__ = code
-        _inject(faults.Fault(**json.loads(order)))
+        if fault := json.loads(order):
+            _inject(faults.Fault(**fault))
 
 
 def _inject(fault: faults.Fault) -> None:

@@ -110,16 +110,21 @@ class Trial:
         return True
 
     def _killer(self, fault: Fault, items: list[pytest.Item]) -> str | None:
-        self._order.write_text(json.dumps(asdict(fault)))
-        self._failed = False
         # Two ranks first: they are the cheapest to replace, and most faults are gross.
         for item in sorted(
             items, key=lambda item: abs(int(re.findall(r"-ws(\d+)", item.name)[0]) - 2.1)
         ):
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-            if self._failed:
+            if self._fails(item, fault):
+                if self._fails(item, None):
+                    sys.exit(f"{item.nodeid} fails with no fault, after {fault}")
                 return item.nodeid.rpartition("/")[2]
         return None
+
+    def _fails(self, item: pytest.Item, fault: Fault | None) -> bool:
+        self._order.write_text(json.dumps(fault and asdict(fault)))
+        self._failed = False
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        return self._failed
 
 
 def main() -> None:

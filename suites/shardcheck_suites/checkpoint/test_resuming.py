@@ -1,5 +1,6 @@
 """Models and optimizers: a resumed run equals one that was never interrupted."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -158,7 +159,7 @@ def test_a_full_state_has_plain_names_and_tensors(world, way, offloads):
         assert (weights, moments) == ({}, {})
         return
     device = "cpu" if offloads else world.device.type
-    assert [*weights] == [*host.state_dict()]
+    assert [*weights] == [*host.state_dict()] and gc.isenabled()
     assert [*moments["state"]] == [name for name, _ in host.named_parameters()]
     assert {(type(t), t.device.type) for t in weights.values()} == {(torch.Tensor, device)}
     assert_same_state((weights, moments), get_state_dict(host, host_optimizer))

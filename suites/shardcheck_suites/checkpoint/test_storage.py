@@ -10,8 +10,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import format_utils
 
-from shardcheck import assert_matches
+from shardcheck import assert_matches, record_collectives
 from shardcheck_suites.support.placements import named, placed
+from shardcheck_suites.support.releases import option
 
 pytestmark = pytest.mark.world(size=4)
 SHAPES = [(4, 8), (5, 3), (1, 7), (3, 2, 2)]
@@ -143,6 +144,50 @@ def test_what_does_not_fit_is_refused_on_every_rank(world, world_tmp_path, mesh,
         state, checkpoint_id=world_tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True)
     )
     assert state["t1"].cpu().equal(wholes[1]) and not other.any()
+
+
+def test_tensors_on_the_meta_device_are_made_as_they_are_loaded(
+    world, world_tmp_path, mesh, wholes
+):
+    dcp.save(saved := spread(wholes, mesh, "S0,S1"), checkpoint_id=world_tmp_path)
+    state = {name: torch.empty_like(tensor, device="meta") for name, tensor in saved.items()}
+    dcp.load(state, checkpoint_id=world_tmp_path)
+    for tensor, whole in zip(state.values(), wholes, strict=True):
+        assert_matches(tensor, whole, exact=True)
+
+
+def test_parts_that_overlap_are_refused(world, world_tmp_path):
+    rows = placed(torch.ones(8, 4), world.mesh(), named("S0" if world.rank else "R"))
+    with pytest.raises(dcp.CheckpointException, match="global plan"):
+        dcp.save({"rows": rows}, checkpoint_id=world_tmp_path)
+
+
+def test_one_rank_can_save_and_load_by_itself(world, world_tmp_path):
+    state, folder = (
+        {"x": torch.arange(3, device=world.device) + world.rank},
+        world_tmp_path / str(world.rank),
+    )
+    with record_collectives() as trace:
+        dcp.save(state, checkpoint_id=folder, no_dist=True)
+        dcp.load(loaded := {"x": state["x"] * 0}, checkpoint_id=folder, no_dist=True)
+    assert (loaded["x"].tolist(), trace) == (state["x"].tolist(), [])
+
+
+@option(dcp.save, "use_collectives")
+def test_each_rank_can_keep_its_own_metadata(world_tmp_path, mesh, wholes):
+    dcp.save(spread(wholes, mesh, "S0,S1"), checkpoint_id=world_tmp_path, use_collectives=False)
+    assert {f.name for f in world_tmp_path.glob("*metadata")} == {
+        f"__{r}.metadata" for r in range(4)
+    }
+    assert_loads(world_tmp_path, wholes, mesh, "S0,S1")
+
+
+def test_replicas_can_be_left_to_the_first_rank(world_tmp_path, mesh, wholes):
+    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    dcp.save(spread(wholes, mesh, "R,R"), checkpoint_id=world_tmp_path, planner=planner)
+    written = [file.name for file in world_tmp_path.glob("*.distcp") if file.stat().st_size]
+    assert written == ["__0_0.distcp"]
+    assert_loads(world_tmp_path, wholes, mesh, "S0,S1")
 
 
 def test_a_checkpoint_is_overwritten_only_if_that_is_allowed(world_tmp_path, mesh, wholes):

@@ -8,6 +8,7 @@ from torch.nn import functional
 from shardcheck import assert_matches, record_collectives
 from shardcheck_suites.support import internals
 from shardcheck_suites.support.layouts import Layout, check_layouts
+from shardcheck_suites.support.releases import known_bug
 
 FUSED = pytest.mark.world(needs=["device_memory", "coalesced_gather"])
 
@@ -71,6 +72,13 @@ def test_buffers_are_split_in_place_and_restored(world, is_balanced):
     assert_matches(left, share(world, wholes[1], 1, is_balanced), exact=True)
     assert_matches(joined, wholes[1], exact=True)
     assert functional.scaled_dot_product_attention is attention
+
+
+@known_bug("context-with-no-buffer", IndexError)
+def test_there_need_be_no_buffer(world):
+    attention = functional.scaled_dot_product_attention
+    with context_parallel(world.mesh()):
+        assert functional.scaled_dot_product_attention is not attention
 
 
 def test_buffers_that_are_described_wrongly_are_refused(world):

@@ -1,6 +1,7 @@
 """Every built-in communication hook. A lossy one is held to its own arithmetic."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -140,11 +141,11 @@ def test_powersgd_is_exact_for_gradients_of_its_rank(world, rank, stacks, is_war
         warm_start=is_warm,
         use_error_feedback=is_warm,
     )
-    reduce = hooked(world, [(9, 7), (9, 7), (5,)], state, powerSGD_hook.powerSGD_hook)
+    reduce = hooked(world, [(9, 7), (9, 7), (2,), (3,)], state, powerSGD_hook.powerSGD_hook)
     sent = []
     for _ in range(4):
         own = [torch.randn(9, rank) @ torch.randn(2, rank, 7) for _ in range(2)] + [
-            torch.randn(2, 5)
+            torch.randn(2, n) for n in (2, 3)
         ]
         got, trace = reduce(*own)
         for ours, theirs in zip(got, own, strict=True):
@@ -169,6 +170,17 @@ def test_powersgd_keeps_what_it_leaves_out_for_the_next_step(world, hook):
     assert [int(torch.linalg.matrix_rank(each, atol=1e-4)) for each in results] == [6, 6, 1, 1, 1]
     left_out = torch.stack(world.exchange(state.error_dict[0])).mean(0).view(6, 6)
     torch.testing.assert_close(sum(results) + left_out, steps.mean(1).sum(0))
+
+
+def test_powersgd_carries_on_from_a_pickled_state(world):
+    steps = torch.randn(5, 2, 6, 6)
+    reduce = hooked(world, [(6, 6)], state := power_state(), powerSGD_hook.powerSGD_hook)
+    for own in steps[:4]:
+        reduce(own)
+    resumed = hooked(
+        world, [(6, 6)], pickle.loads(pickle.dumps(state)), powerSGD_hook.powerSGD_hook
+    )
+    assert_matches(resumed(steps[4])[0][0], reduce(steps[4])[0][0])
 
 
 def test_powersgd_refuses_to_start_before_its_buckets_are_final(world):

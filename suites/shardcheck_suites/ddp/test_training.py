@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardcheck import assert_gradients_match, assert_matches, check_parity, record_collectives
 from shardcheck_suites.support.models import MLP, Model, Stack, Transformer
+from shardcheck_suites.support.releases import option
 from shardcheck_suites.support.training import host_backward, train, with_reference
 
 TINY_BUCKETS = {"bucket_cap_mb": 1e-4}
@@ -22,6 +23,11 @@ def ddp(**options):
 
 def loss_of(model, batch):
     return (model(batch) - 1).square().mean()
+
+
+def newer(**options):
+    name = next(iter(options))
+    return pytest.param(options, id=name, marks=option(DistributedDataParallel, name))
 
 
 def reduced(trace):
@@ -37,6 +43,9 @@ def reduced(trace):
         pytest.param({"gradient_as_bucket_view": True, **TINY_BUCKETS}, id="views"),
         pytest.param({"static_graph": True}, id="static"),
         pytest.param({"find_unused_parameters": True}, id="searching"),
+        newer(batched_grad_copy=True),
+        newer(bucket_cap_mb_list=[1, 2]),
+        newer(skip_all_reduce_unused_params=True, find_unused_parameters=True),
     ],
 )
 def test_gradients_are_averaged(world, options):
@@ -56,6 +65,22 @@ def test_parameters_of_two_dtypes_go_to_separate_buckets(world, dtype):
 
     trace = train(world, model, ddp(), loss_of).traces[-1]
     assert len({call.dtype for call in trace.of("all_reduce")}) == 2
+
+
+def test_some_gradients_can_be_reduced_late_and_together(world):
+    model, batch, reference = with_reference(world, MLP())
+    late = list(model.to(world.device).down.named_parameters("down"))
+    wrapper = DistributedDataParallel(
+        model,
+        device_ids=None if world.device.type == "cpu" else [world.device],
+        delay_all_reduce_named_params=late,
+        param_to_hook_all_reduce=model.up.weight,
+    )
+    with record_collectives() as trace:
+        loss_of(wrapper, batch).backward()
+    dist.barrier()
+    assert reduced(trace) == [7 * 5 + 5, 5 * 7 + 7]
+    assert_gradients_match(model.up, reference.up)
 
 
 def test_tied_weights_are_reduced_once(world):
@@ -128,6 +153,16 @@ def test_buffers_come_from_the_first_rank_before_each_forward(world, broadcasts)
         model.shift = torch.full_like(model.shift, 10 * step + world.rank)
         loss_of(wrapper, torch.ones(2, 5, device=world.device)).backward()
         assert model.shift.tolist() == [10 * step + (0 if broadcasts else world.rank)] * 5
+
+
+@option(DistributedDataParallel, "forward_sync_buffers")
+def test_buffers_can_come_from_the_first_rank_at_the_start_alone(world):
+    model = MLP(buffer=True).to(world.device)
+    model.shift.fill_(world.rank)
+    wrapper = DistributedDataParallel(model, forward_sync_buffers=False)
+    model.shift += 10 * world.rank
+    wrapper(torch.ones(2, 5, device=world.device))
+    assert model.shift.tolist() == [10 * world.rank] * 5
 
 
 def test_evaluation_communicates_only_once(world):
@@ -238,6 +273,13 @@ def test_synchronised_batch_norm_uses_all_ranks_samples(world):
         ddp(),
         global_batch=True,
     )
+
+
+def test_synchronised_batch_norm_is_refused_on_the_host(world):
+    with pytest.raises(ValueError, match="SyncBatchNorm layers only work with"):
+        DistributedDataParallel(
+            nn.SyncBatchNorm(3), init_sync=False, process_group=dist.new_group(backend="gloo")
+        )
 
 
 def test_what_cannot_be_replicated_is_refused(world):

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -91,6 +93,12 @@ def test_meshes_are_equal_by_ranks_and_names(world):
     assert mesh == same and hash(mesh) == hash(same) and mesh["a"] == same["a"]
     assert mesh not in (world.mesh(a=2, c=2), world.mesh(a=4, b=1), mesh["a"], "a mesh")
     assert mesh["a"] != mesh["b"]
+
+
+def test_a_mesh_survives_pickling(world):
+    mesh = world.mesh(a=2, b=2)
+    again = pickle.loads(pickle.dumps(mesh))
+    assert again == mesh and members(world, again.get_group("a")) == mesh["a"].mesh.tolist()
 
 
 def test_a_mesh_is_the_default_inside_its_context(world):

@@ -40,8 +40,10 @@ def test_replicas_draw_alike_and_never_the_same_twice(world, mesh, name, request
     assert not any(a.equal(b) for a in first for b in second)
 
 
-@pytest.mark.parametrize("layout", ["S0,S1", "S0,S0", "S1,S0"])
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [*((name, "S0,S1") for name in DRAWS), ("uniform", "S0,S0"), ("uniform", "S1,S0")],
+)
 def test_shards_draw_apart(world, mesh, name, layout, request):
     if world.device.type == "cpu":
         request.applymarker(

@@ -7,8 +7,9 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from shardcheck import assert_matches, record_collectives
+from shardcheck_suites.support import internals
 from shardcheck_suites.support.placements import assert_is, named, placed
-from shardcheck_suites.support.releases import since
+from shardcheck_suites.support.releases import known_bug, since
 
 pytestmark = pytest.mark.world(needs="coalesced_gather")
 SETTLED = ("R", "S0", "S1")
@@ -108,6 +109,44 @@ def test_it_takes_only_the_collective_that_it_needs(world, source, target, ops):
     with record_collectives() as trace:
         before.redistribute(placements=named(target))
     assert [(call.op, len(call.members)) for call in trace] == [(op, 2) for op in ops]
+
+
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize(("source", "target"), [("S0,S0", "R,R"), ("P,P", "R,R"), ("P,P", "S0,S0")])
+def test_on_a_mesh_that_has_been_flattened(world, source, target):
+    flat = internals.flatten(mesh := world.mesh(a=2, b=2))
+    assert (flat.mesh.tolist(), flat.get_local_rank()) == ([0, 1, 2, 3], world.rank)
+    check(world, mesh, (8, 3), source, target)
+
+
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("P,P", "S0,S0"), pytest.param("S0,S0", "R,R", marks=known_bug("flattened-uneven-gather"))],
+)
+def test_uneven_shards_on_a_mesh_that_has_been_flattened(world, source, target):
+    internals.flatten(mesh := world.mesh(a=2, b=2))
+    check(world, mesh, (5, 3), source, target, is_differentiable=False)
+
+
+@since("2.11", "merged collectives")
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize(("source", "target"), [("S0,S0", "R,R"), ("P,P", "R,R"), ("P,P", "S0,S0")])
+def test_a_flattened_mesh_needs_only_one_collective(world, source, target):
+    internals.flatten(mesh := world.mesh(a=2, b=2))
+    with record_collectives() as trace:
+        placed(torch.randn(8, 3), mesh, named(source)).redistribute(placements=named(target))
+    assert [len(call.members) for call in trace] == [4]
+
+
+@pytest.mark.world(needs="bf16")
+def test_a_gradient_that_travels_in_half_precision_arrives_in_full(world):
+    before = placed(torch.randn(4, 3), world.mesh(), named("S0")).requires_grad_()
+    with record_collectives() as trace:
+        after = before.redistribute(placements=named("R"), backward_dtype=torch.bfloat16)
+        after.to_local(grad_placements=named("P")).sum().backward()
+    assert [call.dtype for call in trace] == ["float32", "bfloat16"]
+    assert (before.grad.dtype, before.grad.to_local().dtype) == (torch.float32, torch.float32)
 
 
 @pytest.mark.world(needs="bf16")

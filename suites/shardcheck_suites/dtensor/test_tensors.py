@@ -78,9 +78,9 @@ def test_local_parts_make_a_whole_and_get_its_gradient(world, mesh):
 
 
 def test_a_checked_replica_comes_from_the_first_rank(world, mesh):
-    local = torch.full((2,), float(world.rank), device=world.device)
+    local = (torch.arange(4.0, device=world.device) + world.rank)[::2]
     tensor = DTensor.from_local(local, mesh, named("S0,R"), run_check=True)
-    assert_matches(tensor, torch.tensor([0.0, 0, 2, 2]), exact=True)
+    assert_matches(tensor, torch.tensor([0.0, 2, 2, 4]), exact=True)
 
 
 @pytest.mark.parametrize("method", ["to_local", "full_tensor"])
@@ -203,16 +203,16 @@ def test_placements_are_told_apart(world):
 
 def test_misuse_is_refused(world, mesh):
     x = torch.ones(4, 4, device=world.device)
+    whole = placed(x.cpu(), mesh, named("R,R"))
+    assert distribute_tensor(whole, mesh, named("R,R")) is whole
     for misuse, error in [
         (lambda: distribute_tensor(x, mesh, named("S0")), ValueError),
         (
             lambda: distribute_tensor(x.clone().requires_grad_() * 2, mesh, named("R,R")),
             RuntimeError,
         ),
-        (
-            lambda: distribute_tensor(placed(x.cpu(), mesh, named("R,R")), mesh, named("S0,R")),
-            ValueError,
-        ),
+        (lambda: distribute_tensor(whole, mesh, named("S0,R")), ValueError),
+        (lambda: distribute_tensor(whole, world.mesh(c=2, d=2), named("R,R")), ValueError),
         (lambda: DTensor.from_local(x, mesh, named("R,R"), shape=x.shape), RuntimeError),
     ]:
         with pytest.raises(error):

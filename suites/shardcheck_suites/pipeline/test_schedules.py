@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck import assert_matches, check_parity, record_collectives
 from shardcheck_suites.support.models import MLP
@@ -21,7 +22,7 @@ from shardcheck_suites.support.pipelines import (
     cut,
     stages_per_rank,
 )
-from shardcheck_suites.support.releases import known_bug
+from shardcheck_suites.support.releases import known_bug, option
 from shardcheck_suites.support.training import BF16, ShardSGD
 
 pytestmark = pytest.mark.world(needs="send_recv")
@@ -132,6 +133,25 @@ def test_the_first_stage_may_be_frozen_whole(world, schedule):
     check(world, schedule, 4, change=lambda model: model[0].requires_grad_(False), steps=1)
 
 
+@option(pipelining.ScheduleLoopedBFS, "defer_pp_recv")
+@each(
+    [*LOOPED, *V_SHAPED],
+    **{name: [known_bug("deferred-receives", raises=None)] for name in SPLITTING[:2]},
+)
+def test_receives_can_be_put_off_until_they_are_needed(world, schedule):
+    check(world, schedule, 4, options={"defer_pp_recv": True}, steps=1)
+
+
+@pytest.mark.world(size=4)
+@each(["1F1B", "Interleaved1F1B"], Interleaved1F1B=[known_bug("interleaved-ddp", RuntimeError)])
+def test_under_ddp_each_stage_is_reduced_once_a_step(world, schedule):
+    def wrap(part, mesh):
+        return DistributedDataParallel(part, process_group=mesh.get_group())
+
+    trace = check(world, schedule, 4, pp=2, wrap=wrap).traces[-1]
+    assert len(trace.of("all_reduce")) == stages_per_rank(schedule)
+
+
 def with_fsdp2(part, mesh, **options):
     for layer in part:
         fully_shard(layer.up, mesh=mesh, **options)
@@ -236,6 +256,27 @@ def test_interleaving_warms_up_and_then_alternates(world):
     assert "".join(kind for kind, _ in events) == "F" * ahead + "BF" * (12 - ahead) + "B" * ahead
     assert [n // 2 for kind, n in events if kind == "F"] == [0, 0, 1, 1] * 3
     assert [n // 2 for kind, n in events if kind == "B"] == [1, 1, 0, 0] * 3
+
+
+@each(SPLITTING)
+def test_a_split_backward_puts_off_the_gradients_of_weights(world, schedule):
+    model, events = layers(4).to(world.device), []
+    pipeline = build(world, model, schedule, 4)
+    pipeline.step(batch := [tensor.to(world.device) for tensor in example(4, 4)])
+    for stage in pipeline.stages:
+        for name in ("backward_one_chunk", "backward_weight_one_chunk"):
+            setattr(stage, name, partial(noting, events, stage.stage_index, getattr(stage, name)))
+    pipeline.step(batch)
+
+    inputs, weights = ([e[1:] for e in events if e[0] == kind] for kind in ("input", "weights"))
+    assert sorted(inputs) == sorted(weights) != []
+    assert len(events) - len(weights) == 8 and events[-1][0] == "weights"
+
+
+def noting(events, stage, backward, microbatch, *args, **options):
+    kind = {True: "both", False: "input", None: "weights"}[options.get("full_backward")]
+    events.append((kind, stage, microbatch))
+    return backward(microbatch, *args, **options)
 
 
 def test_a_schedule_is_found_by_its_name(world):

@@ -14,9 +14,10 @@ from torch.distributed.pipelining.microbatch import (
 from torch.nn import functional
 
 from shardcheck import assert_gradients_match, assert_matches, check_parity
+from shardcheck_suites.support import internals
 from shardcheck_suites.support.models import MLP
-from shardcheck_suites.support.pipelines import Pipeline, cut
-from shardcheck_suites.support.releases import known_bug
+from shardcheck_suites.support.pipelines import Pipeline, cut, stages_per_rank
+from shardcheck_suites.support.releases import known_bug, option
 from shardcheck_suites.support.training import ShardSGD
 
 pytestmark = pytest.mark.world(needs="send_recv")
@@ -82,6 +83,40 @@ def test_shapes_are_inferred_or_declared(world, declares):
 
     assert (stage.is_first, stage.is_last) == (world.rank == 0, world.rank == 1)
     assert_gradients_match(own, reference[world.rank])
+
+
+@known_bug("inferred-statistics")
+@pytest.mark.parametrize("schedule", ["GPipe", "LoopedBFS"])
+def test_inferring_shapes_leaves_no_trace_in_the_buffers(world, schedule):
+    model = nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(4))).to(world.device)
+    parts = cut(model, schedule, world.mesh(), 2 * stages_per_rank(schedule))
+    pipeline = Pipeline(parts, schedule, world.mesh(), world.device, 2, functional.mse_loss)
+    pipeline.step(torch.randn(2, 8, 3).to(world.device))
+    assert [int(n) for name, n in model.named_buffers() if "tracked" in name] == [2, 2]
+
+
+@option(pipelining.ScheduleGPipe.step, "loss_kwargs")
+@pytest.mark.parametrize("schedule", ["GPipe", "1F1B", "Interleaved1F1B"])
+def test_the_loss_gets_its_keywords_and_the_outputs_can_be_dropped(world, schedule):
+    reference = copy.deepcopy(model := nn.Sequential(*(MLP() for _ in range(4))))
+    parts = cut(model.to(world.device), schedule, world.mesh(), 2 * stages_per_rank(schedule))
+    pipeline = Pipeline(parts, schedule, world.mesh(), world.device, 2, functional.mse_loss)
+    (x, y), losses = (batch := torch.randn(2, 4, 5)), []
+    options = {"loss_kwargs": {"reduction": "sum"}, "return_outputs": False}
+    assert pipeline.step(batch.to(world.device), losses=losses, **options) is None
+    if pipeline.is_last:
+        assert_matches(sum(losses), (reference(x) - y).square().sum())
+
+
+@pytest.mark.parametrize("schedule", ["GPipe", "1F1B", "LoopedBFS"])
+def test_every_send_is_waited_for_before_the_step_ends(world, schedule):
+    model = nn.Sequential(*(MLP() for _ in range(4))).to(world.device)
+    parts = cut(model, schedule, world.mesh(), 2 * stages_per_rank(schedule))
+    pipeline = Pipeline(parts, schedule, world.mesh(), world.device, 4, functional.mse_loss)
+    pipeline.step(batch := torch.randn(2, 4, 5).to(world.device))
+    with internals.unwaited_transfers() as (issued, pending):
+        pipeline.step(batch)
+    assert issued and not pending
 
 
 @pytest.mark.world(size=[2, 3])

@@ -11,6 +11,7 @@ from torch.distributed import _functional_collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_common, _fsdp_param_group
+from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import placement_types
 from torch.distributed.tensor.experimental import _attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -161,3 +162,28 @@ def ring_options(is_balanced: bool, rotation: str) -> Iterator[None]:
 
 context_parallel_unshard = _attention.context_parallel_unshard
 all_to_all_with_gradient = _functional_collectives.all_to_all_single_autograd
+
+
+def flatten(mesh: DeviceMesh) -> DeviceMesh:
+    """Training frameworks all use it, and DTensor then takes one collective for several."""
+    return mesh._flatten()
+
+
+@contextmanager
+def unwaited_transfers() -> Iterator[tuple[list[Any], set[Any]]]:
+    """The sends and receives that a pipeline schedule issues, and those not yet waited for."""
+    issued, pending, issue = list[Any](), set[Any](), schedules._batch_p2p
+
+    class Transfer:
+        def __init__(self, work: Any) -> None:
+            issued.append(work)
+            pending.add(self)
+            self._work = work
+
+        def wait(self) -> None:
+            pending.discard(self)
+            self._work.wait()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedules, "_batch_p2p", lambda *a, **k: list(map(Transfer, issue(*a, **k))))
+        yield issued, pending

@@ -1,5 +1,7 @@
 """What differs between torch releases: names, features, and bugs."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import pytest
@@ -23,6 +25,14 @@ def feature(name: str) -> pytest.MarkDecorator:
     """Skip where this torch has no such method of `FSDPModule`, function or class."""
     found = any(getattr(home, name, None) for home in (fsdp.FSDPModule, fsdp, internals))
     return pytest.mark.skipif(not found, reason=f"torch {RELEASE} has no {name}")
+
+
+def option(function: Callable[..., Any], name: str) -> pytest.MarkDecorator:
+    """Skip where this torch's function or class has no such argument."""
+    return pytest.mark.skipif(
+        name not in inspect.signature(function).parameters,
+        reason=f"torch {RELEASE} has no {function.__name__}({name}=...)",
+    )
 
 
 def since(release: str, what: str) -> pytest.MarkDecorator:
@@ -90,6 +100,14 @@ BUGS: dict[str, tuple[str, str]] = {
         "the split backward finds weights by way of the input's gradient",
     ),
     "warm-up-race": (">=2.9,<2.14", "a middle stage warms up by receiving twice into one tensor"),
+    "deferred-receives": (">=2.13", "receives are posted in another order than their sends"),
+    "interleaved-ddp": (">=2.12", "DDP has miscounted its gradients when it rebuilds its buckets"),
+    "inferred-statistics": (
+        "<2.14",
+        "shapes are inferred by a real forward, which updates buffers",
+    ),
+    "flattened-uneven-gather": (">=2.11", "nested shards are gathered as if they were one split"),
+    "context-with-no-buffer": (">=2.9", "the device is read from the first buffer"),
     "sequence-parallel-thaws": (">=2.8", "the replicated parameter is made anew, trainable"),
     "empty-vocabulary-shard": (">=2.8", "masked tokens look up row 0, which an empty shard lacks"),
     "empty-class-shard": (

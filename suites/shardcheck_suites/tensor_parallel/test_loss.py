@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from shardcheck import assert_matches, record_collectives
 from shardcheck_suites.support.placements import assert_is, named, placed
-from shardcheck_suites.support.releases import known_bug
+from shardcheck_suites.support.releases import known_bug, since
 
 pytestmark = pytest.mark.world(size=3, needs="coalesced_gather")
 
@@ -60,6 +60,27 @@ def test_each_pixel_of_an_image_has_its_label(world):
 @pytest.mark.world(size=4)
 def test_a_rank_may_have_no_class(world):
     check(world, (4, 3))
+
+
+@since("2.13", "redistribution of the loss's gradient")
+def test_the_gradient_of_each_samples_loss_may_arrive_split(world):
+    mesh, logits = world.mesh(), torch.randn(6, 7, requires_grad=True)
+    labels, gradient = torch.randint(7, (6,)), torch.randn(6)
+    functional.cross_entropy(logits, labels, reduction="none").backward(gradient)
+    ours = placed(logits.detach(), mesh, named("S1")).requires_grad_()
+    with loss_parallel():
+        losses = functional.cross_entropy(ours, labels.to(world.device), reduction="none")
+        losses.backward(placed(gradient, mesh, named("S0")))
+    assert_is(world, ours.grad, logits.grad)
+
+
+def test_one_sample_needs_no_batch_dimension(world):
+    logits, label = torch.randn(7, requires_grad=True), torch.tensor(5)
+    functional.cross_entropy(logits, label).backward()
+    ours = placed(logits.detach(), world.mesh(), named("S0")).requires_grad_()
+    with loss_parallel():
+        functional.cross_entropy(ours, label.to(world.device)).backward()
+    assert_is(world, ours.grad, logits.grad)
 
 
 def test_large_logits_do_not_overflow(world):
