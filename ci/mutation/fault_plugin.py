@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Generator, Iterator
+from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
@@ -29,6 +30,7 @@ _FILES = {
     for part in faults.PARTS
     for path in faults.paths(part)
 }
+_WRAPPERS = (property, cached_property, staticmethod, classmethod, type(cache(print)), dict)
 _PACKAGES = ("torch.distributed", "torch.nn.parallel")
 
 
@@ -67,7 +69,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _functions(module: Any) -> Iterator[FunctionType]:
-    """Every function that the module holds, through classes, properties and decorators."""
+    """Every function that the module holds, through classes, properties, caches and decorators."""
     queue, seen = list(vars(module).values()), set()
     while queue:
         value = queue.pop()
@@ -79,7 +81,7 @@ def _functions(module: Any) -> Iterator[FunctionType]:
             queue += [*vars(value).values(), *gc.get_referents(*value.__closure__ or ())]
         elif isinstance(value, type) and value.__module__.startswith(_PACKAGES):
             queue += vars(value).values()
-        elif isinstance(value, property | staticmethod | classmethod):
+        elif isinstance(value, _WRAPPERS):
             queue += gc.get_referents(value)
 
 

@@ -137,7 +137,8 @@ def mutated(source: str, fault: Fault) -> ast.Module:
     elif fault.kind == "swap":
         node.op = _SWAPS[type(node.op)]()
     else:
-        place = copy.copy(node)
-        node.__class__ = ast.Pass
-        ast.copy_location(node, place)
+        # Not `pass`: the function must keep its free variables, or its code cannot be swapped.
+        dropped = copy.copy(node)
+        node.__class__ = ast.If
+        node.test, node.body, node.orelse = ast.Constant(False), [dropped], []
     return ast.fix_missing_locations(tree)

@@ -77,11 +77,21 @@ def test_each_element_is_written_once_and_by_all_ranks(
     assert_loads(world_tmp_path, wholes, mesh, "S0,S1")
 
 
+@pytest.mark.parametrize("ahead", [0, 10**7], ids=["one_by_one", "overlapped"])
+def test_a_view_is_written_without_the_rest_of_its_storage(world, world_tmp_path, ahead):
+    views = {str(on): torch.ones(10**5, device=on)[:4] for on in ("cpu", world.device.type)}
+    dcp.save(
+        views, storage_writer=dcp.FileSystemWriter(world_tmp_path, per_thread_copy_ahead=ahead)
+    )
+    assert sum(file.stat().st_size for file in world_tmp_path.glob("*.distcp")) < 10**4
+
+
 def test_the_metadata_describes_every_chunk(world_tmp_path, mesh):
     state = {"outer": {"w": placed(torch.ones(5, 3).half(), mesh, named("S0,S1"))}, "step": 3}
     returned = dcp.save(state, checkpoint_id=world_tmp_path)
     entries = dcp.FileSystemReader(world_tmp_path).read_metadata().state_dict_metadata
     assert entries == returned.state_dict_metadata and [*entries] == ["outer.w", "step"]
+    assert returned.planner_data == {"outer.w": ("outer", "w"), "step": ("step",)}
     assert (entries["outer.w"].size, entries["outer.w"].properties.dtype) == ((5, 3), torch.half)
     chunks = sorted((*chunk.offsets, *chunk.sizes) for chunk in entries["outer.w"].chunks)
     assert chunks == [(0, 0, 3, 2), (0, 2, 3, 1), (3, 0, 2, 2), (3, 2, 2, 1)]

@@ -78,9 +78,10 @@ def test_some_gradients_can_be_reduced_late_and_together(world):
     )
     with record_collectives() as trace:
         loss_of(wrapper, batch).backward()
-    dist.barrier()
+    dist.barrier()  # DDP never waits for the late reduction.
+    world.backend.synchronize()
     assert reduced(trace) == [7 * 5 + 5, 5 * 7 + 7]
-    assert_gradients_match(model.up, reference.up)
+    assert_gradients_match(model, reference)
 
 
 def test_tied_weights_are_reduced_once(world):
