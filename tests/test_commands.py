@@ -182,9 +182,9 @@ def test_the_fuzzer_shrinks_a_planted_fault_to_a_test_that_fails(project):
     )
     project.install("planted", "[pytest11]\nplanted = planted")
     program = (
-        "from shardcheck_suites.generated.hunt import *; from shardcheck_suites.generated import hunt;"
-        "from shardcheck_suites.generated.cases import Layer;"
-        "hunt.draw = lambda seed, size: Case(size=2, layers=(Layer(),), factor=3, forces_sum=True, clips=True);"
+        "from shardcheck_suites.generated import hunt;"
+        "from shardcheck_suites.generated.cases import Case, Layer;"
+        "hunt.DRAWS['fsdp2'] = lambda seed, size: Case(size=2, layers=(Layer(),), factor=3, forces_sum=True, clips=True);"
         "raise SystemExit(hunt.hunt('cpu', [2], 0, 0, batch=1) != 1)"
     )
 

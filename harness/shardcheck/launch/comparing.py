@@ -135,7 +135,9 @@ class _Attempt:
             and difference.is_fault
             and not 0 < run.invariants.fault_step < difference.step
         ):
-            also = [fault] if run.invariants.fault_step == difference.step else []
+            # It takes two small batches to be sure that ranks read the same.
+            is_related = run.invariants.fault_step == difference.step or difference.kind == "input"
+            also = [fault] if fault and is_related else []
             return Outcome("failed", "\n\n".join([difference.text, *also]), points, [], doubted)
         if run.fault:
             return Outcome("failed", run.fault, doubted=_doubted(run))
