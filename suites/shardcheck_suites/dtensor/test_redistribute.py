@@ -61,7 +61,7 @@ def test_on_two_dimensions(world, source):
             check(world, mesh, shape, source, target)
 
 
-@since("2.9", "redistribution that leaves a sum pending")
+@since("2.10", "redistribution that leaves a sum pending")
 @pytest.mark.world(size=4)
 @pytest.mark.parametrize(
     ("source", "target"), [("P,P", "P,R"), ("P,P", "S0,P"), ("P,S0", "P,S1"), ("S1,P", "R,P")]
