@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 import torch
+from packaging.specifiers import SpecifierSet
 
 from shardcheck_suites.generated.cases import Case
 from shardcheck_suites.generated.mixtures import Mixed
 from shardcheck_suites.support.layouts import Layout
-from shardcheck_suites.support.pipelines import SPLITTING
-from shardcheck_suites.support.releases import has_bug
+from shardcheck_suites.support.pipelines import SPLITTING, V_SHAPED, stages_per_rank
+from shardcheck_suites.support.releases import RELEASE, has_bug
 
 SIGNS: dict[str, Callable[[Case], object]] = {
     "stale-root": lambda case: case.evaluates == "nothing",
@@ -71,10 +72,19 @@ SIGNS_IN_MIXTURES: dict[str, Callable[[Mixed, Layout], object]] = {
 }
 
 
+def _fails_to_start(layout: Layout) -> bool:
+    """Before 2.12, as the suites' expectations record for `pipeline/`."""
+    stages = layout.pp * stages_per_rank(layout.schedule)
+    meets = {"<2.12": layout.schedule in V_SHAPED, "==2.9.*": True, ">=2.10,<2.12": stages > 2}
+    return layout.pp > 1 and any(met and RELEASE in SpecifierSet(key) for key, met in meets.items())
+
+
 def known_bug_in(case: Case | Mixed) -> str | None:
     if isinstance(case, Case):
         met = (name for name, sign in SIGNS.items() if sign(case))
     else:
         layouts = (case.layout, case.resumed or case.layout)
+        if any(map(_fails_to_start, layouts)):
+            return "pipeline-start"
         met = (n for n, sign in SIGNS_IN_MIXTURES.items() if any(sign(case, x) for x in layouts))
     return next(filter(has_bug, met), None)
