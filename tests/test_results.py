@@ -358,6 +358,21 @@ def test_a_drafted_file_turns_a_run_green_and_goes_stale_when_tests_are_fixed(pr
     )
 
 
+@pytest.mark.parametrize(("asked", "stale"), [("ddp", 0), ("fsdp2", 1), (".", 2)])
+def test_a_pattern_is_stale_only_if_all_that_it_could_name_was_collected(project, asked, stale):
+    skip = "import pytest\n@pytest.mark.skip\n"
+    project.write("ddp/test_hooks.py", f"{skip}def test_hook(world): pass")
+    project.write("fsdp2/test_casts.py", f"{skip}def test_bfloat16(world): pass")
+    project.write("fsdp2/test_plain.py", "def test_plain(): pass")
+    project.write("pytest.ini", "")
+    patterns = ["*bfloat16*", "fsdp2/*bfloat16", "fsdp2/*gone", "*gone*"]
+    project.write("e.toml", f"version = 1\n[[skip]]\ntests = {patterns}\nreason = 'slow'")
+
+    output = project.dry_pytest(asked, "--world-expectations=e.toml").output
+
+    assert output.count("STALE") == output.count("gone") == stale, output
+
+
 def test_a_report_needs_only_what_the_pipeline_templates_install(project):
     for name in ("torch", "numpy", "psutil", "filelock", "tomli_w", "expecttest", "xdist"):
         project.write(f"{name}.py", "raise ImportError")

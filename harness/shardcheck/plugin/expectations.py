@@ -66,4 +66,10 @@ def _was_left_out(
     root = suites or config.rootpath
     in_file = replace(entry, pattern=entry.pattern.partition("::")[0])
     on_disk = {path.relative_to(root).as_posix() for path in root.rglob("test_*.py")}
-    return any(map(in_file.names, on_disk - collected))
+    missing = on_disk - collected
+    asked = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
+    unasked = [name for name in missing if not any(map((root / name).is_relative_to, asked))]
+    # A `*` may stand for the rest of a file's name and part of a test's.
+    start, star, _ = in_file.pattern.partition("*")
+    from_star = replace(entry, pattern=start + star)
+    return any(map(in_file.names, missing)) or any(map(from_star.names, unasked))
