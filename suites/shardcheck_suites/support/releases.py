@@ -127,7 +127,7 @@ BUGS: dict[str, tuple[str, str]] = {
         ">=2.8",
         "the generator's offset allows for only one split of a dimension",
     ),
-    "v-schedule-forward": (">=2.8", "with no backward, a stage is still asked for its gradient"),
+    "v-schedule-forward": (">=2.12", "with no backward, a stage is still asked for its gradient"),
     "quantization-on-gloo": (">=2.8", "the hooks expect NCCL's form of an all-gather's result"),
     "batched-powersgd": (">=2.8", "the hook passes a matrix where a batch of them is required"),
     "zero-group-generator": (">=2.8", "checking a group's parameters uses up their generator"),
