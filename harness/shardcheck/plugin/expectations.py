@@ -37,11 +37,9 @@ def apply_expectations(runtime: Runtime, collected: Collected, items: list[pytes
         if name not in known and (near := get_close_matches(name, known, n=1, cutoff=0.7))
     ]
     files = {test_id.partition("::")[0] for test_id in ids.values()}
-    collected.stale = [*dict.fromkeys(misspelt)] + [
-        f"{entry} matches no test"
-        for entry, found in matched.items()
-        if not found and not _was_left_out(entry, files, suites, runtime.config)
-    ]
+    unmatched = [entry for entry, found in matched.items() if not found]
+    stale = _stale(unmatched, files, suites or runtime.config.rootpath, runtime.config)
+    collected.stale = [*dict.fromkeys(misspelt), *(f"{entry} matches no test" for entry in stale)]
 
 
 def _apply(entry: Expectation, item: pytest.Item) -> None:
@@ -57,19 +55,22 @@ def _apply(entry: Expectation, item: pytest.Item) -> None:
         item.add_marker(pytest.mark.xfail(reason=entry.reason, strict=True), append=False)
 
 
-def _was_left_out(
-    entry: Expectation, collected: set[str], suites: Path | None, config: pytest.Config
-) -> bool:
-    """Whether it may name tests that exist, but that this run was not asked to collect."""
-    if any("::" in argument for argument in config.args) or config.getoption("lf", False):
-        return True
-    root = suites or config.rootpath
-    in_file = replace(entry, pattern=entry.pattern.partition("::")[0])
-    on_disk = {path.relative_to(root).as_posix() for path in root.rglob("test_*.py")}
-    missing = on_disk - collected
+def _stale(
+    unmatched: list[Expectation], collected: set[str], root: Path, config: pytest.Config
+) -> list[Expectation]:
+    """Less those that may name tests that exist, but that this run was not asked to collect."""
+    picks_tests = any("::" in argument for argument in config.args) or config.getoption("lf", False)
+    if picks_tests or not unmatched:
+        return []
+    missing = {path.relative_to(root).as_posix() for path in root.rglob("test_*.py")} - collected
     asked = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
     unasked = [name for name in missing if not any(map((root / name).is_relative_to, asked))]
-    # A `*` may stand for the rest of a file's name and part of a test's.
-    start, star, _ = in_file.pattern.partition("*")
-    from_star = replace(entry, pattern=start + star)
-    return any(map(in_file.names, missing)) or any(map(from_star.names, unasked))
+
+    def was_left_out(entry: Expectation) -> bool:
+        in_file = replace(entry, pattern=entry.pattern.partition("::")[0])
+        # A `*` may stand for the rest of a file's name and part of a test's.
+        start, star, _ = in_file.pattern.partition("*")
+        from_star = replace(entry, pattern=start + star)
+        return any(map(in_file.names, missing)) or any(map(from_star.names, unasked))
+
+    return [entry for entry in unmatched if not was_left_out(entry)]
