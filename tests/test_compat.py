@@ -500,14 +500,13 @@ def test_threads_are_joined_as_at_exit():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 7
 
 
-def test_each_batch_of_a_streams_workers_is_seen(monkeypatch):
+def test_each_batch_of_a_streams_workers_is_seen():
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter([7])
 
-    kind, seen = torch.utils.data.dataloader._MultiProcessingDataLoaderIter, []
-    monkeypatch.setattr(kind, "__next__", kind.__next__)
-    loaders.on_batch_of_a_stream(lambda _, workers, batch: seen.append((workers, int(batch))))
-    for data in (Stream(), [1]):
-        list(torch.utils.data.DataLoader(data, num_workers=2))
+    seen = []
+    with loaders.on_batch_of_a_stream(lambda _, workers, batch: seen.append((workers, int(batch)))):
+        for data in (Stream(), [1]):
+            list(torch.utils.data.DataLoader(data, num_workers=2))
     assert seen == [(2, 7)] * 2

@@ -2,7 +2,8 @@
 
 import pytest
 
-from shardcheck.compat.patching import patched
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 
 SOURCE = """
 import pickle, threading, torch
@@ -213,7 +214,10 @@ def test_undoing_a_patch_does_not_give_a_child_its_parents_method():
         pass
 
     own = Other.__init__
-    with patched(Middle, "__init__", None), patched(Other, "__init__", None):
+    with (
+        patches.replace(Reason.RECORD, Middle, "__init__", None),
+        patches.replace(Reason.RECORD, Other, "__init__", None),
+    ):
         assert Child.__init__ is None
 
     assert "__init__" not in vars(Middle) and Other.__init__ is own

@@ -20,8 +20,9 @@ from torch.utils.checkpoint import checkpoint
 
 from shardcheck import ParityError, assert_gradients_match, assert_matches, check_parity
 from shardcheck.oracle import shards
+from shardcheck.oracle.measures import add_products
 from shardcheck.oracle.pytrees import map_tensors, tensors_in
-from shardcheck.oracle.scale import wrong_scale
+from shardcheck.oracle.tolerance import wrong_slope
 from shardcheck_suites.support import internals
 from shardcheck_suites.support.models import MLP, Stack, Transformer
 from shardcheck_suites.support.training import BF16, as_one, by_block, by_child, train, units
@@ -99,7 +100,7 @@ def test_a_wrong_shard_offset_on_one_rank_fails(world, monkeypatch):
 
 
 def test_a_missing_gradient_fails(world):
-    with fails("the optimizer's stem.weight has no gradient"):
+    with fails("the optimizer's blocks.2.down.weight has no gradient"):
         check(
             world,
             shard=lambda model, mesh: by_block()(model, mesh).set_requires_gradient_sync(False),
@@ -110,7 +111,7 @@ def test_a_missing_gradient_fails(world):
     ("shard", "message"),
     [
         (lambda model, mesh: None, "nothing was sharded"),
-        (lambda model, mesh: fully_shard(model.blocks[0], mesh=mesh), "stem.weight is in no unit"),
+        (lambda model, mesh: fully_shard(model.blocks[0], mesh=mesh), "blocks.2.down.weight is in no unit"),
     ],
     ids=["nothing", "not_the_root"],
 )
@@ -128,7 +129,7 @@ def test_the_first_module_that_diverges_is_named_with_its_step(world):
             )
         )
 
-    with fails("step 2, rank 0: output 0 of blocks.1 is wrong"):
+    with fails("step 2, rank 0: output 0 of blocks.1.down is wrong"):
         check(world, shard=shard)
 
 
@@ -610,7 +611,8 @@ def test_a_wrong_scale_shows_on_a_device_that_rounds_otherwise_than_the_host(fac
     exact, host, device = torch.randn(3, 1000, generator=chance)
     observed, native = (exact + device / 70) * factor, exact + host / 70
 
-    assert bool(wrong_scale({"w": observed}, {"w": exact}, {"w": native}, 0)) == fails
+    add_products(products := [0.0] * 6, exact, native, observed)
+    assert bool(wrong_slope(products, 0)) == fails
 
 
 @pytest.mark.parametrize("fault", ["none", "cleared", "zeroed", "removed"])

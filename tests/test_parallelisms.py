@@ -66,7 +66,7 @@ def test_a_ddp_hook_that_does_not_divide(world):
         )
 
     with fails(
-        "2 is the size of the mesh dimension 'shard'.*hook, which must itself divide.*same factor"
+        "2 is the size of the mesh dimension 'shard'.*same factor.*hook, which must itself divide"
     ):
         check(world, hooked(hook))
 
@@ -134,8 +134,9 @@ def test_a_learning_rate_may_grow_with_the_world(world, kind):
     check(world, None if kind == "fsdp2" else ddp(), optimizer=optimizer, steps=2)
 
 
-def test_under_fsdp2_alone_before_step_sees_the_real_world(world):
-    check(world, before_step=lambda model: [p.grad.mul_(world.size) for p in model.parameters()])
+def test_a_fault_in_before_step_is_not_shared_by_the_reference(world):
+    with fails("after before_step is wrong.*2 times the reference's"):
+        check(world, before_step=lambda m: [p.grad.mul_(world.size) for p in m.parameters()])
 
 
 @FAULTY
@@ -210,7 +211,9 @@ def test_a_reduction_and_clipping_in_one_function(world, faulty):
             parameter.grad = summed(parameter.grad) / (1 if faulty else world.size)
         return nn.utils.clip_grad_norm_(model.parameters(), 0.01)
 
-    with fails("before_step returned .* reduces the gradients to a wrong scale", faulty):
+    with fails(
+        "norm that before_step returned is wrong.*2 times.*clipping hides a wrong scale", faulty
+    ):
         check(world, lambda model, mesh: None, before_step=reduce_and_clip)
 
 
@@ -257,7 +260,7 @@ def test_a_missing_sum_in_forward_is_named_where_it_happens(world):
         megatron(model, mesh)
         model[1][2].sums = False
 
-    with fails("rank 0: output 0 of 1.2 is wrong.*and so, on rank 0, the loss is wrong"):
+    with fails("rank 0: output 0 of 1.2 is wrong.*and so, on rank 0, the gradient of"):
         check_split(world, shard)
 
 
@@ -346,7 +349,7 @@ def test_another_kind_of_optimizer(world):
         is_sharded = hasattr(parameters[0], "placements")
         return (torch.optim.SGD if is_sharded else torch.optim.AdamW)(parameters, lr=0.01)
 
-    with fails("its optimizer is SGD, and the unsharded model's is AdamW"):
+    with fails("its optimizer is SGD, and the reference's is AdamW"):
         check(world, optimizer=optimizer)
 
 
@@ -653,12 +656,14 @@ def test_a_contrastive_loss(world, faulty):
         labels = torch.arange(len(queries), device=keys.device) + dist.get_rank() * len(queries)
         return F.cross_entropy(queries @ keys.T, labels)
 
-    with fails("the gradient of .*mean loss is right.*passes no gradient back", faulty):
+    with fails(
+        "the gradient of .*no activation or loss was found wrong.*passes no gradient back", faulty
+    ):
         check(world, ddp(), loss=loss, global_batch=True)
 
 
 def test_batch_norm_on_a_part_of_the_global_batch(world):
-    with fails("use SyncBatchNorm.*output 0 of 1 is wrong"):
+    with fails("output 0 of 1 is wrong.*use SyncBatchNorm"):
         check(
             world,
             ddp(),

@@ -173,7 +173,7 @@ def test_a_mean_of_means_over_unequal_numbers_of_tokens(world, faulty):
     def batch(index):
         return torch.randn(4, 4), torch.tensor([[0, 1, 2, 3], [1, -100, -100, -100]][index])
 
-    with fails("the ranks' mean loss is .* one process gets .* a mean of their means", faulty):
+    with fails("the ranks' mean loss is .* the reference gets .* a mean of their means", faulty):
         check(world, batch=batch, loss=loss, run=run, global_batch=True)
 
 

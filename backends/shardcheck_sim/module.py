@@ -22,6 +22,7 @@ def is_available() -> bool:
 
 
 is_initialized = is_bf16_supported = is_available
+_initialized = True  # Without it, `checkpoint` does not restore this device's generator.
 
 
 def _is_in_bad_fork() -> bool:

@@ -9,7 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardcheck.backend.accelerator import Accelerator
     from shardcheck.backend.interface import Backend, Operation, Unavailable
-    from shardcheck.oracle.compare import ParityError, assert_gradients_match, assert_matches
+    from shardcheck.oracle.tensors import (
+        NotChecked,
+        ParityError,
+        assert_gradients_match,
+        assert_matches,
+    )
     from shardcheck.parity.check import check_parity
     from shardcheck.parity.resume import check_resume
     from shardcheck.protocol.capabilities import CAPABILITIES
@@ -20,6 +25,7 @@ __all__ = [
     "CAPABILITIES",
     "Accelerator",
     "Backend",
+    "NotChecked",
     "Operation",
     "ParityError",
     "Unavailable",
@@ -37,12 +43,13 @@ _HOMES = {
     "CAPABILITIES": "protocol.capabilities",
     "Accelerator": "backend.accelerator",
     "Backend": "backend.interface",
+    "NotChecked": "oracle.tensors",
     "Operation": "backend.interface",
-    "ParityError": "oracle.compare",
+    "ParityError": "oracle.tensors",
     "Unavailable": "backend.interface",
     "World": "world",
-    "assert_gradients_match": "oracle.compare",
-    "assert_matches": "oracle.compare",
+    "assert_gradients_match": "oracle.tensors",
+    "assert_matches": "oracle.tensors",
     "check_parity": "parity.check",
     "check_resume": "parity.resume",
     "on_rank": "protocol.role",

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 
 from shardcheck.adapters.launcher import Launcher
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 
 
 class Shape(NamedTuple):
@@ -36,3 +38,9 @@ class Adapter(ABC):
     def names(self, item: pytest.Function, names: list[str]) -> list[str]:
         """Its classes' names and its own, as they are to be shown on every backend."""
         return names
+
+
+def patch(owner: Any, /, **values: Any) -> None:
+    """Replace attributes of a harness's class or module, for the life of the rank."""
+    for name, value in values.items():
+        patches.replace(Reason.HARNESS, owner, name, value)

@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from shardcheck.adapters.adapter import Adapter, Shape
+from shardcheck.adapters.adapter import Adapter, Shape, patch
 from shardcheck.adapters.launcher import Launch, Launcher
 from shardcheck.compat.pytest import all_fixture_definitions
 
@@ -50,10 +50,13 @@ class DeepSpeed(Adapter):
             if not is_test or self.launcher.size in _listed(sizes):
                 self._launch(case, self.launcher.size if is_test else _listed(sizes)[0])
 
-        base._launch_procs = launch
-        base._launch_with_file_store = lambda case, request, sizes: launch(case, sizes)
-        module: Any = sys.modules[base.__module__]
-        module.set_accelerator_visible = lambda: None  # The pool has chosen its devices.
+        patch(
+            base,
+            _launch_procs=launch,
+            _launch_with_file_store=lambda case, request, sizes: launch(case, sizes),
+        )
+        # The pool has chosen its devices.
+        patch(sys.modules[base.__module__], set_accelerator_visible=lambda: None)
 
     def _launch(self, case: Any, size: int) -> None:
         __tracebackhide__ = True

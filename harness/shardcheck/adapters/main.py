@@ -8,6 +8,7 @@ from functools import partial
 
 import torch.distributed as dist
 
+from shardcheck.adapters.adapter import patch
 from shardcheck.adapters.launcher import Launcher
 from shardcheck.adapters.session import AdoptedSession
 from shardcheck.protocol.channel import Endpoints
@@ -49,4 +50,4 @@ def _share_file_stores(store: dist.Store) -> None:
 
     uses: Counter[str] = Counter()
     for module in (dist, sys.modules["torch.distributed.rendezvous"]):
-        module.FileStore = partial(file_store, store)  # type: ignore[attr-defined]
+        patch(module, FileStore=partial(file_store, store))

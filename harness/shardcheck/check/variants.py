@@ -20,10 +20,10 @@ from shardcheck.check import huggingface, target, tensor_parallel
 from shardcheck.compat import fsdp
 from shardcheck.compat.modules import NormBase, checkpoint_wrapper
 from shardcheck.oracle import tolerance
-from shardcheck.oracle.copies import ModelCopies
-from shardcheck.oracle.passes import run_on_host
 from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods
-from shardcheck.parallelisms.fsdp2.wrapping import choose_blocks, shard_blocks
+from shardcheck.parity.copies import ModelCopies
+from shardcheck.parity.default_shard import choose_blocks, shard_blocks
+from shardcheck.parity.passes import run_on_host
 
 ORDER = "SHARDCHECK_CHECK"
 
@@ -41,9 +41,11 @@ def checked() -> target.Target:
 def blocks(world: World, checked: target.Target) -> list[str]:
     if checked.shard:
         return []
-    return choose_blocks(
-        world, ModelCopies(checked.model, 0), checked.batch(world.rank), checked.loss
-    )
+    copies = ModelCopies(checked.model, 0)
+    chosen, left = choose_blocks(world, copies, checked.batch(world.rank), checked.loss)
+    for text in left:
+        tolerance.current().remark("not compared", text)
+    return chosen
 
 
 @pytest.fixture
@@ -134,7 +136,7 @@ def test_accumulation(check: Any, checked: target.Target) -> None:
 
     sample = ModelCopies(checked.model, 0).make_on_host()
     add_fsdp_methods(sample)
-    runs_own_backward = run_on_host(sample, checked.loss, checked.batch(0), ()).ran_own_backward
+    runs_own_backward = run_on_host(sample, checked.loss, checked.batch(0), ())[1]
     check(loss=loss, batch=lambda rank: [checked.batch(rank), checked.batch(rank)])
 
 
@@ -155,7 +157,9 @@ def test_tensor_parallel(
     if world.size % 2:
         pytest.skip("needs an even number of ranks")
     if unknown:
-        tolerance.current().not_compared.append(f"the plan's styles {', '.join(sorted(unknown))}")
+        tolerance.current().remark(
+            "not compared", f"the plan's styles {', '.join(sorted(unknown))}"
+        )
     check_otherwise(shard, mesh={"dp": -1, "tp": 2}, data_parallel="dp")
 
 

@@ -2,7 +2,7 @@
 
 Runs it under FSDP2 (plain, HSDP, mixed precision, checkpointed, offloaded and with accumulation),
 DDP and tensor parallelism, and resumes it from a checkpoint. Compares each with the unsharded
-model, and exits with 1 if one diverges.
+model, and exits with 1 if one diverges, or with 2 if one could not be checked.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TextIO
@@ -70,10 +71,12 @@ def main(options: argparse.Namespace) -> int:
     for diagnosis, variants in progress.diagnoses.items():
         print(f"\n{', '.join(variants)}:\n{diagnosis}")
     print("", *table([["variant", "world", "result", "worst error", ""], *progress.rows]), sep="\n")
-    for what, where in progress.not_compared.items():
-        print(f"not compared in {', '.join(where)}: {what}")
+    for what, where in progress.remarks.items():
+        print(what.replace(":", f" in {', '.join(where)}:", 1))
     outcomes = [row[2] for row in progress.rows]
     print(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes)))
+    if "not checked" in outcomes and "FAILED" not in outcomes:
+        return 2
     return int(status != 0 or "passed" not in outcomes)
 
 
@@ -86,7 +89,7 @@ class Progress:
         self.refusal = ""
         self.rows: list[list[str]] = []
         self.diagnoses: dict[str, list[str]] = {}
-        self.not_compared: dict[str, dict[str, None]] = {}
+        self.remarks: dict[str, dict[str, None]] = {}
 
     @pytest.hookimpl(trylast=True)
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
@@ -123,7 +126,8 @@ class Progress:
         variant, _, world = report.nodeid.rpartition("::test_")[2][:-1].partition("[")
         variant = variant.replace("_", " ")
         if report.failed:
-            self._outcome = "FAILED"
+            is_judged = "\nE   shardcheck.NotChecked: " not in report.longreprtext
+            self._outcome = "FAILED" if is_judged else "not checked"
             self.diagnoses.setdefault(_diagnosis(report.longreprtext), []).append(variant)
         elif report.skipped and isinstance(report.longrepr, tuple):
             self._outcome, self._note = (
@@ -133,8 +137,8 @@ class Progress:
         if report.when == "teardown":
             notes = notes_of(report) or Notes()
             error = notes.get("worst_error")
-            for what in notes.get("not_compared", []):
-                self.not_compared.setdefault(what, {})[variant] = None
+            for what in notes.get("remarks", []):
+                self.remarks.setdefault(what, {})[variant] = None
             self.rows.append(
                 [variant, world, self._outcome, "" if error is None else f"{error:.1e}", self._note]
             )
@@ -146,8 +150,8 @@ class Progress:
 def _diagnosis(report: str) -> str:
     """A `ParityError` says it all. Anything else needs its traceback."""
     report = report.rpartition("\nrerun: ")[0] or report
-    _, found, message = report.partition("\nE   shardcheck.ParityError: ")
-    if not found:
+    *before, message = re.split("\nE   shardcheck.(?:ParityError|NotChecked): ", report, maxsplit=1)
+    if not before:
         return report
     first, *rest = message.splitlines()
     return "\n".join([first, *(line[4:] for line in rest if line.startswith("E   "))])

@@ -1,7 +1,7 @@
 """Run a training script and a reference, and name the first tensor in which they differ.
 
 The reference is the same script, by default on one CPU rank. Exits with 0 if the two agree, 1 on a
-fault, and 2 if nothing could be compared.
+fault, and 2 if they could not be compared.
 """
 
 import argparse
@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING
 
 from shardcheck.cli import scripts
 from shardcheck.cli.suites import CommandError
+from shardcheck.compare.request import RANK_MODULE
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.wording import first_line
 from shardcheck.results.files import Errors, Result, Run, Writer
-from shardcheck.verdict.comparison import Point, title
 
 if TYPE_CHECKING:
-    from shardcheck.launch.comparing import Outcome
+    from shardcheck.compare.outcome import Outcome, Row
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,29 +47,32 @@ def _seed(text: str) -> int:
 
 def main(options: argparse.Namespace) -> int:
     request = replace(scripts.request_of(options), steps=options.steps, seed=options.seed)
-    if options.seed is not None:  # Ranks that draw their data now draw the same, by our doing.
-        request.ignored.append("batches")
     arguments = _reference_arguments(request.arguments, options.reference_args)
     if options.results.suffix != ".json":
         raise CommandError(f"--results: {options.results} must end in .json")
     started, began = datetime.now(timezone.utc), time.monotonic()
-    with scripts.serving(options.backend, options.reference_backend) as (server, backends):
-        from shardcheck.launch.comparing import Side, compare
+    with scripts.serving(RANK_MODULE, options.backend, options.reference_backend) as (
+        server,
+        backends,
+    ):
+        from shardcheck.compare.runs import Runs, Side
 
         sizes = map(scripts.size_on, backends, (options.world_size, options.reference_size))
         judged, reference = map(Side, backends, sizes, (request.arguments, arguments))
         scripts.say(f"comparing {request.target} on {judged} with {reference}")
-        outcome = compare(server, request, judged, reference, options.timeout)
+        outcome = Runs(server, request, judged, reference, options.timeout).compare()
 
-    verdict = {"passed": "passed", "failed": "FAILED", "skipped": "nothing could be compared"}
+    verdict = {"passed": "passed", "failed": "FAILED", "skipped": "not checked"}
     print(f"shardcheck: {verdict[outcome.outcome]}: {outcome.text}")
-    for note in outcome.notes if outcome.points else ():
-        print(f"not compared: {note}")
+    if outcome.compared:
+        print(f"compared: each {', '.join(outcome.compared)}")
+    scripts.list_under("not compared", outcome.not_compared)
+    scripts.list_under("changed", outcome.changed)
     test_id = f"{request.target}::{shlex.join(['compare', *request.arguments])}"
     run = _results(outcome, test_id, judged.backend, judged.size)
     run.started, run.tests[0].seconds = started.isoformat(), time.monotonic() - began
     Writer(options.results).write(run)
-    if outcome.points:
+    if outcome.rows:
         command = f"shardcheck report {shlex.quote(str(options.results))} --html compare.html"
         print(f"to plot the errors: {command}")
     return list(verdict).index(outcome.outcome)
@@ -88,23 +91,22 @@ def _results(outcome: "Outcome", test_id: str, backend: BackendInfo, size: int) 
     result = Result(test_id, backend.name, size, outcome.outcome)
     if outcome.outcome != "passed":
         result.reason, result.detail = first_line(outcome.text), outcome.text
-    shares = [
-        p.measure.error / p.measure.scale for p in outcome.points if p.measure.scale > p.allowed
-    ]
+    shares = [m.error / m.scale for _, m in outcome.rows if m.scale > m.allowed]
     result.worst_error = max(filter(math.isfinite, shares), default=None)
-    errors = Errors(test_id, backend.name, size, list(map(_row, outcome.points)), outcome.notes)
+    notes = outcome.not_compared + [f"the unchanged program: {text}" for text in outcome.changed]
+    errors = Errors(test_id, backend.name, size, list(map(_row, outcome.rows)), notes)
     return Run(
         complete=True,
         versions={"shardcheck": version("shardcheck"), "python": platform.python_version()},
         machine={"platform": platform.platform()},
         backends=[asdict(backend)],
         tests=[result],
-        errors=[errors] if outcome.points else [],
+        errors=[errors] if outcome.rows else [],
     )
 
 
-def _row(point: Point) -> list[object]:
-    kind, error = point.measure.kind, point.measure.error
-    name = title(kind, point.measure.name, point.step)
-    allowed = point.allowed if math.isfinite(point.allowed) else 0.0
-    return [point.step, kind, name, error if math.isfinite(error) else None, allowed]
+def _row(row: "Row") -> list[object]:
+    step, measure = row
+    error = measure.error if math.isfinite(measure.error) else None
+    allowed = measure.allowed if math.isfinite(measure.allowed) else 0.0
+    return [step, measure.kind, measure.title or measure.name, error, allowed]

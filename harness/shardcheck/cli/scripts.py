@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -56,15 +56,14 @@ def request_of(options: argparse.Namespace) -> RunScript:
 
 
 @contextmanager
-def serving(*names: str) -> Iterator[tuple["ForkServer", list[BackendInfo]]]:
+def serving(rank_module: str, *names: str) -> Iterator[tuple["ForkServer", list[BackendInfo]]]:
     """A fork server, and the backend that each name stands for."""
     if sys.platform == "win32":
         raise CommandError("shardcheck needs POSIX processes. On Windows, use WSL.")
     from shardcheck.launch.fork_server import LocalForkServer
     from shardcheck.launch.probes import BackendError, Probes, choose
-    from shardcheck.launch.scripts import RANK_MODULE
 
-    with closing(LocalForkServer([RANK_MODULE, "shardcheck.backend.probe"])) as server:
+    with closing(LocalForkServer([rank_module, "shardcheck.backend.probe"])) as server:
         found = Probes(server, names, partial(say, end="")).found()
         try:
             usable = choose(names, found)
@@ -72,6 +71,11 @@ def serving(*names: str) -> Iterator[tuple["ForkServer", list[BackendInfo]]]:
             raise CommandError(str(error)) from None
         best = max(usable, key=lambda info: (not info.simulated, info.device_type != "cpu"))
         yield server, [best if name == "auto" else found[name] for name in names]
+
+
+def list_under(heading: str, texts: Iterable[str]) -> None:
+    for text in dict.fromkeys(texts):
+        print(f"{heading}: {text}")
 
 
 def size_on(backend: BackendInfo, asked: int | None) -> int:

@@ -8,6 +8,7 @@ import argparse
 
 from shardcheck.cli import scripts
 from shardcheck.cli.suites import CommandError
+from shardcheck.protocol.scripts import RANK_MODULE
 from shardcheck.protocol.wording import count
 
 configure = scripts.configure
@@ -15,7 +16,7 @@ configure = scripts.configure
 
 def main(options: argparse.Namespace) -> int:
     request = scripts.request_of(options)
-    with scripts.serving(options.backend) as (server, [backend]):
+    with scripts.serving(RANK_MODULE, options.backend) as (server, [backend]):
         from shardcheck.launch.scripts import run_script
 
         size = scripts.size_on(backend, options.world_size)
@@ -28,6 +29,6 @@ def main(options: argparse.Namespace) -> int:
     steps = count(run.invariants.steps, "optimizer step")
     done = f"{steps} and {count(run.collectives, 'collective')}"
     print(f"\nshardcheck: passed: {done} on {count(size, 'rank')} of {backend.name}")
-    for note in (*run.notes, *run.invariants.gaps()):
-        print(f"not checked: {note}")
+    scripts.list_under("not checked", [*run.notes, *run.invariants.gaps()])
+    scripts.list_under("changed", run.changes)
     return 0

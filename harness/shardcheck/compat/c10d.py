@@ -5,7 +5,6 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import wraps
 from itertools import islice
 from typing import Any
 
@@ -13,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from shardcheck.compat.patching import patched
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 
 FUNCTIONAL_MODULE = "torch.distributed._functional_collectives"
 FUNCTIONAL_OPS = "_c10d_functional"
@@ -50,12 +50,12 @@ def name_new_groups_apart(store: dist.Store, serial: int) -> None:
 
 def around_new_groups(
     watch: Callable[[str, str, list[int]], AbstractContextManager[None]],
-) -> AbstractContextManager[None]:
+) -> AbstractContextManager[Any]:
     """Make each real group inside `watch(op, name, ranks)`: its members wait for each other."""
-    original = c10d._new_process_group_helper
 
-    @wraps(original)
-    def new_group(size: int, rank: int | None, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+    def new_group(
+        original: Any, size: int, rank: int | None, ranks: list[int], *args: Any, **kwargs: Any
+    ) -> Any:
         library, _, name = args[:3]
         if rank is None or size == 1 or library in _IN_ONE_PROCESS:
             return original(size, rank, ranks, *args, **kwargs)
@@ -63,7 +63,7 @@ def around_new_groups(
         with watch(op, name, list(ranks or range(size))):
             return original(size, rank, ranks, *args, **kwargs)
 
-    return patched(c10d, "_new_process_group_helper", new_group)
+    return patches.wrap(Reason.WAITS, c10d, "_new_process_group_helper", new_group)
 
 
 def argument_names(op: torch._ops.OpOverload) -> list[str]:

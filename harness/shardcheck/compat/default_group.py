@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from shardcheck.compat.patching import patched
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import storage_id, tree_leaves
 
 _COLLECTIVE = re.compile("_?(all|barrier|broadcast|gather|reduce|scatter)")
@@ -49,7 +50,8 @@ def alone(device: torch.device) -> Iterator[dict[int, int]]:
     with ExitStack() as stack:
         for name, method in list(vars(dist.ProcessGroup).items()):
             if name in ("rank", "size") or _COLLECTIVE.match(name):
-                stack.enter_context(patched(dist.ProcessGroup, name, redirected(name, method)))
+                value = redirected(name, method)
+                stack.push(patches.replace(Reason.ONE_PROCESS, dist.ProcessGroup, name, value))
         ranks = c10d._world.pg_group_ranks
         stack.callback(ranks.update, dict(ranks))
         ranks.update({group: {0: 0} for group in ranks})

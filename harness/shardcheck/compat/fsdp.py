@@ -96,6 +96,18 @@ def unit_of_frame(frame: FrameType) -> str:
     return clean_name(group._module_fqn) or "root"
 
 
+def parameters_in_hand(frame: FrameType) -> list[torch.Tensor]:
+    """What a frame of FSDP2's own is working on: one parameter, or a unit's."""
+    if not frame.f_globals.get("__name__", "").startswith(IMPLEMENTATION):
+        return []
+    own, function = frame.f_locals, frame.f_code.co_name
+    if function in ("_verify_managed_param", "_init_sharded_param"):
+        return [own["param"]]
+    params = own.get("fsdp_params") or getattr(own.get("self"), "fsdp_params", [own.get("self")])
+    owners = (param._module_info for param in params if hasattr(param, "_module_info"))
+    return [getattr(owner.module, owner.param_name) for owner in owners]
+
+
 def hookable_tensors(output: Any) -> list[torch.Tensor]:
     """The tensors of a forward's output on which this torch's FSDP2 puts its backward hook."""
     state = sys.modules[f"{IMPLEMENTATION}._fsdp_state"]

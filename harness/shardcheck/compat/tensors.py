@@ -1,16 +1,29 @@
 """What torch knows about a tensor or the running backward, and has no public reader for."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
+
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 
 __all__ = ["tree_leaves", "tree_map"]  # Their public twins need the package optree.
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Selective checkpointing would count our operators, and a function mode call our patches."""
+    has_modes = torch._C._len_torch_dispatch_stack()
+    with _disable_current_modes() if has_modes else nullcontext(), torch._C.DisableTorchFunction():
+        yield
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -20,7 +33,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def version(tensor: torch.Tensor) -> int:
     """It grows with each change in place."""
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def base(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,13 +47,12 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 def print_freed_tensors_safely() -> None:
     """FSDP frees a parameter's storage in place. Printing it, as a traceback does, segfaults."""
-    describe = torch._tensor_str._str
 
-    def describe_safely(tensor: torch.Tensor, **options: Any) -> str:
+    def describe_safely(describe: Any, tensor: torch.Tensor, **options: Any) -> str:
         with suppress(RuntimeError):  # Some kinds of tensor have no storage to ask.
             plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
             if plain and tensor.numel() and not tensor.untyped_storage().nbytes():
                 return f"tensor(<freed storage>, size={tuple(tensor.shape)}, dtype={tensor.dtype})"
         return str(describe(tensor, **options))
 
-    torch._tensor_str._str = describe_safely  # type: ignore[assignment]
+    patches.wrap(Reason.FREED, torch._tensor_str, "_str", describe_safely)

@@ -7,12 +7,12 @@ from functools import partial
 
 from shardcheck.launch.fork_server import ForkServer
 from shardcheck.launch.pools import CannotStart, Placement, Pools
+from shardcheck.oracle.findings import Findings
+from shardcheck.oracle.invariants import Invariants
 from shardcheck.protocol.messages import BackendInfo, Message
-from shardcheck.protocol.scripts import Compared, Noted, RunScript, Stepped
-from shardcheck.verdict.invariants import Invariants
+from shardcheck.protocol.scripts import RANK_MODULE, Noted, RunScript, Stepped
 from shardcheck.verdict.judge import Verdict, judge
 
-RANK_MODULE = "shardcheck.scripts.main"
 _START_TIMEOUT = 300.0
 _PATIENCE = 5.0
 """A script may mean to catch a time-out that is shorter."""
@@ -25,14 +25,15 @@ class ScriptRun:
     invariants: Invariants
     verdict: Verdict = field(default_factory=lambda: Verdict("passed"))
     """On crashes and collectives."""
-    compared: list[tuple[int, Compared]] = field(default_factory=list)
-    notes: dict[str, None] = field(default_factory=dict)
+    findings: list[Findings] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
     collectives: int = 0
     output: str = ""
     """That of one rank, unless it was shown as it came."""
 
     def has_taken(self, steps: int | None, size: int) -> bool:
-        return len({rank for rank, compared in self.compared if compared.step == steps}) == size
+        return sum(found.step == steps for found in self.findings) == size
 
     @property
     def fault(self) -> str:
@@ -60,24 +61,25 @@ def run_script(
     size: int,
     request: RunScript,
     timeout: float = math.inf,
+    rank_module: str = RANK_MODULE,
 ) -> ScriptRun:
     """A watched script's output is shown, and it is ended at the first fault of a step."""
-    run, is_watched = ScriptRun(Invariants(size, request.ignored)), request.role == "watch"
+    run, is_watched = ScriptRun(Invariants(size, request.ignored)), rank_module == RANK_MODULE
 
     def is_decisive(rank: int, message: Message) -> bool:
         match message:
             case Stepped():
                 run.invariants.take(rank, message)
-            case Compared():
-                run.compared.append((rank, message))
-            case Noted(text):
-                run.notes[text] = None
+            case Findings():
+                run.findings.append(message)
+            case Noted(text, is_a_change):
+                (run.changes if is_a_change else run.notes).append(text)
         return is_watched and bool(run.invariants.fault)
 
     streams = is_watched and request.steps is None
     pools = Pools(partial(Placement.on, server), _Passthrough(), streams)
     try:
-        pool = pools.start(RANK_MODULE, backend, size, _START_TIMEOUT, init_group=False)
+        pool = pools.start(rank_module, backend, size, _START_TIMEOUT, init_group=False)
     except CannotStart as error:
         run.verdict = Verdict("skipped", f"the ranks did not start: {error.verdict.text}")
         return run

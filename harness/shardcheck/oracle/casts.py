@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from shardcheck.compat.fsdp import map_as_casts_do
-from shardcheck.oracle.compare import dtype_name, largest
-from shardcheck.oracle.passes import title
+from shardcheck.oracle.record import title
+from shardcheck.oracle.tensors import dtype_name, largest
 
 _Change = Callable[[torch.Tensor], torch.Tensor]
 

@@ -1,19 +1,19 @@
 """Finds a rank's share of an activation in the whole one, by its values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
 import torch
 
-from shardcheck.oracle.compare import MASKED, largest
+from shardcheck.oracle.tensors import MASKED, largest
 
-_MOST_BLOCKS, _MOST_PAIRS = 256, 2**24
+_MOST_BLOCKS, _MOST_PAIRS, _MOST_CALLS = 256, 2**24, 32
 
 
 class Place(NamedTuple):
-    """Where a part fits best."""
+    """Where a part fits."""
 
     error: float
     indices: torch.Tensor
@@ -25,33 +25,43 @@ def ordinary(tensor: torch.Tensor) -> torch.Tensor:
     return (wide := tensor.double()).where(~(wide.abs() >= MASKED), 0)
 
 
-def locate(part: torch.Tensor, whole: torch.Tensor, allowed: float, reorders: bool) -> list[Place]:
-    """The blocks that it fits, or else the best place, if it can be a part at all.
+def runs_of(calls: Sequence[torch.Tensor]) -> Iterator[list[int]]:
+    """Where a rank's call may lie: in one of these, or in all of one shape, as microbatches."""
+    yield from ([number] for number in range(min(len(calls), _MOST_CALLS)))
+    alike: dict[torch.Size, list[int]] = {}
+    for number, tensor in enumerate(calls):
+        if tensor.ndim:
+            alike.setdefault(tensor.shape[1:], []).append(number)
+    yield from (numbers for numbers in alike.values() if len(numbers) > 1)
 
-    A part that is no block has its rows or columns looked for one by one. That is tried for
-    a part as large as the whole only if it `reorders`.
+
+def joined(calls: Sequence[torch.Tensor], run: list[int]) -> torch.Tensor:
+    return calls[run[0]] if len(run) == 1 else torch.cat([calls[number] for number in run])
+
+
+def locate(part: torch.Tensor, whole: torch.Tensor, enough: float, reorders: bool) -> list[Place]:
+    """The places where it fits best, if it can be a part at all. Blocks of zeros are all alike.
+
+    Unless a block is near `enough`, its samples, rows or columns are looked for one by one. That is
+    tried for a part as large as the whole only if it `reorders`.
     """
     if not 0 < part.numel() <= whole.numel():
         return []
     numbers = torch.arange(whole.numel(), device="cpu").view(whole.shape)
 
     def place(indices: torch.Tensor) -> Place:
-        gaps = (part - whole.take(indices)).abs()
+        gaps = part - whole.take(indices)
         return Place(math.inf if gaps.isnan().any() else largest(gaps), indices)
 
     places = [place(numbers[block]) for block in _blocks(part.shape, whole.shape)]
     may_be_scattered = part.ndim and whole.ndim and (reorders or part.shape != whole.shape)
-    if may_be_scattered and not any(found.error <= allowed for found in places):
+    if may_be_scattered and not any(found.error <= enough for found in places):
         for indices in _nearest(part, whole, numbers):
-            places.append(place(indices.view(part.shape)))
-            if places[-1].error <= allowed:
+            places.append(place(indices.reshape(part.shape)))
+            if places[-1].error <= enough:
                 break
-    fitting = [found for found in places if found.error <= allowed]
-    return sorted(fitting, key=_error) or sorted(places, key=_error)[:1]
-
-
-def _error(place: Place) -> float:
-    return place.error
+    least = min((found.error for found in places), default=0.0)
+    return [found for found in places if found.error == least]
 
 
 def _blocks(part: tuple[int, ...], whole: tuple[int, ...]) -> list[tuple[slice, ...]]:
@@ -66,7 +76,7 @@ def _blocks(part: tuple[int, ...], whole: tuple[int, ...]) -> list[tuple[slice, 
 
 def nearest_samples(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor | None:
     """For each index of the part's first dimension, the whole's that is most like it."""
-    if not part.ndim or part.shape[1:] != whole.shape[1:] or len(part) * len(whole) > _MOST_PAIRS:
+    if len(part) * len(whole) > _MOST_PAIRS:
         return None
     ours, theirs = (tensor.reshape(len(tensor), -1).nan_to_num() for tensor in (part, whole))
     return torch.cdist(ours, theirs).argmin(1)
@@ -75,13 +85,16 @@ def nearest_samples(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor | N
 def _nearest(
     part: torch.Tensor, whole: torch.Tensor, numbers: torch.Tensor
 ) -> Iterator[torch.Tensor]:
-    if part.ndim > 2 and (samples := nearest_samples(part, whole)) is not None:
-        yield numbers[samples]  # Before rows: two samples may have the same token in one place.
+    # Samples first, as two may have one token in one place. A block is some heads, or less padding.
+    for block in _blocks(part.shape[1:], whole.shape[1:]):
+        if (samples := nearest_samples(part, whole[(slice(None), *block)])) is not None:
+            yield numbers[(slice(None), *block)][samples]
     part, whole, numbers = (
         tensor.reshape(-1, tensor.size(-1)) for tensor in (part, whole, numbers)
     )
-    if part.size(1) == whole.size(1) and len(part) * len(whole) <= _MOST_PAIRS:
-        yield numbers[torch.cdist(part, whole).argmin(1)]
-    elif part.size(1) < whole.size(1) and part.size(1) * whole.size(1) <= _MOST_PAIRS:
-        for [rows] in _blocks((len(part),), (len(whole),)):
-            yield numbers[rows, torch.cdist(part.T, whole[rows].T).argmin(1)]
+    if part.size(1) == whole.size(1) and (rows := nearest_samples(part, whole)) is not None:
+        yield numbers[rows]
+    elif part.size(1) < whole.size(1):
+        for [span] in _blocks((len(part),), (len(whole),)):
+            if (columns := nearest_samples(part.T, whole[span].T)) is not None:
+                yield numbers[span, columns]

@@ -1,25 +1,24 @@
-"""Giving the sharded model and its references the same random numbers."""
+"""Gives a run and its reference the same random numbers, whatever their device and dtype.
+
+These are patches, not a torch function mode, which would miss a checkpoint's recomputation.
+"""
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
 import numpy
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.nn import functional
 
-from shardcheck.compat.patching import patched
+from shardcheck.oracle import shards
 from shardcheck.oracle.pytrees import map_tensors, tensors_in
 
-Draw = Callable[[torch.Tensor], torch.Tensor]
-"""Applies one call's dropout to a tensor of ones."""
-Masks = Callable[[torch.Tensor, Draw], torch.Tensor]
-"""Says which elements of an input are kept."""
-DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
-FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
+Draw = Callable[..., torch.Tensor]
+_FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
 _SAMPLERS = ("bernoulli", "multinomial", "normal", "randint", "randint_like", "randperm")
 
 
@@ -48,95 +47,93 @@ def preserved(device: torch.device) -> Iterator[None]:
             getattr(torch, device.type).set_rng_state(on_device)
 
 
-def draw_mask(input: torch.Tensor, draw: Draw) -> torch.Tensor:
-    return (draw(torch.ones(input.shape, dtype=torch.float32, device="cpu")) != 0).to(input.device)
+class MaskSeeds:
+    """A dropout draws one seed from the generator that it would have used.
 
-
-@contextmanager
-def drawn_on_the_host(masks: Masks = draw_mask) -> Iterator[list[bool]]:
-    """Devices and dtypes draw different numbers from one seed, so draw all in host float32.
-
-    These are patches, not a torch function mode, which would miss a checkpoint's recomputation.
-    Yields a list that is not empty once an attention's dropout has been left out.
+    So two calls would have had the same mask just when they get the same seed.
     """
-    left_out: list[bool] = []
-    with ExitStack() as stack:
-        for name in DROPOUTS:
-            dropout = _dropout(getattr(functional, name), masks)
-            stack.enter_context(patched(functional, name, dropout))
-        for name in ("rand", "randn"):
-            draw = getattr(torch, name)
-            stack.enter_context(patched(torch, name, _drawing(draw)))
-            stack.enter_context(patched(torch, f"{name}_like", _drawing_like(_drawing(draw))))
-        for name in FILLS:
-            stack.enter_context(patched(torch.Tensor, name, _filling(getattr(torch.Tensor, name))))
-        for owner, name in product((torch, torch.Tensor), _SAMPLERS):
-            if hasattr(owner, name):
-                stack.enter_context(patched(owner, name, _sampling(getattr(owner, name))))
-        attention = _without_dropout(functional.scaled_dot_product_attention, left_out)
-        stack.enter_context(patched(functional, "scaled_dot_product_attention", attention))
-        yield left_out
+
+    def __init__(self) -> None:
+        self._earlier: dict[int, torch.Tensor] = {}
+
+    def draw(self, input: torch.Tensor) -> int:
+        before = torch.get_rng_state()
+        numbers = torch.empty(2, dtype=torch.float32, device=input.device)
+        if isinstance(input, DTensor):  # On a device, it keeps its replicas' generators in step.
+            mesh = input.device_mesh
+            numbers = DTensor.from_local(numbers, mesh, [Replicate()] * mesh.ndim)
+        seed = hash(tuple(shards.local(torch.ops.aten.uniform_(numbers)).tolist())) % 2**32
+        self._earlier[_key(torch.get_rng_state())] = self._earlier.get(_key(before), before)
+        return seed
+
+    def rewind(self) -> None:
+        """Before any other draw, which must not depend on how often dropout has run."""
+        if self._earlier and (state := self._earlier.get(_key(torch.get_rng_state()))) is not None:
+            torch.set_rng_state(state)
 
 
-def _dropout(original: Callable[..., torch.Tensor], masks: Masks) -> Callable[..., torch.Tensor]:
-    def dropout(
-        input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-    ) -> Any:
-        if not training or not p:
-            return input
-        kept = masks(input, lambda ones: original(ones, p, True))
-        scale = 1 / (1 - p) if p < 1 else 0
-        return input.mul_(kept).mul_(scale) if inplace else input * kept * scale
-
-    return dropout
+def _key(state: torch.Tensor) -> int:
+    return hash(state.numpy().tobytes())
 
 
-def _drawing(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def draw(*size: Any, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:
-        if _has_a_devices_generator(options) or "out" in options:
-            return original(*size, dtype=dtype, device=device, **options)
-        needs_gradient = options.pop("requires_grad", False)
-        drawn = original(*size, dtype=torch.float32, device="cpu", **options)
-        device = torch.get_default_device() if device is None else device
-        return drawn.to(device, dtype or torch.get_default_dtype()).requires_grad_(needs_gradient)
-
-    return draw
-
-
-def _drawing_like(draw: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def draw_like(input: torch.Tensor, *, memory_format: Any = None, **options: Any) -> Any:
-        given = {name: value for name, value in options.items() if value is not None}
-        return draw(input.shape, **{"dtype": input.dtype, "device": input.device} | given)
-
-    return draw_like
+def draws_on_the_host() -> Iterator[tuple[Any, str, Draw]]:
+    """Each function, with a wrapper that draws in host float32."""
+    for name in ("rand", "randn"):
+        yield torch, name, _draw
+        yield torch, f"{name}_like", _draw_like
+    for name in _FILLS:
+        yield torch.Tensor, name, _fill
+    for owner, name in product((torch, torch.Tensor), _SAMPLERS):
+        if hasattr(owner, name):
+            yield owner, name, _sample
 
 
-def _filling(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def fill(tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
-        if _has_a_devices_generator(options) or isinstance(tensor, DTensor) or tensor.is_meta:
-            return original(tensor, *args, **options)
-        drawn = _in_host_float32(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
-        args, options = map_tensors(_in_host_float32, (args, options))
-        return tensor.copy_(original(drawn, *args, **options))
-
-    return fill
+def _draw(original: Draw, *size: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+    if _has_a_devices_generator(options) or "out" in options or _is_complex(dtype):
+        return original(*size, dtype=dtype, device=device, **options)
+    needs_gradient = options.pop("requires_grad", False)
+    drawn = original(*size, dtype=torch.float32, device="cpu", **options)
+    device = torch.get_default_device() if device is None else device
+    return drawn.to(device, dtype or torch.get_default_dtype()).requires_grad_(needs_gradient)
 
 
-def _sampling(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def sample(*args: Any, **options: Any) -> torch.Tensor:
-        like = next(tensors_in((args, options)), None)
-        if _has_a_devices_generator(options) or "out" in options or isinstance(like, DTensor):
-            return original(*args, **options)
-        device = options.pop("device", None)
-        args, options = map_tensors(_in_host_float32, (args, options))
-        if like is None:
-            drawn = original(*args, device="cpu", **options)
-            return drawn.to(torch.get_default_device() if device is None else device)
-        drawn = original(*args, **options)
-        follows = drawn.is_floating_point() and not options.get("dtype")
-        return drawn.to(device or like.device, like.dtype if follows else drawn.dtype)
+def _draw_like(original: Draw, input: torch.Tensor, **options: Any) -> torch.Tensor:
+    if isinstance(input, DTensor) or input.is_complex():
+        return original(input, **options)
+    given = {name: value for name, value in options.items() if value is not None}
+    like = torch.empty(input.shape, dtype=torch.float32, device="cpu")
+    return _draw(original, like, **{"dtype": input.dtype, "device": input.device} | given)
 
-    return sample
+
+def _fill(original: Draw, tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    """A DTensor's numbers are drawn whole."""
+    if _has_a_devices_generator(options) or tensor.is_meta:
+        return original(tensor, *args, **options)
+    drawn = _in_host_float32(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+    args, options = map_tensors(_in_host_float32, (args, options))
+    original(drawn, *args, **options)
+    if not isinstance(tensor, DTensor):
+        return tensor.copy_(drawn)
+    shards.Piece(tensor).overwrite(tensor, drawn)
+    return tensor
+
+
+def _sample(original: Draw, *args: Any, **options: Any) -> torch.Tensor:
+    like = next(tensors_in((args, options)), None)
+    if _has_a_devices_generator(options) or "out" in options or isinstance(like, DTensor):
+        return original(*args, **options)
+    device = options.pop("device", None)
+    args, options = map_tensors(_in_host_float32, (args, options))
+    if like is None:
+        drawn = original(*args, device="cpu", **options)
+        return drawn.to(torch.get_default_device() if device is None else device)
+    drawn = original(*args, **options)
+    follows = drawn.is_floating_point() and not options.get("dtype")
+    return drawn.to(device or like.device, like.dtype if follows else drawn.dtype)
+
+
+def _is_complex(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and dtype.is_complex
 
 
 def _has_a_devices_generator(options: dict[str, Any]) -> bool:
@@ -147,16 +144,26 @@ def _in_host_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
 
-def _without_dropout(
-    original: Callable[..., torch.Tensor], left_out: list[bool]
-) -> Callable[..., torch.Tensor]:
-    """A fused kernel's mask cannot be reproduced, and the kernel is worth more than its dropout."""
-
-    def attention(*args: Any, **options: Any) -> torch.Tensor:
-        if args[4] if len(args) > 4 else options.get("dropout_p"):
-            left_out.append(True)
-        if len(args) > 4:
-            return original(*args[:4], 0.0, *args[5:], **options)
-        return original(*args, **options | {"dropout_p": 0.0})
-
-    return attention
+def plain_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """A fused kernel takes no mask for its dropout."""
+    dtype, wide = query.dtype, torch.promote_types(query.dtype, torch.float32)
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    scores = query.to(wide) @ key.to(wide).mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    if attn_mask is not None:
+        is_boolean = attn_mask.dtype == torch.bool
+        scores = scores.masked_fill(~attn_mask, -torch.inf) if is_boolean else scores + attn_mask
+    is_blind = (scores == -torch.inf).all(-1, keepdim=True)  # Such a row attends to nothing.
+    weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+    return (functional.dropout(weights, dropout_p) @ value.to(wide)).to(dtype)

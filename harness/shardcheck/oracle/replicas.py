@@ -1,71 +1,60 @@
-"""Ranks that hold the same element are replicas. What do their values, together, show?"""
+"""Ranks that hold the same elements are replicas. What do their samples, together, show?"""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
+from itertools import combinations
 
-import torch
-
-from shardcheck.oracle import shards
-from shardcheck.oracle.compare import Expected
-from shardcheck.oracle.topology import Topology, dimensions_named
+from shardcheck.oracle.findings import Evidence, Measure
+from shardcheck.protocol.wording import dimensions_named
 
 
-class Replicas:
-    """Every rank's parts of one tensor, each laid over the whole."""
+@dataclass
+class Disagreement:
+    """Between the two replicas that are nearest in the mesh."""
 
-    def __init__(
-        self, topology: Topology, expected: Expected, ranks: list[list[shards.LocalShard]]
-    ) -> None:
-        self._topology, self._expected = topology, expected
-        shape, dtype = expected.values.shape, expected.values.dtype
-        self._copies = [
-            (rank, shards.assemble([part], shape).to(dtype), shards.covered([part], shape))
-            for rank, parts in enumerate(ranks)
-            for part in parts
-        ]
+    where: str
+    example: str
+    right: str
+    """`sum` or `mean`, if that of all replicas is the reference's value."""
 
-    def disagreement(self) -> list[str]:
-        """In words. Empty if they agree."""
-        pairs = list(self._differing_pairs())
-        if not pairs:
-            return []
-        nearest = min(len(apart) for apart, _ in pairs)
-        pairs = [pair for pair in pairs if len(pair[0]) == nearest]
-        along = [n for n in self._topology.sizes if any(n in apart for apart, _ in pairs)]
-        where = f"along {dimensions_named(along)}" if along else "within one rank"
-        lines = [f"the replicas disagree {where}: {pairs[0][1]}"]
-        for name, values in self._reduced(along).items():
-            if self._ratio(values) == 1:
-                lines.append(f"their {name} is right, so nothing has reduced them")
-        return lines[:2]
+    def lines(self) -> list[str]:
+        lines = [f"the replicas disagree {self.where}: {self.example}"]
+        if self.right:
+            lines.append(f"their {self.right} is right, so nothing has reduced them")
+        return lines
 
-    def add_up_to_a_multiple(self) -> bool:
-        """Whether a reduction or a division could still make them right."""
-        return bool(self._ratio(self._reduced(list(self._topology.sizes))["sum"]))
 
-    def _differing_pairs(self) -> Iterator[tuple[list[str], str]]:
-        for number, (one, ours, held) in enumerate(self._copies):
-            for other, theirs, also_held in self._copies[number + 1 :]:
-                gaps = (ours - theirs).abs().nan_to_num().where(held & also_held, 0)
-                if gaps.numel() and gaps.max() > 2 * self._expected.allowed:
-                    at = torch.unravel_index(gaps.argmax(), gaps.shape)
-                    text = (
-                        f"at {list(map(int, at))}, rank {one} has {ours[at].item():.7g} "
-                        f"and rank {other} has {theirs[at].item():.7g}"
-                    )
-                    yield self._topology.apart(one, other), text
+def disagreement(measure: Measure, evidence: Evidence) -> Disagreement | None:
+    """A replica that has no sample has the reference's values."""
+    wanted, allowed = [theirs for *_, theirs in measure.sample], 2 * measure.allowed
+    copies = [
+        (other.rank, [ours for _, ours, _ in other.sample] or wanted)
+        for other in evidence.measures(measure.kind)
+        if (other.title, other.part) == (measure.title, measure.part)
+        and [theirs for *_, theirs in other.sample] in ([], wanted)
+    ]
+    places = {rank.rank: rank.facts.get("place", {}) for rank in evidence.ranks}
+    pairs = [
+        ([n for n in places[a] if places[a][n] != places[b].get(n)], a, ours, b, theirs)
+        for (a, ours), (b, theirs) in combinations(copies if wanted else [], 2)
+        if _gap(ours, theirs) > allowed
+    ]
+    if not pairs:
+        return None
+    along, a, ours, b, theirs = min(pairs, key=lambda pair: len(pair[0]))
+    at = max(range(len(wanted)), key=lambda n: abs(ours[n] - theirs[n]))
+    example = (
+        f"at {measure.sample[at][0]}, rank {a} has {ours[at]:.7g} and rank {b} has {theirs[at]:.7g}"
+    )
+    terms: list[list[float]] = []
+    for _, values in copies:
+        terms += [values] if all(_gap(values, term) > allowed for term in terms) else []
+    total = [sum(column) for column in zip(*terms, strict=True)]
+    reduced = {"sum": total, "mean": [value / len(terms) for value in total]}
+    right = (name for name, values in reduced.items() if _gap(values, wanted) <= allowed)
+    where = "within one rank" if a == b else "between ranks"
+    where = f"along {dimensions_named(along)}" if along else where
+    return Disagreement(where, example, next(right, ""))
 
-    def _reduced(self, along: list[str]) -> dict[str, torch.Tensor]:
-        """Each element's sum and mean over its first holder's line of the mesh."""
-        sums, means = (torch.zeros_like(self._expected.values) for _ in range(2))
-        for line in sorted({(*self._topology.along(r, along),) for r, *_ in self._copies})[::-1]:
-            own = [(values, held) for rank, values, held in self._copies if rank in line]
-            total, count = (torch.stack(column).sum(0) for column in zip(*own, strict=True))
-            sums, means = total.where(count > 0, sums), (total / count).where(count > 0, means)
-        return {"sum": sums, "mean": means}
 
-    def _ratio(self, values: torch.Tensor) -> float | None:
-        expected = replace(self._expected, allowed=2 * self._expected.allowed)
-        if (values - expected.values).abs().max() <= expected.allowed:
-            return 1
-        return expected.ratio(shards.local_shard(values))
+def _gap(ours: list[float], theirs: list[float]) -> float:
+    return max(abs(a - b) for a, b in zip(ours, theirs, strict=True))

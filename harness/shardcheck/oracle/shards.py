@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -94,8 +95,10 @@ def whole_index(held: Bounds, local_index: list[int], shape: torch.Size) -> list
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        return tensor.to_local().detach()
 
 
 def local_shard(tensor: torch.Tensor) -> LocalShard:
@@ -132,3 +135,40 @@ def settled_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
         if same_mesh and gradient.placements != parameter.placements:
             return gradient.redistribute(placements=parameter.placements)
     return gradient
+
+
+@dataclass
+class Piece:
+    """The elements of one unsharded parameter that one of this rank's parameters holds."""
+
+    owner: torch.Tensor
+    indices: torch.Tensor | None = None
+    """Their flat indices in the whole. None if the owner's shape and placements say it."""
+    positions: torch.Tensor | None = None
+    """Their flat places in the owner, if it has padding or others' elements too."""
+
+    def of(self, tensor: torch.Tensor) -> LocalShard:
+        shard = local_shard(tensor.to_dense() if tensor.is_sparse else tensor)
+        if self.indices is None:
+            return shard
+        values = shard["values"] if self.positions is None else shard["values"].take(self.positions)
+        return {"bounds": self.indices, "values": values.reshape(self.indices.shape)}
+
+    def overwrite(self, tensor: torch.Tensor, whole: torch.Tensor) -> None:
+        """Give a tensor that is laid out as the owner is its elements of `whole`."""
+        held = bounds(tensor) if self.indices is None else self.indices
+        if held is None:
+            return
+        own, values = local(tensor), take(whole, held).to(tensor.dtype)
+        if self.positions is not None:
+            flat = local_shard(tensor)["values"].view(-1)
+            values = flat.index_copy_(0, self.positions, values.flatten())
+        own.copy_(values.reshape(own.shape))
+
+    def gradient(self, gradient: torch.Tensor | None) -> LocalShard:
+        if gradient is not None:
+            return self.of(gradient)
+        return {
+            "bounds": bounds(self.owner) if self.indices is None else self.indices,
+            "values": None,
+        }

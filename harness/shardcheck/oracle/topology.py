@@ -1,10 +1,10 @@
 """The mesh of a check: which ranks share a batch, and what a number may have to do with it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations, product
 
-from shardcheck.protocol.wording import meanings, unknown
+from shardcheck.protocol.wording import dimensions_named, unknown
 from shardcheck.world import mesh_sizes
 
 
@@ -48,20 +48,12 @@ class Topology:
     def apart(self, one: int, other: int) -> list[str]:
         return [name for name in self.sizes if self.places[one][name] != self.places[other][name]]
 
-    def meanings(self, ratio: float, microbatches: int, slack: float) -> list[str]:
-        return meanings(ratio, dict(self._numbers(microbatches)), slack)
-
-    def _numbers(self, microbatches: int) -> Iterator[tuple[str, int]]:
+    def facts(self, rank: int) -> dict[str, object]:
+        """For the words of a difference."""
         wide = [name for name, size in self.sizes.items() if size > 1]
-        for number in range(len(wide)):
-            for names in combinations(wide, number + 1):
-                yield (
-                    f"the size of {dimensions_named(names)}",
-                    math.prod(map(self.sizes.__getitem__, names)),
-                )
-        if microbatches > 1:
-            yield "the number of microbatches", microbatches
-
-
-def dimensions_named(names: Sequence[str]) -> str:
-    return f"the mesh dimension{'s' * (len(names) > 1)} {' and '.join(map(repr, names))}"
+        lines = (names for n in range(len(wide)) for names in combinations(wide, n + 1))
+        sizes = {
+            f"the size of {dimensions_named(names)}": math.prod(self.sizes[n] for n in names)
+            for names in lines
+        }
+        return {"place": self.places[rank], "sizes": sizes}

@@ -1,1 +1,1 @@
-"""What each way to parallelise adds to the oracle: its invariants and its known mistakes."""
+"""What each way to parallelise adds to the oracle: its invariants, and facts for the rules."""

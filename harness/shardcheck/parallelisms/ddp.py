@@ -1,6 +1,6 @@
 """`DistributedDataParallel`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -10,23 +10,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck.compat import ddp
-from shardcheck.parallelisms.parallelism import Parallelism, Subject, add_attributes
+from shardcheck.oracle.findings import Difference
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject, add_attributes
 from shardcheck.protocol.wording import name_ranks
 from shardcheck.world import Trace
 
-NEVER_RAN = (
-    "the DDP wrapper's forward never ran, so no gradient is reduced. "
-    "Hint: call the wrapper, and not the module inside it."
-)
-NOT_SYNCED = (
-    "DDP's last forward ran under no_sync(), so no gradient is reduced. "
-    "Hint: run the last microbatch's forward and backward outside it."
-)
-HAS_A_HOOK = "DDP has a communication hook, which must itself divide by the number of ranks."
-_SKIPS = (
-    "so DDP starts no reduction there, and the other ranks wait for ever. Hint: on a batch with "
-    "nothing to learn from, return the model's output times zero, and not a new zero."
-)
+_SKIPS = "so DDP starts no reduction there, and the other ranks wait for ever"
 
 
 class Ddp(Parallelism):
@@ -62,10 +51,11 @@ class Ddp(Parallelism):
                 module, module=module, no_sync=nullcontext, require_backward_grad_sync=True
             )
 
-    def foreseen_faults(self, ranks: list[dict[str, Any]]) -> Iterator[str]:
+    def foreseen_faults(self, ranks: list[dict[str, Any]]) -> Iterator[Difference]:
         names = self.subject.parameters()
         if idle := [number for number, rank in enumerate(ranks) if not rank["gradients"]]:
-            yield f"the loss on {name_ranks(idle)} does not depend on the model, {_SKIPS}"
+            text = f"the loss on {name_ranks(idle)} does not depend on the model, {_SKIPS}"
+            yield Difference("idle rank", text)
         for wrapper in self._wrappers:
             if wrapper.find_unused_parameters or wrapper.static_graph:
                 continue
@@ -76,13 +66,11 @@ class Ddp(Parallelism):
                     and self.subject.names.has(name)
                     and name not in wrapper.parameters_to_ignore
                 ):
-                    yield (
-                        f"{name} is unused on {name_ranks(unused)}, so DDP never reduces its "
-                        "bucket. Hint: pass find_unused_parameters=True, or freeze it."
-                    )
+                    text = f"{name} is unused on {name_ranks(unused)}, so DDP never reduces its"
+                    yield Difference("unused parameter", f"{text} bucket")
 
     @contextmanager
-    def watching(self, has_hints: bool) -> Iterator[None]:
+    def watching(self, is_at_risk: bool) -> Iterator[None]:
         def note_forward(wrapper: Any, args: Any) -> None:
             if torch.is_grad_enabled():
                 self._synced[wrapper] = wrapper.require_backward_grad_sync
@@ -98,20 +86,20 @@ class Ddp(Parallelism):
                     stack.enter_context(parameter.register_post_accumulate_grad_hook(note_gradient))
             yield
 
-    def faults_of_pass(self, trace: Trace) -> Iterator[str]:
+    def faults_of_pass(self, trace: Trace) -> Iterator[Difference]:
         waited_for = [wrapper for wrapper, is_synced in self._synced.items() if is_synced]
         if waited_for and not self._got_gradients:
             for wrapper in waited_for:
                 ddp.reduce_zeros(wrapper)  # type: ignore[arg-type]
-            yield f"backward does not reach the model on this rank, {_SKIPS}"
+            yield Difference(
+                "idle rank", f"backward does not reach the model on this rank, {_SKIPS}"
+            )
 
-    def hints(self, step: int) -> Iterator[str]:
-        for wrapper in self._wrappers:
-            if wrapper not in self._synced:
-                yield NEVER_RAN
-            elif not self._synced[wrapper]:
-                yield NOT_SYNCED
+    def facts(self, step: int) -> Facts:
+        return facts_of_wrappers(self._wrappers, self._synced)
 
-    def gradient_hints(self, name: str, parameter: nn.Parameter) -> Iterator[str]:
-        if any(map(ddp.has_communication_hook, self._wrappers)):
-            yield HAS_A_HOOK
+
+def facts_of_wrappers(wrappers: Collection[Any], is_synced: dict[nn.Module, bool]) -> Facts:
+    yield "ddp never ran", any(wrapper not in is_synced for wrapper in wrappers)
+    yield "ddp under no_sync", not all(is_synced.values())
+    yield "ddp hook", any(map(ddp.has_communication_hook, wrappers))

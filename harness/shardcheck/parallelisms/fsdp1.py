@@ -1,6 +1,5 @@
 """`FullyShardedDataParallel`. Its parameters are views of flat shards, which the oracle learns."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 
@@ -8,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from shardcheck.oracle.casts import Cast, name_of
-from shardcheck.parallelisms.parallelism import Parallelism, Subject, add_attributes
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject, add_attributes
 
 
 class Fsdp1(Parallelism):
@@ -48,5 +47,5 @@ class Fsdp1(Parallelism):
             clip = partial(nn.utils.clip_grad_norm_, list(module.parameters()))
             add_attributes(module, module=module, no_sync=nullcontext, clip_grad_norm_=clip)
 
-    def clipping_hints(self) -> Iterator[str]:
-        yield "Hint: under FSDP1, call the wrapper's clip_grad_norm_, which sees all shards."
+    def facts(self, step: int) -> Facts:
+        yield "fsdp1", True

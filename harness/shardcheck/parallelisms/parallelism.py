@@ -1,4 +1,4 @@
-"""What one way of parallelising adds to the oracle: its units, invariants and known mistakes.
+"""What one way of parallelising adds to the oracle: its units, invariants and facts.
 
 The oracle judges a model that no module here recognises, too. It only says less about why.
 """
@@ -12,9 +12,12 @@ import torch
 from torch import nn
 
 from shardcheck.oracle.casts import Cast
+from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.names import Names
 from shardcheck.oracle.topology import Topology
 from shardcheck.world import Trace, World
+
+Facts = Iterator[tuple[str, Any]]
 
 
 @dataclass
@@ -36,13 +39,15 @@ class Subject:
 
 
 class Parallelism:
-    """Each method that yields text yields a fault or a hint. By default there are none."""
+    """It finds what is wrong, and states facts. The oracle's rules say why. By default, nothing."""
 
     has_own_state_dict = False
     """Whether its wrappers change the keys or the values."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
+        self.changes: list[str] = []
+        """What it has changed in the program."""
 
     def __bool__(self) -> bool:
         """Whether the model uses it."""
@@ -66,41 +71,34 @@ class Parallelism:
     def add_methods(self, model: nn.Module) -> None:
         """Give a host copy whatever the user's functions may call on the parallel model."""
 
-    def find_hints(self, model: nn.Module, hints: list[str]) -> AbstractContextManager[None]:
-        """Watch a pass of a host copy, and add to `hints` what could go wrong in parallel."""
+    def studying(self, model: nn.Module, facts: dict[str, Any]) -> AbstractContextManager[None]:
+        """Watch a pass of a host copy, and add to `facts` what could go wrong in parallel."""
         return nullcontext()
 
-    def faults_at_start(self) -> Iterator[str]:
+    def faults_at_start(self) -> Iterator[Difference]:
         yield from ()
 
-    def foreseen_faults(self, ranks: list[dict[str, Any]]) -> Iterator[str]:
+    def foreseen_faults(self, ranks: list[dict[str, Any]]) -> Iterator[Difference]:
         """Before they hang. `ranks` holds each reference's `calls` and `gradients`."""
         yield from ()
 
-    def watching(self, has_hints: bool) -> AbstractContextManager[None]:
+    def watching(self, is_at_risk: bool) -> AbstractContextManager[None]:
         """Around the parallel model's forward and backward."""
         return nullcontext()
 
-    def causes_of(self, error: BaseException) -> Iterator[str]:
+    def facts_of_error(self, error: BaseException) -> Facts:
         yield from ()
 
-    def faults_of_pass(self, trace: Trace) -> Iterator[str]:
+    def faults_of_pass(self, trace: Trace) -> Iterator[Difference]:
         """Those that outrank a wrong value. It is asked before the ranks next meet."""
         yield from ()
 
-    def broken_invariants(self) -> Iterator[str]:
+    def broken_invariants(self) -> Iterator[Difference]:
         """After backward, and after the optimizer's step."""
         yield from ()
 
-    def hints(self, step: int) -> Iterator[str]:
-        """For any failure of this step."""
-        yield from ()
-
-    def gradient_hints(self, name: str, parameter: nn.Parameter) -> Iterator[str]:
-        yield from ()
-
-    def clipping_hints(self) -> Iterator[str]:
-        """For gradients that `before_step` scaled otherwise than it did the reference's."""
+    def facts(self, step: int) -> Facts:
+        """Asked only once the step has failed."""
         yield from ()
 
 

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
-from shardcheck.compat import pipelining
-from shardcheck.compat.patching import patched
+from shardcheck.compat import patches, pipelining
+from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import tree_leaves
-from shardcheck.parallelisms.parallelism import Parallelism, Subject
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject
 
 
 def stages_in(returned: Any) -> list[Any]:
@@ -32,23 +31,17 @@ class Pipeline(Parallelism):
         return bool(self._stages)
 
     @contextmanager
-    def watching(self, has_hints: bool) -> Iterator[None]:
-        def scale(stage: Any, original: Any, grad_scale_factor: int) -> None:
+    def watching(self, is_at_risk: bool) -> Iterator[None]:
+        def scale(original: Any, stage: Any, grad_scale_factor: int) -> None:
             self._divisions[stage] += grad_scale_factor != 1
-            original(grad_scale_factor)
+            original(stage, grad_scale_factor)
 
         self._divisions.clear()
         with ExitStack() as stack:
-            for stage in self._stages:
-                stack.enter_context(
-                    patched(stage, "scale_grads", partial(scale, stage, stage.scale_grads))
-                )
+            for kind in set(map(type, self._stages)):
+                stack.push(patches.wrap(Reason.RECORD, kind, "scale_grads", scale))
             yield
 
-    def hints(self, step: int) -> Iterator[str]:
+    def facts(self, step: int) -> Facts:
         if (times := max(self._divisions.values(), default=0)) > 1:
-            yield (
-                f"the schedule ran {times} times before the optimizer's step, and each time "
-                "scale_grads divided all that had accumulated by the number of microbatches, the "
-                "earlier gradients again. Hint: pass scale_grads=False, and scale the loss."
-            )
+            yield "schedule scaled again", times

@@ -1,13 +1,9 @@
 """Tensor and sequence parallelism, by DTensor or by hand."""
 
-from collections.abc import Iterator
-
-from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardcheck.compat import fsdp
-from shardcheck.oracle.topology import dimensions_named
-from shardcheck.parallelisms.parallelism import Parallelism, Subject
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject
 
 
 class TensorParallel(Parallelism):
@@ -27,20 +23,12 @@ class TensorParallel(Parallelism):
     def __bool__(self) -> bool:
         return bool(self._split_along)
 
-    def hints(self, step: int) -> Iterator[str]:
+    def facts(self, step: int) -> Facts:
         topology = self.subject.topology
         for dimension, name in self._split_along.items():
             if dimension in topology.data_parallel and topology.sizes[dimension] > 1:
                 others = tuple(each for each in topology.data_parallel if each != dimension)
                 yield (
-                    f"{name} is a DTensor along {dimensions_named([dimension])}, whose ranks get "
-                    "different batches. Hint: for tensor parallelism, pass "
-                    f"data_parallel={others!r}."
+                    "split along batches",
+                    {"name": name, "dimension": dimension, "others": repr(others)},
                 )
-
-    def gradient_hints(self, name: str, parameter: nn.Parameter) -> Iterator[str]:
-        if not isinstance(parameter, DTensor):
-            yield (
-                f"{name} is a plain tensor. If it is applied to a split activation, as a norm is "
-                "to each head or under sequence parallelism, nothing sums its gradient."
-            )

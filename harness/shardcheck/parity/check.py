@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,31 +10,13 @@ from torch import nn
 
 from shardcheck.compat import torch_state
 from shardcheck.oracle import randomness
-from shardcheck.oracle.batches import Join
-from shardcheck.oracle.passes import Loss
-from shardcheck.oracle.sharing import exchange_or_raise
-from shardcheck.parity.program import Optimizer, Program, Shard
+from shardcheck.oracle.findings import Difference
+from shardcheck.parity.batches import Join
+from shardcheck.parity.program import Loss, Optimizer, Program, Shard
 from shardcheck.parity.roundtrip import check_round_trip
-from shardcheck.parity.training import Training
-from shardcheck.world import Trace, World
-
-
-@dataclass
-class Parity:
-    """What a successful check leaves, for further assertions."""
-
-    model: Any
-    """The sharded model after its last step, gradients included."""
-    losses: list[float]
-    """This rank's loss at each step. NaN where `run` returned none."""
-    traces: list[Trace]
-    """The collectives of each step's forward and backward."""
-    not_compared: list[str] = field(default_factory=list)
-    """What this rank left out, in words."""
-
-    @classmethod
-    def of(cls, training: Training) -> "Parity":
-        return cls(training.parallel.model, training.losses, training.traces, training.not_compared)
+from shardcheck.parity.sharing import exchange_or_raise
+from shardcheck.parity.training import Parity, Training
+from shardcheck.world import World
 
 
 def check_parity(
@@ -57,6 +38,8 @@ def check_parity(
     seed: int = 0,
 ) -> Parity:
     """Raise `ParityError` on every rank unless parallel training equals unsharded training.
+
+    It is `NotChecked` if that cannot be told.
 
     Args:
         model: builds the model on the host. It is called several times, seeded alike on all ranks.
@@ -98,11 +81,13 @@ def check_parity(
         training = Training(world, program)
         for step in range(1, steps + 1):
             training.step(step)
+            training.require_parallelism(step)
             # Not sooner: a state dict reshards, which would hide stale weights.
             if round_trip and step == min(2, steps):
                 problem = check_round_trip(training.parallel, training.reference.exact)
-                exchange_or_raise(world, problem, f"after step {step}")
-    return Parity.of(training)
+                found = Difference("state dict", problem) if problem else None
+                exchange_or_raise(world, found, f"after step {step}")
+        return training.finish()
 
 
 @contextmanager

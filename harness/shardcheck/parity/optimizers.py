@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardcheck.oracle.record import settings_of
 from shardcheck.parity.program import Optimizer
 
 
@@ -48,18 +49,10 @@ class Optimizers:
     def groups(self) -> list[dict[str, Any]]:
         return [group for each in self._optimizers for group in getattr(each, "param_groups", ())]
 
-    def settings(self) -> dict[nn.Parameter, dict[str, Any]]:
-        """For each parameter that they hold, the numbers of its group."""
-        return {
-            p: numbers for g in self.groups() for numbers in [settings_of(g)] for p in g["params"]
-        }
+    def settings(self) -> dict[torch.Tensor, dict[str, Any]]:
+        return {p: own for each in self._optimizers for p, own in settings_of(each).items()}
 
-    def kinds(self) -> dict[nn.Parameter, str]:
-        """For each parameter that they hold, the class that steps it."""
-        groups = ((each, g) for each in self._optimizers for g in getattr(each, "param_groups", ()))
-        return {p: type(each).__name__ for each, group in groups for p in group["params"]}
-
-    def state(self, parameter: nn.Parameter) -> dict[str, Any]:
+    def state(self, parameter: torch.Tensor) -> dict[str, Any]:
         """`ZeroRedundancyOptimizer` keeps it in an optimizer of its own, on one rank."""
         keepers = (getattr(each, "optim", each) for each in self._optimizers)
         return {
@@ -71,16 +64,6 @@ class Optimizers:
 
 def _is_scheduler(part: Any) -> bool:
     return hasattr(part, "optimizer") and not hasattr(part, "param_groups")
-
-
-def settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return list(map(plain, value))
-        return float(value) if isinstance(value, torch.Tensor | int | float) else None
-
-    ways_to_compute = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-    return {key: plain(value) for key, value in group.items() if key not in ways_to_compute}
 
 
 def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

@@ -9,19 +9,25 @@ import torch
 from torch import nn
 
 from shardcheck.oracle import shards
-from shardcheck.oracle.batches import checksum
-from shardcheck.oracle.compare import Expected, ParityError, buffers_of, parameters_of
-from shardcheck.oracle.copies import ModelCopies
-from shardcheck.oracle.layout import Layout, Numbering, Piece, lost_elements
+from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.names import Names
-from shardcheck.oracle.sharing import exchange_each, exchange_or_raise, raise_if
+from shardcheck.oracle.shards import Piece
+from shardcheck.oracle.tensors import (
+    Expected,
+    buffers_of,
+    checksum,
+    fresh_memory_is_nan,
+    parameters_of,
+)
 from shardcheck.oracle.topology import Topology
-from shardcheck.parallelisms.fsdp2.pitfalls import not_contiguous
 from shardcheck.parallelisms.parallelism import Parallelism, Subject
 from shardcheck.parallelisms.pipeline import stages_in
 from shardcheck.parallelisms.registry import find_parallelisms
 from shardcheck.parity import initial_values
+from shardcheck.parity.copies import ModelCopies
+from shardcheck.parity.layout import Layout, Numbering, lost_elements
 from shardcheck.parity.program import Shard
+from shardcheck.parity.sharing import errors_explained, exchange_each, exchange_or_raise, raise_if
 from shardcheck.world import World
 
 _WHEN = "before step 1"
@@ -58,8 +64,7 @@ class ParallelModel:
             found = self._wrong_values()
             # Where every shape was kept, what is wrong by the placements is the plainer account.
             problem = problem if found and not was_reshaped else found
-        if problem:
-            raise ParityError(f"{_WHEN}: {differing}" if differing else problem)
+        raise_if(problem and (differing or problem), _WHEN)
         if copies.on_meta:
             unset = initial_values.never_initialised(self.values | self.buffers())
             exchange_or_raise(world, next(unset, None), _WHEN)
@@ -67,6 +72,11 @@ class ParallelModel:
     def ask(self, question: Callable[[Parallelism], Any]) -> list[Any]:
         """What all of its parallelisms answer, in one list."""
         return list(chain.from_iterable(map(question, self.parallelisms)))
+
+    def facts(self, step: int) -> dict[str, Any]:
+        names, found = self.subject.names, self._topology.facts(self._world.rank)
+        tied = {name: " and ".join(names.aliases(name)) for name in self.layout.pieces}
+        return found | {"aliases": tied} | dict(self.ask(lambda each: each.facts(step)))
 
     def buffers(self) -> dict[str, torch.Tensor]:
         held = self.subject.names.buffers(self.subject.roots)
@@ -78,16 +88,12 @@ class ParallelModel:
         self.model = model if copies.on_meta else model.to(world.device)
         names = Names(self.model)
         world.backend.seed(self._seed)
-        try:
-            with (
-                initial_values.fresh_memory_is_nan(copies.on_meta or bool(buffers_of(model))),
-                _forwards_noted(model) as self._ran,
-            ):
-                returned = self._shard(model, self._mesh)
-        except NotImplementedError as error:
-            if "contiguous" in str(error):
-                raise_if(not_contiguous(model), _WHEN)
-            raise
+        with (
+            errors_explained(world, _WHEN, lambda error: {}),
+            fresh_memory_is_nan(copies.on_meta or bool(buffers_of(model))),
+            _forwards_noted(model) as self._ran,
+        ):
+            returned = self._shard(model, self._mesh)
         self.seeding = "" if copies.on_meta else _seeds(world)
         """How `model` and `shard` have seeded the generators. Values on meta need a seed each."""
         self.parallel = model if returned is None else returned
@@ -106,7 +112,7 @@ class ParallelModel:
             self._has_run and any(map(torch.numel, returned.parameters()))
         )
 
-    def _shard_and_examine(self) -> str | None:
+    def _shard_and_examine(self) -> Difference | None:
         """Returns how the ranks' models differed as they were built. A broadcast may mend that."""
         __tracebackhide__ = True
         self._apply_shard(self._copies.make())
@@ -131,12 +137,12 @@ class ParallelModel:
             self._built |= {name: values[0].clone() for name, values in firsts}
         return differing
 
-    def _wrong_values(self) -> str | None:
+    def _wrong_values(self) -> Difference | None:
         """The same on every rank. It also sets `values`."""
         owners = self.layout.owners()
         strays = [n for p, n in self.parameters.items() if p not in owners and self._is_stray(p)]
         problems = [
-            f"{_WHEN}, rank {rank}: {self._stray(names[0])}"
+            self._stray(names[0], rank)
             for rank, names in enumerate(self._world.exchange(strays))
             if names
         ]
@@ -145,53 +151,47 @@ class ParallelModel:
             parts = [part for rank in ranks for part in rank]
             problems += self._wrong_parts(name, ranks)
             if lost := lost_elements(name, self._shapes[name], parts):
-                problems.append(f"{_WHEN}: {lost}")
+                problems.append(lost)
             elif parts:
                 self.values[name] = shards.assemble(parts, self._shapes[name])
         return next(iter(problems), None)
 
     def _is_stray(self, parameter: nn.Parameter) -> bool:
-        """An empty shard, or one that is all padding, holds nothing by right."""
+        """An empty shard, or one that is all padding, holds nothing, and that is no fault."""
         return self.is_declared or bool(shards.local(parameter).any())
 
-    def _stray(self, name: str) -> str:
+    def _stray(self, name: str, rank: int) -> Difference:
         if self._copies.on_meta:
-            return (
+            text = (
                 f"shard() added or reshaped {name}, and on the meta device only a DTensor can say "
-                "which part it is. Hint: build the model on the host."
+                "which part it is"
             )
-        return (
-            f"shard() added or changed {name}: it holds values that are not the model's own. "
-            "Hint: make that change in model()."
-        )
+            return Difference("reshaped on meta", text, rank, is_fault=False)
+        text = f"shard() added or changed {name}: it holds values that are not the model's own"
+        return Difference("new parameter", text, rank)
 
-    def _wrong_parts(self, name: str, ranks: list[list[shards.LocalShard]]) -> Iterator[str]:
-        built = self._built[name]
-        problem = None
-        for number, part in ((n, part) for n, rank in enumerate(ranks) for part in rank):
+    def _wrong_parts(self, name: str, ranks: list[list[shards.LocalShard]]) -> Iterator[Difference]:
+        built, problem = self._built[name], None
+        for rank, part in ((n, part) for n, own in enumerate(ranks) for part in own):
             if not (built.is_meta or problem):
                 dtype = part["values"].dtype
-                expected = Expected(shards.local_shard(built)["values"].to(dtype), 0.0, dtype)
-                if found := expected.mismatch(f"the freshly sharded {name}", part):
-                    problem = f"{_WHEN}, rank {number}: {found}\n{self._origin(name, part)}"
-        is_doubted = self.is_declared and (problem or built.is_meta)
-        if is_doubted and (repeating := initial_values.repeating_shards(name, ranks)):
-            yield f"{_WHEN}: {repeating}"
+                expected = Expected(built.to("cpu", dtype), 0.0, dtype)
+                if text := expected.mismatch(f"the freshly sharded {name}", part):
+                    problem = Difference("changed by shard", text, rank)
+                    if other := self._origin(name, part):
+                        text = f"{text}\nit has the values of {other} instead"
+                        problem = Difference("another's values", text, rank)
+        if self.is_declared and (problem or built.is_meta):
+            yield from initial_values.repeating_shards(name, ranks)
         yield from filter(None, [problem])
 
-    def _origin(self, name: str, part: shards.LocalShard) -> str:
+    def _origin(self, name: str, part: shards.LocalShard) -> str | None:
         values = part["values"]
-        alike = {
-            n: t for n, t in self._built.items() if t.shape == self._shapes[name] and not t.is_meta
-        }
-        for other, built in alike.items() if values.unique().numel() > 1 else ():
-            whole = shards.local_shard(built)["values"].to(values.dtype)
-            if values.equal(shards.take(whole, part["bounds"])):
-                return (
-                    f"it has the values of {other} instead. Hint: check each stage's offset into "
-                    "the layers; one that is off leaves some layers on no rank."
-                )
-        return "If shard() is meant to set the values, build the model on the meta device."
+        for other, built in self._built.items() if values.unique().numel() > 1 else ():
+            is_alike = built.shape == self._shapes[name] and not built.is_meta
+            if is_alike and values.equal(shards.take(built, part["bounds"]).to(values)):
+                return other
+        return None
 
     def _learned_layout(self) -> Layout:
         """Shard copies that hold their elements' numbers, and see where those go."""
@@ -228,7 +228,7 @@ def _epsilon(dtype: torch.dtype) -> float:
 
 @contextmanager
 def _forwards_noted(model: nn.Module) -> Iterator[list[bool]]:
-    """A trial forward may change buffers by right, as it does running statistics."""
+    """A trial forward may change buffers, as it does running statistics."""
     ran: list[bool] = []
     with ExitStack() as stack:
         for module in model.modules():

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardcheck.oracle.batches import Join, concatenate
-from shardcheck.oracle.passes import Loss
+from shardcheck.parity.batches import Join, concatenate
 
+Loss = Callable[[Any, Any], torch.Tensor]
 Shard = Callable[[Any, DeviceMesh], Any]
 Optimizer = Callable[[list[nn.Parameter]], Any]
 
@@ -30,8 +31,6 @@ class Program:
     before_step: Callable[[Any], object] | None
     divide_by: float | Callable[[str], float] | None
     seed: int
-    must_be_parallel: bool = True
-    """A checkpoint may be loaded into a plain model, but a parity check of one shows nothing."""
 
     def __post_init__(self) -> None:
         for name in ("batch", "loss", "shard", "run", "optimizer", "before_step"):

@@ -10,24 +10,20 @@ from typing import Any
 
 from torch import nn
 
-from shardcheck.oracle.batches import Join
-from shardcheck.oracle.compare import ParityError
-from shardcheck.oracle.passes import Loss
-from shardcheck.oracle.sharing import exchange_or_raise, raise_if
+from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.tensors import NotChecked, ParityError
 from shardcheck.oracle.topology import Topology
-from shardcheck.parallelisms.fsdp2.wrapping import default_dimensions
-from shardcheck.parity.check import Parity, checking
-from shardcheck.parity.program import Optimizer, Program, Shard
+from shardcheck.parity.batches import Join
+from shardcheck.parity.check import checking
+from shardcheck.parity.default_shard import default_dimensions
+from shardcheck.parity.program import Loss, Optimizer, Program, Shard
+from shardcheck.parity.sharing import exchange_or_raise, raise_if
 from shardcheck.parity.snapshot import Snapshot
-from shardcheck.parity.training import Training
+from shardcheck.parity.training import Parity, Training
 from shardcheck.protocol.wording import first_line
 from shardcheck.world import World
 
 Checkpointing = Callable[[Any, Any, Path], object]
-_REPLACED = (
-    "load() replaced the parameter {}, so the optimizer still holds the old one. "
-    "Hint: load in place, without assign=True."
-)
 
 
 def check_resume(
@@ -91,7 +87,6 @@ def check_resume(
             raise ValueError(
                 f"resume_size must be from 1 to the world's {world.size}, not {size!r}"
             )
-        program.must_be_parallel = False
         later = replace(program, shard=resume_shard or shard, run=resume_run or run)
         later.mesh = mesh if resume_mesh is None else resume_mesh
         later.data_parallel = resume_data_parallel
@@ -117,10 +112,10 @@ def check_resume(
                 except ParityError as error:
                     if error.__cause__:  # This rank's alone, and the others may be waiting for it.
                         raise
-                    problem = str(error)
+                    problem = str(error), isinstance(error, NotChecked)
             problem = world.exchange(problem)[0]
     if problem:
-        raise ParityError(problem)
+        raise (NotChecked if problem[1] else ParityError)(problem[0])
     return resumed
 
 
@@ -140,19 +135,23 @@ def _resume(
     replaced = [
         name for p, name in parallel.subject.parameters().items() if p not in parallel.parameters
     ]
-    exchange_or_raise(world, _REPLACED.format(replaced[0]) if replaced else None, "after loading")
+    texts = (
+        f"load() replaced the parameter {n}, so the optimizer holds the old one" for n in replaced
+    )
+    found = (Difference("replaced by load", text) for text in texts)
+    exchange_or_raise(world, next(found, None), "after loading")
     if changes := list(Snapshot(parallel, optimizers).changes_from(saved)):
-        lines = [changes[0], *(f"also: {first_line(change)}" for change in changes[1:4])]
-        lines += [f"and {len(changes) - 4} more"] * (len(changes) > 4)
-        raise_if("\n".join(lines), "after loading")
+        lines = [changes[0].text, *(f"also: {first_line(each.text)}" for each in changes[1:4])]
+        lines += [f"and {len(changes) - 4} more"] if len(changes) > 4 else []
+        raise_if(Difference(changes[0].kind, "\n".join(lines)), "after loading")
     if saved.left_out:
-        training.leave_out(
+        training.not_compared.append(
             "optimizer state that is not shaped like its parameter, but by the next steps"
         )
     training.carry_on_from(earlier)
     for step in range(steps + 1, 2 * steps + 1):
         training.step(step, "after resuming")
-    return Parity.of(training)
+    return training.finish()
 
 
 def _within(mesh: Mapping[str, int] | None, names: str | Sequence[str] | None) -> Any:

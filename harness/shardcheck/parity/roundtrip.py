@@ -7,7 +7,7 @@ from torch import nn
 
 from shardcheck.compat.modules import clean_name
 from shardcheck.oracle import shards
-from shardcheck.oracle.compare import Expected, parameters_of
+from shardcheck.oracle.tensors import Expected, parameters_of
 from shardcheck.parity.parallel_model import ParallelModel
 
 _LOADED = "after loading the state dict"

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardcheck.oracle import shards
-from shardcheck.oracle.compare import Expected, distance
+from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.tensors import Expected, distance
 from shardcheck.parity.optimizers import Optimizers
 from shardcheck.parity.parallel_model import ParallelModel
 
@@ -48,7 +48,7 @@ class Snapshot:
         self,
         parallel: ParallelModel,
         optimizers: Optimizers,
-        states: dict[nn.Parameter, dict[str, Any]],
+        states: dict[torch.Tensor, dict[str, Any]],
     ) -> Iterator[tuple[str, Any]]:
         for name, buffer in parallel.buffers().items():
             yield f"the buffer {name}", buffer
@@ -60,27 +60,29 @@ class Snapshot:
                 elif value is not None and not _is_like(value, piece.owner):
                     self.left_out = True
             for key, value in settings.get(piece.owner, {}).items():
-                yield f"the optimizer's setting {key} of {name}", value
+                if key != "optimizer":
+                    yield f"the optimizer's setting {key} of {name}", value
         for scheduler in optimizers.schedulers:
             if hasattr(scheduler, "last_epoch"):
                 what = f"the scheduler's count of steps in {type(scheduler).__name__}"
                 yield what, scheduler.last_epoch
 
-    def changes_from(self, saved: "Snapshot") -> Iterator[str]:
+    def changes_from(self, saved: "Snapshot") -> Iterator[Difference]:
         """Parameters first, then buffers, then the optimizer."""
         for what in sorted(
             saved.tensors | saved.values,
             key=lambda w: (not w.startswith("the p"), not w.startswith("the b")),
         ):
             if what not in self.tensors and what not in self.values:
-                yield f"{what} was lost"
+                yield Difference("lost state", f"{what} was lost")
             elif what in saved.tensors and what in self.tensors:
                 yield from _changed_tensor(what, *saved.tensors[what], self.tensors[what][1])
             elif what in saved.values and what in self.values:
-                yield from _changed_value(what, saved.values[what], self.values[what])
+                texts = _changed_value(what, saved.values[what], self.values[what])
+                yield from (Difference("lost state", text) for text in texts)
 
 
-def _is_like(value: Any, owner: nn.Parameter) -> bool:
+def _is_like(value: Any, owner: torch.Tensor) -> bool:
     return isinstance(value, torch.Tensor) and value.shape == owner.shape
 
 
@@ -88,16 +90,20 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and not value.ndim)
 
 
-def _state_like(states: dict[nn.Parameter, dict[str, Any]], key: str, owner: nn.Parameter) -> Any:
+def _state_like(states: dict[torch.Tensor, dict[str, Any]], key: str, owner: torch.Tensor) -> Any:
     value = states[owner].get(key)
     return value if _is_like(value, owner) else None
 
 
-def _changed_tensor(what: str, shape: torch.Size, before: Parts, after: Parts) -> Iterator[str]:
+def _changed_tensor(
+    what: str, shape: torch.Size, before: Parts, after: Parts
+) -> Iterator[Difference]:
     old, new = ([part for rank in ranks for part in rank] for ranks in (before, after))
     whole, was_held = shards.assemble(old, shape), shards.covered(old, shape)
     if lost := int((was_held & ~shards.covered(new, shape)).sum()):
-        yield f"{lost} of the {shape.numel()} elements of {what} were lost"
+        yield Difference(
+            "lost state", f"{lost} of the {shape.numel()} elements of {what} were lost"
+        )
     # Replicas may have been a rounding apart, and a checkpoint keeps one of them.
     held = (part for part in old if part["bounds"] is not None and part["values"].numel())
     spread = max((distance(shards.take(whole, p["bounds"]), p["values"]) for p in held), default=0)
@@ -105,17 +111,14 @@ def _changed_tensor(what: str, shape: torch.Size, before: Parts, after: Parts) -
         for part in parts:
             dtype = part["values"].dtype
             if problem := Expected(whole.to(dtype), 2 * spread, dtype).mismatch(what, part):
-                yield f"on rank {rank}, {problem}{_whose(part['values'], before)}"
+                yield _whose(f"on rank {rank}, {problem}", part["values"], before)
 
 
-def _whose(values: torch.Tensor, before: Parts) -> str:
+def _whose(text: str, values: torch.Tensor, before: Parts) -> Difference:
     for rank, parts in enumerate(before if values.unique().numel() > 1 else ()):
         if any(values.equal(part["values"].to(values.dtype)) for part in parts):
-            return (
-                f"\nit holds what was rank {rank}'s. Hint: a plain tensor is taken to be the same "
-                "on all ranks. Save a part as a DTensor, or under a name or file of its own."
-            )
-    return ""
+            return Difference("another rank's values", f"{text}\nit holds what was rank {rank}'s")
+    return Difference("lost state", text)
 
 
 def _changed_value(what: str, before: dict[int, Any], after: dict[int, Any]) -> Iterator[str]:

@@ -1,36 +1,50 @@
 """Training steps of the parallel model, each judged against the reference from the same start."""
 
-import math
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
-from operator import methodcaller
+from typing import Any
 
 import torch
 
-from shardcheck.oracle import tolerance
-from shardcheck.oracle.activations import Activations
-from shardcheck.oracle.batches import Batch, Batches
-from shardcheck.oracle.compare import ParityError, buffers_of, distance, dtype_name, rounding
-from shardcheck.oracle.copies import ModelCopies
-from shardcheck.oracle.reference import Reference, ReferenceStep
-from shardcheck.oracle.sharing import exchange_or_raise, raise_if
+from shardcheck.compat.modules import is_compiled
+from shardcheck.oracle import measures, shards, tolerance
+from shardcheck.oracle.differences import could_not_fail
+from shardcheck.oracle.findings import KINDS, Difference, Evidence, Findings, Measure
+from shardcheck.oracle.recorder import number
+from shardcheck.oracle.tensors import dtype_name, parameters_of
 from shardcheck.oracle.topology import Topology
-from shardcheck.parallelisms.fsdp2.wrapping import default_shard
+from shardcheck.parallelisms.fsdp2.faults import crossed_collectives, served
 from shardcheck.parallelisms.pipeline import stages_in
-from shardcheck.parity.explaining import with_hints
-from shardcheck.parity.imitation import WholeModel, all_modules
-from shardcheck.parity.judge import Judge, References
+from shardcheck.parity.batches import Batch, Batches
+from shardcheck.parity.copies import ModelCopies
+from shardcheck.parity.default_shard import default_shard
+from shardcheck.parity.expected import microbatch_gradients, reference_of
+from shardcheck.parity.judge import Comparison
 from shardcheck.parity.parallel_model import ParallelModel
-from shardcheck.parity.parallel_pass import (
-    Observed,
-    ParallelPass,
-    clear_gradients,
-    comparable_modules,
-)
+from shardcheck.parity.passes import ParallelPass, clear_gradients, run_in_parallel
 from shardcheck.parity.program import Program
-from shardcheck.parity.update import Update
-from shardcheck.protocol.wording import first_line
+from shardcheck.parity.reference import HostCopies, HostStep, unreplayable
+from shardcheck.parity.sharing import errors_explained, exchange_or_raise, raise_if
+from shardcheck.parity.update import Update, record_gradients
+from shardcheck.parity.whole_model import WholeModel
 from shardcheck.world import Trace, World, as_one_process
+
+
+@dataclass
+class Parity:
+    """What a successful check leaves, for further assertions."""
+
+    model: Any
+    """The sharded model after its last step, gradients included."""
+    losses: list[float]
+    """This rank's loss at each step. NaN where `run` returned none."""
+    traces: list[Trace]
+    """The collectives of each step's forward and backward."""
+    compared: list[str]
+    not_compared: list[str]
+    changed: list[str]
+    """What was changed in the program to run it. All three are this rank's, in words."""
 
 
 class Training:
@@ -46,35 +60,22 @@ class Training:
         self._batches = Batches(program.batch, program.join, topology, world.rank, program.seed)
         self._copies = copies = ModelCopies(program.model, seed := program.seed + built_from)
         self._drawn = {first_step: (first := self._batches.draw(first_step))}
-        shard = program.shard or default_shard(
-            world, topology, copies, first.own, program.loss, bool(program.join)
-        )
+        self.not_compared, self._changed = list[str](), list[str]()
+        if not (shard := program.shard):
+            shard, self.not_compared = default_shard(world, topology, copies, first.own, program)
         self.parallel = ParallelModel(world, topology, copies, shard, seed, bool(program.run))
         if stages_in(self.parallel.parallel) and not program.run:
             raise ValueError("shard() returned a pipeline, so pass `run`, which steps its schedule")
-        self._mirrors = not (topology.others or program.run or program.join)
-        self._pass = ParallelPass(program, self.parallel, self._mirrors)
         self._follow_parallel_model()
-        # A check of FSDP2 with no mesh has always shown the host's copy the real groups.
-        is_alone = program.mesh is not None or not self._has_whole_units
-        self.update = Update(world, program, self.parallel, self.reference.exact, is_alone)
-        is_plain = self._shared.is_plain and program.must_be_parallel
-        self._judge = Judge(program, self.parallel, self.update, is_plain, self._has_whole_units)
-        self._hints: list[str] = []
-        self.losses: list[float] = []
-        self.traces: list[Trace] = []
-        self.not_compared: list[str] = []
+        self.update = Update(program, self.parallel, self.reference.exact)
+        self._losses, self._traces = list[float](), list[Trace]()
+        self._has_gradients = self._has_trained = False
+        self._compared, self._communicates = set[str](), False
 
     def _follow_parallel_model(self) -> None:
         """Make the reference, frozen and cast as the parallel model is now."""
-        parallel = self.parallel
-        units = dict(parallel.ask(lambda each: each.units().items()))
-        shared = WholeModel(parallel)
-        self._has_whole_units = self._mirrors and parallel.is_declared and shared.all_have_units
-        self._pass.watched = units if self._has_whole_units else comparable_modules(parallel)
-        watched = list(units) if self._has_whole_units else all_modules(self._copies)
-        made = shared.imitation(watched, records_masks=not self._mirrors)
-        self.reference, self._shared = Reference(self._copies, made, self._program.loss), shared
+        self._whole = WholeModel(self.parallel)
+        self.reference = HostCopies(self._copies, self._whole, self._program.loss)
         self._load_reference()
 
     def carry_on_from(self, earlier: "Training") -> None:
@@ -88,102 +89,195 @@ class Training:
         self._load_reference()
 
     def _load_reference(self) -> None:
-        self.reference.load(self.parallel.values | self._shared.starting_buffers())
+        self.reference.load(self.parallel.values | self._whole.starting_buffers())
 
     def step(self, number: int, occasion: str = "") -> None:
         __tracebackhide__ = True
-        parallel, when = self.parallel, f"step {number} {occasion}".strip()
-        batch = self._drawn.pop(number, None) or self._batches.draw(number)
-        # The references go first, so that a pitfall is named before it can hang the ranks.
-        step, agreed = self._run_reference(batch, when)
-        clear_gradients(parallel, number)
-        observed = self._run_parallel(batch, step, when)
-        dtype = self._require_whole_pass(observed, when)
-        hints = [*self._hints, *observed.hints, *parallel.ask(lambda each: each.hints(number))]
-        activations = self._judge.step(
-            when, self.reference, batch, step, observed, dtype, agreed, hints
-        )
-        if len(self.traces) == 1:
-            self._note_what_is_not_compared(activations)
+        when = f"step {number} {occasion}".strip()
+        facts = partial(self._facts, number)
+        self.update.take_gradients(self._forward_and_backward(number, when))
+        updated = Comparison(self._world, when, *self.update.step(), facts)
+        updated.own.faults += self.parallel.ask(lambda each: each.broken_invariants())
+        updated.require()
+        self._note(updated)
+        values, layout = self.parallel.values, self.parallel.layout
+        own = updated.record.updated
+        del updated  # It holds the old values, which go as the new ones come.
+        for name, ranks in layout.gather(lambda name: own.pop(name, [])):
+            if parts := [part for rank in ranks for part in rank]:
+                values[name] = shards.assemble(parts, layout.shapes[name])
         self._load_reference()
 
-    def _run_reference(self, batch: Batch, when: str) -> tuple[ReferenceStep, References]:
+    def _forward_and_backward(self, number: int, when: str) -> Comparison:
+        __tracebackhide__ = True
+        world, program, parallel, host = self._world, self._program, self.parallel, self.reference
+        batch = self._drawn.pop(number, None) or self._batches.draw(number)
+        # The references go first, so that a pitfall is named before it can hang the ranks.
+        step, loss_noise = self._run_reference(batch, when)
+        clear_gradients(parallel, number)
+        with errors_explained(world, when, self._facts_of_error):
+            ran = run_in_parallel(
+                program, parallel, batch, step.exact, not step.ran_own_backward, bool(host.facts)
+            )
+        record = ran.recorder.record
+        record.reduces_in = self._require_whole_pass(ran, when)
+        record.gradients, faults = record_gradients(parallel)
+        record.buffers, microbatches = parallel.buffers(), measures.microbatches(step.exact, record)
+        if not self._runs_the_references_pass:
+            record.loss_terms = world.size ** (1 if ran.is_loss_returned else 2) * microbatches
+        reference, twin = reference_of(program, parallel, host, step, record.reduces_in)
+        found = Comparison(
+            world,
+            when,
+            reference,
+            record,
+            partial(self._facts, number, ran),
+            [*twin, loss_noise],
+            step.native,
+        )
+        if microbatches > 1 and not program.join:
+            found.try_microbatches = partial(
+                microbatch_gradients, parallel, host, batch, microbatches
+            )
+        own = found.own
+        own.faults += [*faults, *parallel.ask(lambda each: each.broken_invariants())]
+        own.batch = str(self._topology.index(world.rank))
+        own.may_weigh_gradients = (
+            bool(program.join) and self._whole.is_plain and not ran.is_loss_returned
+        )
+        if self._runs_the_references_pass and parallel.is_declared and self._whole.all_have_units:
+            own.whole = (
+                [] if ran.trace.of("all_to_all") else parallel.ask(lambda each: each.units())
+            )
+        if ran.used_devices_generator:
+            own.caveats.append(unreplayable("the model draws from the device's generator"))
+        self._note(found)
+        self._note_pass(found, ran)
+        return found
+
+    @property
+    def _runs_the_references_pass(self) -> bool:
+        """Whether a rank runs the same function on the same batch, with no peer to split it."""
+        return not (self._topology.others or self._program.run or self._program.join)
+
+    def _run_reference(self, batch: Batch, when: str) -> tuple[HostStep, Measure]:
+        """Also returns the noise of the loss. One may be small by luck, so it is the largest."""
         __tracebackhide__ = True
         world, parallel = self._world, self.parallel
         with as_one_process(world) if self._program.join else nullcontext():
             step = self.reference.run(batch.whole, batch.whole_seed)
-        self._hints += step.hints
+        exact, native = (sum(map(number, each.losses)) for each in (step.exact, step.native))
         ours = {
             "calls": step.exact.calls,
             "units": parallel.ask(lambda each: each.units()),
-            "gradients": step.exact.gradients,
-            "noise": distance(step.exact.loss, step.native.loss),
+            "gradients": [
+                n for n, p in parameters_of(self.reference.exact).items() if p.grad is not None
+            ],
+            "noise": abs(exact - native),
             "batches": batch.checksums,
         }
         ranks = exchange_or_raise(world, step.problem, when, ours)
         self._batches.require_alike([rank["batches"] for rank in ranks])
-        order = list(dict.fromkeys(name for rank in ranks for name in rank["gradients"]))
-        if not order:
+        if not any(rank["gradients"] for rank in ranks):
             raise ValueError("the loss does not depend on any trainable parameter")
         for rank in ranks:
             rank["gradients"] = set(rank["gradients"])
         if not self._program.run:  # Otherwise the parallel model may be used in another way.
             raise_if(next(iter(parallel.ask(lambda each: each.foreseen_faults(ranks))), None), when)
-        return step, References(max(rank["noise"] for rank in ranks), order)
+        noise, scale = max(rank["noise"] for rank in ranks), measures.loss_scale(step.exact, exact)
+        return step, Measure("loss", "the loss", noise, scale=scale)
 
-    def _run_parallel(self, batch: Batch, step: ReferenceStep, when: str) -> Observed:
-        __tracebackhide__ = True
-        try:
-            observed = self._pass(batch, step, self.reference.dtype, bool(self._hints))
-        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
-            causes = self.parallel.ask(methodcaller("causes_of", error))
-            if not (causes or self._hints):
-                raise
-            raised = first_line(str(error))
-            if not isinstance(error, ParityError):
-                raised = f"torch raised {type(error).__name__}: {raised}"
-            text = with_hints(self._hints, "\n".join([*causes, raised]))
-            raise ParityError(f"{when}, rank {self._world.rank}: {text}") from error
-        self.traces.append(observed.trace)
-        self.losses.append(math.nan if observed.loss is None else float(observed.loss))
-        return observed
-
-    def _require_whole_pass(self, observed: Observed, when: str) -> torch.dtype:
+    def _require_whole_pass(self, ran: ParallelPass, when: str) -> str:
         """Returns the coarsest dtype that any rank used."""
         __tracebackhide__ = True
-        parallel, trace = self.parallel, observed.trace
-        dtypes = [self.reference.dtype, *parallel.ask(lambda each: each.reduces_in(trace))]
-        ours = [
-            any(parameter.grad is not None for parameter in parallel.parameters),
-            next(iter(parallel.ask(lambda each: each.faults_of_pass(trace))), None),
-            dtype_name(max(dtypes, key=rounding)),
-        ]
-        have_gradients, faults, names = zip(*self._world.exchange(ours), strict=True)
-        if self._program.run and not any(have_gradients):
+        parallel, trace = self.parallel, ran.trace
+        ours = {
+            "has gradients": any(parameter.grad is not None for parameter in parallel.parameters),
+            "communicates": any(call.members for call in trace),
+            "served": served(trace),
+            "dtype": tolerance.coarsest(
+                self.reference.dtype, *parallel.ask(lambda each: each.reduces_in(trace))
+            ),
+        }
+        fault = next(iter(parallel.ask(lambda each: each.faults_of_pass(trace))), None)
+        ranks = self._world.exchange(ours | {"has fault": bool(fault)})
+        if self._program.run and not any(rank["has gradients"] for rank in ranks):
             raise ValueError(
                 f"{when}: `run` left no gradient on any rank. It must run the forward and the "
                 "backward, as in loss(parallel, batch).backward(), and leave the step to the check."
             )
-        for rank, fault in enumerate(faults):
-            raise_if(fault, f"{when}, rank {rank}")
-        return max((getattr(torch, name) for name in names), key=rounding)
+        if any(rank["has fault"] for rank in ranks):
+            exchange_or_raise(self._world, fault, when)
+        raise_if(crossed_collectives([rank["served"] for rank in ranks]), when)
+        self._communicates = any(rank["communicates"] for rank in ranks)
+        return tolerance.coarsest(*(rank["dtype"] for rank in ranks))
 
-    def _note_what_is_not_compared(self, activations: Activations) -> None:
-        if self._program.run or self._program.join:
-            cause = "run" if self._program.run else "global_batch"
-            self.leave_out(f"the loss, because of `{cause}`")
-        if activations.unplaced:
-            self.leave_out(
-                "activations that are no part of the unsharded model's, such as partial sums"
-            )
-        exact = buffers_of(self.reference.exact)
-        if any(b.shape != exact.get(name, b).shape for name, b in self.parallel.buffers().items()):
-            self.leave_out("buffers that are split")
-        if not self._pass.watched:
-            self.leave_out("activations inside torch.compile")
-        if self.reference.left_out_dropout or self._copies.left_out_dropout:
-            self.leave_out("dropout inside attention or recurrent kernels, which was switched off")
+    def _facts(self, number: int, ran: ParallelPass | None = None) -> dict[str, Any]:
+        facts = self.reference.facts | self.parallel.facts(number)
+        is_idle = self._whole.is_plain and not (self._communicates or self._program.before_step)
+        facts |= {"nothing sharded": is_idle, "joins batches": bool(self._program.join)}
+        if ran:
+            facts["returned loss"] = ran.is_loss_returned and bool(self._program.run)
+            facts["gather"] = next(filter(None, map(measures.users_gather, ran.trace)), "")
+            if not self._runs_the_references_pass:
+                facts["other draws"] = next(iter(ran.recorder.record.draws), "")
+        return facts
 
-    def leave_out(self, what: str) -> None:
-        for listed in (self.not_compared, tolerance.current().not_compared):
-            listed += [what] * (what not in listed)
+    def _facts_of_error(self, error: Exception) -> dict[str, Any]:
+        found = self.parallel.ask(lambda each: each.facts_of_error(error))
+        return self.reference.facts | dict(found)
+
+    def require_parallelism(self, number: int) -> None:
+        """A checkpoint may be loaded into a plain model, but a parity check of one shows nothing."""
+        __tracebackhide__ = True
+        is_idle = self._whole.is_plain and not self._communicates
+        if is_idle and not any(self._world.exchange(self.update.communicates)):
+            found = Difference("not parallel", "the model is the reference's, so it shows nothing")
+            raise_if(found, f"step {number}", Evidence([Findings(facts={"nothing sharded": True})]))
+
+    def _note(self, found: Comparison) -> None:
+        self._compared |= {measure.kind for measure in found.own.measures}
+        self._has_gradients |= found.own.has_gradients
+        self._has_trained |= found.own.has_trained
+
+    def _note_pass(self, found: Comparison, ran: ParallelPass) -> None:
+        self._traces.append(ran.trace)
+        self._losses.append(ran.loss)
+        record, left_out = found.record, self.not_compared
+        self._changed += ran.recorder.changed
+        self._compared |= {"activation"} if found.own.whole else set()
+        if len(self._traces) > 1:
+            return
+        if not record.losses:
+            left_out.append("the loss, because of `run`")
+        if not found.own.whole:
+            placed = [measure for measure in found.activations() if not measure.is_wrong]
+            if len(placed) < len(record.activations):
+                left_out.append(
+                    "activations that are no part of the unsharded model's, such as partial sums"
+                )
+        if len(record.buffers) > sum(measure.kind == "buffer" for measure in found.own.measures):
+            left_out.append("buffers that are no part of the unsharded model's")
+        if any(map(is_compiled, self.parallel.subject.modules())):
+            left_out.append("activations and modes inside torch.compile")
+        left_out += ran.recorder.not_compared
+
+    def finish(self) -> Parity:
+        __tracebackhide__ = True
+        ranks = self._world.exchange([self._has_gradients, self._has_trained])
+        raise_if(could_not_fail(*map(any, zip(*ranks, strict=True))), "")
+        if self.reference.refusal:
+            why = f"the model refuses it, so the reference ran in {dtype_name(self.reference.wide)}"
+            self.not_compared.append(f"float64, as {why}: {self.reference.refusal}")
+        if self.update.hid_the_scale:
+            self.not_compared.append("the gradients' scale, as before_step returns no norm")
+        changed = list(
+            dict.fromkeys([*self.parallel.ask(lambda each: each.changes), *self._changed])
+        )
+        for heading, texts in (("not compared", self.not_compared), ("changed", changed)):
+            for text in texts:
+                tolerance.current().remark(heading, text)
+        compared = [kind for kind in KINDS if kind in self._compared]
+        return Parity(
+            self.parallel.model, self._losses, self._traces, compared, self.not_compared, changed
+        )

@@ -1,6 +1,6 @@
 """From the gradients to the next step's parameters: `before_step`, and then the optimizer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,171 +11,180 @@ from torch import nn
 
 from shardcheck.compat.tensors import storage_id
 from shardcheck.oracle import shards
-from shardcheck.oracle.compare import Expected, largest, parameters_of, rounding
-from shardcheck.oracle.reference import gradients_of
-from shardcheck.oracle.replicas import Replicas
-from shardcheck.parity.gradients import Gradients
+from shardcheck.oracle.findings import Difference, Measure
+from shardcheck.oracle.record import Parts, Record, Reference, whole_parts
+from shardcheck.oracle.recorder import Recorder, number
+from shardcheck.oracle.replicas import disagreement
+from shardcheck.oracle.tensors import gradients_of, largest, parameters_of
+from shardcheck.oracle.tolerance import rounding
+from shardcheck.parity.judge import Comparison
 from shardcheck.parity.optimizers import Optimizers
 from shardcheck.parity.parallel_model import ParallelModel
 from shardcheck.parity.program import Program
-from shardcheck.world import World, as_one_process, record_collectives
+from shardcheck.world import as_one_process, record_collectives
 
-_NO_LIBRARY = "No backend type associated with device type cpu"
+
+def record_gradients(parallel: ParallelModel) -> tuple[Parts, list[Difference]]:
+    """With any that is not laid out as its parameter is."""
+    held: dict[Any, Any] = {owner: shards.settled_gradient(owner) for owner in parallel.parameters}
+    pieces, faults = parallel.layout.pieces, []
+    for owner, gradient in held.items():
+        ours, wanted = (
+            (t.shape, t.dtype, shards.local(t).dtype, getattr(t, "placements", None))
+            for t in (owner if gradient is None else gradient, owner)
+        )
+        if ours != wanted:
+            name, rank = parallel.parameters[owner], parallel.subject.world.rank
+            text = f"the gradient of {name} is laid out as {ours}, and the parameter as {wanted}"
+            faults.append(Difference("layout", text, rank))
+    return {n: [p.gradient(held[p.owner]) for p in own] for n, own in pieces.items()}, faults
 
 
 class Update:
-    """Does the same to the parallel model and to the host's copy."""
+    """Does the same to the parallel model and, as in one process, to the host's copy."""
 
-    def __init__(
-        self,
-        world: World,
-        program: Program,
-        parallel: ParallelModel,
-        host: nn.Module,
-        is_alone: bool,
-    ) -> None:
-        """Unless it `is_alone`, the host's copy sees the real groups."""
-        self._world, self._before_step, self._parallel = world, program.before_step, parallel
-        self.host, self._is_alone = host, is_alone
-        self.optimizers = Optimizers(program.optimizer, parallel.parameters)
-        self._alone: Callable[[], Any] = (
-            partial(as_one_process, world) if is_alone else lambda: nullcontext({})
-        )
+    def __init__(self, program: Program, parallel: ParallelModel, host: nn.Module) -> None:
+        self._world, self._program, self._parallel = parallel.subject.world, program, parallel
+        self.host, self.optimizers = host, Optimizers(program.optimizer, parallel.parameters)
         build = partial(Optimizers, program.optimizer, parameters_of(host).values())
         self.host_optimizers = build()  # Not alone: a learning rate may grow with the world.
         if self.host_optimizers.divide_the_work():
-            with self._alone():
+            with as_one_process(self._world):
                 whole = build()
             self.host_optimizers = whole.with_settings_of(self.host_optimizers)
-        self.returned: list[Any] = []
-        """What `before_step` last returned for the parallel model, and for the host's."""
-        self.host_was_changed = False
+        self.communicates = self.hid_the_scale = False
 
-    def give_host(self, gradients: dict[str, torch.Tensor]) -> None:
+    def take_gradients(self, backward: Comparison) -> None:
+        """Judge them, before and after `before_step`. The host steps on them too, since Adam would
+        hide a wrong scale and blow up the host's rounding."""
+        __tracebackhide__ = True
+        found, judged = backward.verdict(), backward
+        # `before_step` may finish a reduction, so a wrong value waits for what it leaves.
+        wrong = backward.evidence.wrong("gradient")
+        if found and not (self._program.before_step and wrong and all(m.sample for m in wrong)):
+            backward.fail()
+        if self._program.before_step:
+            judged = self._before_step(backward, is_pending=bool(found))
+        self._give_host(self._whole(judged.record.gradients))
+
+    def _whole(self, gradients: Parts) -> dict[str, torch.Tensor]:
+        return self._parallel.layout.assemble(
+            lambda name: [part for part in gradients.get(name, ()) if part["values"] is not None]
+        )
+
+    def _give_host(self, gradients: dict[str, torch.Tensor]) -> None:
         for name, parameter in parameters_of(self.host).items():
             given = gradients.get(name)
             parameter.grad = None if given is None else given.to(parameter.dtype, copy=True)
 
-    def before_step(self, start: dict[str, Expected], order: list[str]) -> Gradients:
-        """Run the user's function on both, the host's from the gradients in `start`."""
+    def _before_step(self, backward: Comparison, is_pending: bool) -> Comparison:
         __tracebackhide__ = True
-        assert self._before_step
-        self.returned = [self._before_step(self._parallel.entry), None]
-        if self._is_alone:
-            return self._against_host(start, order, self._alone)
-        # The host's collectives are real here, and may be meant for a sum over shards.
-        alone = partial(as_one_process, self._world)
-        try:
-            with record_collectives() as trace:
-                gradients = self._against_host(start, order, self._alone)
-        except RuntimeError as error:
-            if _NO_LIBRARY not in str(error):
-                raise
-            return self._against_host(start, order, alone)
-        if gradients.wrong and any(self._world.exchange(bool(trace))):
-            return self._against_host(start, order, alone)
-        return gradients
-
-    def _against_host(
-        self, start: dict[str, Expected], order: list[str], around: Callable[[], Any]
-    ) -> Gradients:
-        __tracebackhide__ = True
-        self.give_host({name: expected.values for name, expected in start.items()})
-        self.returned[1] = self._before_step_on_host(start, around)
-        on_host, expected = gradients_of(self.host), {}
-        self.host_was_changed = any(
-            name not in on_host or not on_host[name].equal(before.values.to(on_host[name].dtype))
-            for name, before in start.items()
+        if is_pending:
+            start = {
+                name: own[0]["values"] for name, own in backward.reference.own.gradients.items()
+            }
+        else:
+            start = self._whole(backward.record.gradients)
+        with record_collectives() as trace:
+            ours = self._call_before_step(self._parallel.entry)
+        self.communicates |= bool(trace)
+        theirs, has_changed = self._on_host(start)
+        gradients, faults = record_gradients(self._parallel)
+        record = replace(backward.record, gradients=gradients, moment=" after before_step")
+        reference, twin = backward.reference, backward.twin
+        if has_changed or not is_pending:
+            reference, twin = self._reference_after(backward, start, is_pending)
+        record.norms, reference.own.norms = ours, theirs
+        after = replace(
+            backward,
+            reference=reference,
+            record=record,
+            twin=twin,
+            facts=lambda: backward.facts() | {"changed by before_step": has_changed},
         )
-        for name, values in on_host.items():
-            before = start.get(name, Expected(values, 0.0, values.dtype))
-            shrunk = largest(values) / (largest(before.values) or 1.0)
-            allowed = before.allowed * shrunk + 2 * rounding(before.dtype) * largest(values)
-            expected[name] = replace(before, values=values, allowed=allowed)
-        gradients = Gradients(self._parallel, expected, " after before_step")
-        gradients.merge(self._world.exchange(gradients.own), order)
-        return gradients
+        after.own = replace(
+            backward.own,
+            measures=after.own.measures,
+            products=after.own.products,
+            slack=after.own.slack,
+            faults=[*backward.own.faults, *faults],
+        )
+        if not (is_pending or any(m.is_wrong for m in after.own.measures if m.kind == "gradient")):
+            # Right gradients need no norm to vouch for them, and what was returned may be none.
+            after.own.measures = [m for m in after.own.measures if m.kind != "clipping norm"]
+        found = after.verdict()
+        has_norm = all(self._world.exchange(bool(ours) and ours.keys() == theirs.keys()))
+        if is_pending and (found or (has_changed and not has_norm)):
+            before = backward.full_evidence()
+            if not any(disagreement(measure, before) for measure in before.wrong("gradient")):
+                backward.fail()  # No reduction was still to come.
+            self.hid_the_scale = True
+        if found:
+            after.fail()
+        return after
 
-    def _before_step_on_host(self, start: dict[str, Expected], around: Callable[[], Any]) -> Any:
+    def _call_before_step(self, model: nn.Module) -> dict[str, list[float]]:
+        """Returns its norms."""
         __tracebackhide__ = True
-        assert self._before_step
-        parameters = {n: p for n, p in parameters_of(self.host).items() if p.grad is not None}
-        storages = {
-            name: storage_id(p.grad) for name, p in parameters.items() if p.grad is not None
-        }
-        with around() as reduced:
-            returned = self._before_step(self.host)
-        for name, parameter in parameters.items():
+        assert self._program.before_step
+        with (recorder := Recorder()).install():
+            returned = self._program.before_step(model)
+        if isinstance(returned, torch.Tensor) and returned.numel() == 1:
+            returned = number(returned)
+        if isinstance(returned, float):
+            return {"the norm that before_step returned": [returned, 1.0]}
+        return recorder.record.norms
+
+    def _on_host(self, start: dict[str, torch.Tensor]) -> tuple[dict[str, list[float]], bool]:
+        """Also returns whether it changed the gradients."""
+        __tracebackhide__ = True
+        self._give_host(start)
+        storages = {name: storage_id(g) for name, g in gradients_of(self.host).items()}
+        with as_one_process(self._world) as reduced:
+            norms = self._call_before_step(self.host)
+        now, has_changed = gradients_of(self.host), False
+        for name, storage in storages.items():
+            size, whole = reduced.get(storage, 1), start[name].to(now.get(name, start[name]).dtype)
             # A mean of one term is that term, even if the code divides by a number of its own.
-            size, whole = reduced.get(storages[name], 1), start[name].values.to(parameter.dtype)
-            if (
-                size > 1
-                and parameter.grad is not None
-                and whole.allclose(parameter.grad * size, atol=0)
-            ):
-                parameter.grad = whole.clone()
-        return returned
+            if size > 1 and name in now and whole.allclose(now[name] * size, atol=0):
+                now[name].copy_(whole)
+            has_changed |= name not in now or not now[name].equal(whole)
+        return norms, has_changed
 
-    def step(self) -> tuple[int, str] | None:
-        """Step on the gradients that each has now. Returns a rank and its first wrong parameter."""
+    def _reference_after(
+        self, backward: Comparison, start: dict[str, torch.Tensor], is_pending: bool
+    ) -> tuple[Reference, list]:
+        """From the reference's own gradients, their noise shrinks with them."""
+        gradients = gradients_of(self.host)
+        reference = Reference([replace(backward.reference.own, gradients=whole_parts(gradients))])
+        reference.slack = 2 * rounding(backward.own.dtype) + backward.reference.slack
+        noise = {m.name: m for m in backward.twin if m.kind == "gradient" and is_pending}
+        twin = [measure for measure in backward.twin if measure.kind != "gradient"]
+        for name, values in gradients.items():
+            reference.scales[name] = 2 * largest(values)
+            if before := noise.get(name):
+                shrunk = largest(values) / (largest(start[name]) or 1.0)
+                reference.scales[name] += before.scale * shrunk
+                error, allowed = before.error * shrunk, before.allowed * shrunk
+                twin.append(Measure("gradient", name, error, allowed, reference.scales[name]))
+        return reference, twin
+
+    def step(self) -> tuple[Reference, Record]:
+        """On the gradients that each has now."""
         parallel, layout, on_host = self._parallel, self._parallel.layout, parameters_of(self.host)
-        settings, stepped = dict(self._differing_settings()), set(gradients_of(self.host))
+        reference = Record(dict(layout.shapes), whole_parts(parallel.values))
+        reference.gradients = {name: [] for name in gradients_of(self.host)}
+        reference.settings = dict(_by_name(self.host_optimizers, on_host))
+        owners = {name: pieces[0].owner for name, pieces in layout.pieces.items()}
+        record = Record(settings=dict(_by_name(self.optimizers, owners)))
         self.optimizers.step(nullcontext())
-        self.host_optimizers.step(self._alone())
+        self.host_optimizers.step(as_one_process(self._world))
         self.host.zero_grad()
-        problem = None
-        for name, ranks in layout.gather(lambda name: layout.own(name, torch.detach)):
-            if parts := [part for rank in ranks for part in rank]:
-                wanted, before = on_host[name].detach(), parallel.values[name]
-                expected = Expected(wanted, 0.0, dtype := parts[0]["values"].dtype)
-                if name in stepped:
-                    storing = torch.finfo(dtype).eps * largest(wanted)
-                    expected.allowed = 5 * rounding(dtype) * largest(wanted - before) + 2 * storing
-                problem = problem or self._wrong_update(name, ranks, expected, before)
-                parallel.values[name] = shards.assemble(parts, wanted.shape)
-        if not problem:
-            return None
-        name, rank, lines = problem
-        cause = self._world.exchange(settings.get(name))[rank]
-        verdict = f", but {cause}" if cause else ", so look at the optimizer"
-        return rank, "\n".join([*lines, f"its gradient was right{verdict}"])
+        reference.updated = whole_parts({name: p.detach() for name, p in on_host.items()})
+        record.updated = {name: layout.own(name, torch.detach) for name in layout.pieces}
+        return Reference([reference]), record
 
-    def _wrong_update(
-        self,
-        name: str,
-        ranks: list[list[shards.LocalShard]],
-        expected: Expected,
-        before: torch.Tensor,
-    ) -> tuple[str, int, list[str]] | None:
-        topology = self._parallel.subject.topology
-        for rank, part in ((rank, part) for rank, own in enumerate(ranks) for part in own):
-            if problem := expected.mismatch(f"the updated {name}", part):
-                lines = [problem]
-                change = part["values"].double() - shards.take(before, part["bounds"])
-                ratio = replace(expected, values=expected.values - before).ratio(
-                    part | {"values": change}
-                )
-                if ratio is not None:
-                    lines.append(f"  it moved {ratio:.4g} times as far as it should")
-                return name, rank, lines + Replicas(topology, expected, ranks).disagreement()[:1]
-        return None
 
-    def _differing_settings(self) -> Iterator[tuple[str, str]]:
-        ours, theirs = self.optimizers.settings(), self.host_optimizers.settings()
-        kinds = self.optimizers.kinds() | self.host_optimizers.kinds()
-        for name, parameter in parameters_of(self.host).items():
-            for piece in self._parallel.layout.pieces.get(name, ()):
-                own, wanted = ours.get(piece.owner, {}), theirs.get(parameter, {})
-                if bool(own) != bool(wanted):
-                    side = "parallel" if own else "unsharded"
-                    yield name, f"only the {side} model's optimizer holds it"
-                elif (kind := kinds.get(piece.owner)) != kinds.get(parameter):
-                    yield (
-                        name,
-                        f"its optimizer is {kind}, and the unsharded model's is {kinds[parameter]}",
-                    )
-                elif keys := [key for key in own if own[key] != wanted.get(key, own[key])]:
-                    key = "lr" if "lr" in keys else keys[0]
-                    what = "learning rate" if key == "lr" else key
-                    values = f"{own[key]}, and the unsharded model's is {wanted[key]}"
-                    yield name, f"its {what} is {values}"
+def _by_name(optimizers: Optimizers, parameters: dict) -> Iterator[tuple[str, dict]]:
+    settings = optimizers.settings()
+    return ((name, settings[each]) for name, each in parameters.items() if each in settings)

@@ -87,8 +87,8 @@ class Attempt:
         notes["snapshots"] += map(astuple, report.snapshots if keeps_snapshots else ())
         if report.touched_device is not None:
             notes["touched_device"] = report.touched_device or notes.get("touched_device", False)
-        if report.not_compared:
-            notes["not_compared"] = list({*notes.get("not_compared", []), *report.not_compared})
+        if report.remarks:
+            notes["remarks"] = list({*notes.get("remarks", []), *report.remarks})
         if report.worst_error is not None:
             notes["worst_error"] = max(report.worst_error, notes.get("worst_error", 0.0))
         if report.tolerance_used is not None:

@@ -60,7 +60,7 @@ class Notes(TypedDict, total=False):
     leaks: list[str]
     snapshots: list[tuple[str, int, str, str]]
     worst_error: float
-    not_compared: list[str]
+    remarks: list[str]
     tolerance_used: float
     touched_device: bool
 

@@ -29,7 +29,7 @@ class Outcomes:
         self._writers: list[Writer] = []
         self._open: dict[str, Result] = {}
         self._leaks: dict[str, list[str]] = {}
-        self._not_compared: dict[str, list[str]] = {}
+        self._remarks: dict[str, list[str]] = {}
         self._still_needed: dict[str, bool] = {}
         self._uncollected: dict[str, str] = {}
         self._errors: list[Result] = []
@@ -107,8 +107,8 @@ class Outcomes:
                 result.reason = "it never touched the device"
             if notes.get("leaks"):
                 self._leaks[report.nodeid] = notes["leaks"]
-            for what in notes.get("not_compared", []):
-                self._not_compared.setdefault(what, []).append(report.nodeid)
+            for what in notes.get("remarks", []):
+                self._remarks.setdefault(what, []).append(report.nodeid)
             self._note_expectations(result, notes)
             self._close(report.nodeid)
 
@@ -201,7 +201,7 @@ class Outcomes:
             entry for entry, needed in self._still_needed.items() if not needed
         ]
         lines = summary.summary(collected, self._run.results(), self._leaks, stale)
-        if lines := lines + summary.not_compared(self._not_compared):
+        if lines := lines + summary.remarks(self._remarks):
             terminalreporter.write_sep("=", "shardcheck")
             terminalreporter.write_line("\n".join(lines))
         for error in self._runtime.errors:

@@ -54,8 +54,9 @@ def summary(
     return lines + [f"STALE: {entry}" for entry in stale]
 
 
-def not_compared(tests_by_subject: dict[str, list[str]]) -> list[str]:
+def remarks(tests_by_remark: dict[str, list[str]]) -> list[str]:
+    """Each is `heading: text`."""
     return [
-        f"not compared in {tests[0] if len(tests) == 1 else count(len(tests), 'test')}: {what}"
-        for what, tests in sorted(tests_by_subject.items())
+        remark.replace(":", f" in {tests[0] if len(tests) == 1 else count(len(tests), 'test')}:", 1)
+        for remark, tests in sorted(tests_by_remark.items())
     ]

@@ -359,7 +359,7 @@ class Report(Message):
     leaks: list[str] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
     worst_error: float | None = None
-    not_compared: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
     tolerance_used: float | None = None
     threads: int = 0
     """Other threads that may yet issue a collective."""

@@ -1,6 +1,6 @@
 """Small pieces of the messages that users read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import groupby
 
@@ -19,6 +19,10 @@ def _offset(numbered: tuple[int, int]) -> int:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join([*names[:8], "..."] if len(names) > 8 else names)
 
 
 def unknown(what: str, word: object, valid: Iterable[str]) -> str:
@@ -58,3 +62,7 @@ def meanings(ratio: float, numbers: Mapping[str, int], slack: float) -> list[str
         ]:
             return found
     return []
+
+
+def dimensions_named(names: Sequence[str]) -> str:
+    return f"the mesh dimension{'s' if len(names) > 1 else ''} {' and '.join(map(repr, names))}"

@@ -2,10 +2,11 @@
 
 import io
 import pdb
-from functools import wraps
 from types import TracebackType
 from typing import Any
 
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 from shardcheck.protocol.channel import Channel
 from shardcheck.protocol.messages import DebuggerInput, DebuggerOutput
 
@@ -27,17 +28,16 @@ class RemoteTerminal(io.TextIOBase):
 
 def connect_debuggers(channel: Channel, rank: int) -> None:
     """A rank has no terminal, so any `Pdb`, as that of `dist.breakpoint`, would quit at once."""
-    original, terminal = pdb.Pdb.__init__, RemoteTerminal(channel)
+    terminal = RemoteTerminal(channel)
 
-    @wraps(original)
-    def initialise(debugger: pdb.Pdb, *args: Any, **options: Any) -> None:
+    def initialise(original: Any, debugger: pdb.Pdb, *args: Any, **options: Any) -> None:
         if len(args) > 1 or options.get("stdin") or options.get("stdout"):
             return original(debugger, *args, **options)  # It has a console of its own.
         options.update(stdin=terminal, stdout=terminal)
         original(debugger, *args, **options)
         debugger.prompt = f"(Pdb rank {rank}) "
 
-    pdb.Pdb.__init__ = initialise  # type: ignore[method-assign, assignment]
+    patches.wrap(Reason.DEBUGGER, pdb.Pdb, "__init__", initialise)
 
 
 def post_mortem(traceback: TracebackType) -> None:

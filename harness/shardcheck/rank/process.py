@@ -6,6 +6,9 @@ import signal
 from contextlib import suppress
 from typing import NoReturn
 
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
+
 exit_now = os._exit
 
 
@@ -25,7 +28,7 @@ def _leave_a_stack_on_exit(stacks: int) -> None:
             faulthandler.dump_traceback(stacks)
         exit_now(status)
 
-    os._exit = exit_with_stack
+    patches.replace(Reason.EXIT, os, "_exit", exit_with_stack)
     faulthandler.register(signal.SIGTERM, stacks, chain=True)
 
     def disown() -> None:

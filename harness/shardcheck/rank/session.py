@@ -142,7 +142,7 @@ class RankSession:
         report.leaks = self._clean_up(self._kept_for)
         report.warnings, self._warnings = self._warnings, []
         report.worst_error, report.tolerance_used = allowed.worst_error, allowed.used
-        report.not_compared = allowed.not_compared
+        report.remarks = allowed.remarks
         return report
 
     def _begin(self, item: pytest.Item, request: SetUp) -> None:
@@ -178,8 +178,12 @@ class RankSession:
             self._failed_subtest.pytest_report = report.pytest_report
             report = self._failed_subtest
         if report.outcome == "failed":
-            groups = self._isolation.destroyed_by, self._isolation.destroyed_but_held()
-            report.traceback = "\n".join([report.traceback, *hints_for(report.message, *groups)])
+            facts: dict[str, object] = {
+                "destroyed groups": self._isolation.destroyed_by,
+                "destroyed groups still held": self._isolation.destroyed_but_held(),
+            }
+            hints = hints_for(call.excinfo and call.excinfo.value, report.message, facts)
+            report.traceback = "\n".join([report.traceback, *hints])
         self._failed_subtest, self._raised = None, call.excinfo if made.failed else None
         report.snapshots, self._snapshots[:] = self._snapshots[:], []
         return report

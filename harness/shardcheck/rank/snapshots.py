@@ -4,6 +4,8 @@ import os
 import sys
 from typing import Any
 
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 from shardcheck.protocol.messages import Snapshot
 
 
@@ -20,4 +22,4 @@ def intercept(seen: list[Snapshot]) -> None:
         line = position.lineno if position else caller.f_lineno
         seen.append(Snapshot(path, line, actual, expect))
 
-    expecttest.assert_expected_inline = note  # type: ignore[assignment]
+    patches.replace(Reason.SNAPSHOTS, expecttest, "assert_expected_inline", note)

@@ -2,16 +2,17 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from functools import wraps
 from typing import Any
 
 import torch
 from torch.utils.data import DistributedSampler
 
-from shardcheck.compat import loaders
+from shardcheck.compat import loaders, patches
+from shardcheck.compat.patches import Reason
 from shardcheck.oracle import shards
-from shardcheck.oracle.batches import checksum
+from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.pytrees import tensors_in
+from shardcheck.oracle.tensors import checksum
 from shardcheck.scripts.models import Held
 
 
@@ -40,17 +41,15 @@ class Clearing:
             if tensor.grad_fn:
                 tensor.register_hook(lambda _: self._norms_since.append(self._current_norm()))
 
-    def faults(self) -> Iterator[str]:
+    def faults(self) -> Iterator[Difference]:
         self._hook.remove()
         norms = [*self._norms_since, self._current_norm()]
         if self._was_added_to and len(norms) > 1 and norms[0] == self._norm and all(norms):
-            yield (
-                f"the gradient of {self._held.name} still holds the last step's, to which backward "
-                "has added. Hint: call zero_grad() after each step."
-            )
+            text = f"the gradient of {self._held.name} still holds the last step's"
+            yield Difference("uncleared", f"{text}, to which backward has added")
 
 
-def watch_epochs(current_step: Callable[[], int], fail: Callable[[str], object]) -> None:
+def watch_epochs(current_step: Callable[[], int], fail: Callable[[Difference], object]) -> None:
     """Only passes over which the model trains count: evaluation may well repeat its order."""
     trained_on = weakref.WeakKeyDictionary[DistributedSampler[Any], int]()
 
@@ -58,23 +57,20 @@ def watch_epochs(current_step: Callable[[], int], fail: Callable[[str], object])
         start, order = current_step(), sampler.seed + sampler.epoch
         for index in indices:
             if trained_on.get(sampler) == order and current_step() > start:
-                fail(
-                    "this epoch has the order of the last one, though the DistributedSampler "
-                    "shuffles. Hint: call sampler.set_epoch(epoch) before each."
-                )
+                text = "this epoch has the order of the last one"
+                fail(Difference("same order", f"{text}, though the DistributedSampler shuffles"))
             yield index
         if current_step() > start + 1:
             trained_on[sampler] = order
 
-    @wraps(original := DistributedSampler.__iter__)
-    def iterate(sampler: DistributedSampler[Any]) -> Iterator[Any]:
-        is_stock = sampler.shuffle and type(sampler).__iter__ is iterate
+    def iterate(original: Any, sampler: DistributedSampler[Any]) -> Iterator[Any]:
+        is_stock = sampler.shuffle and type(sampler).__iter__ is DistributedSampler.__iter__
         return following(sampler, original(sampler)) if is_stock else original(sampler)
 
-    DistributedSampler.__iter__ = iterate  # type: ignore[method-assign, assignment]
+    patches.wrap(Reason.DATA, DistributedSampler, "__iter__", iterate)
 
 
-def watch_workers(fail: Callable[[str], object]) -> None:
+def watch_workers(fail: Callable[[Difference], object]) -> None:
     """Workers take turns. A stream that never changes, as a benchmark's, is no fault."""
     digests = weakref.WeakKeyDictionary[Any, list[str]]()
 
@@ -83,9 +79,7 @@ def watch_workers(fail: Callable[[str], object]) -> None:
             seen.append(checksum(*tensors_in(batch)))
             turns = {*seen[:workers]}, {*seen[workers:]}
             if len(seen) == 2 * workers and len({*seen}) == 2 and max(map(len, turns)) == 1:
-                fail(
-                    f"the {workers} workers of a DataLoader give the same batches, so each is read "
-                    f"{workers} times. Hint: split the IterableDataset by get_worker_info()."
-                )
+                text = f"the {workers} workers of a DataLoader give the same batches"
+                fail(Difference("same workers", f"{text}, so each is read {workers} times"))
 
     loaders.on_batch_of_a_stream(note)

@@ -18,6 +18,8 @@ from torch.optim.optimizer import (
 )
 
 from shardcheck.compat import pipelining, tensors
+from shardcheck.oracle.measures import users_gather
+from shardcheck.oracle.modes import reads_mode
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.protocol.journal import Call
 from shardcheck.scripts.models import Held, Model, Models
@@ -36,6 +38,9 @@ class Step:
     forward_ops: set[str] = field(default_factory=set)
     dtypes: set[str] = field(default_factory=set)
     """Those of its collectives."""
+    gather: str = ""
+    """The line of the script's own first all_gather."""
+    modes: dict[str, bool] = field(default_factory=dict)
     stepped: set[torch.Tensor] = field(default_factory=set)
 
     def held(self) -> Iterator[Held]:
@@ -66,6 +71,9 @@ class Listener:
 
     def read(self, stream: str, data: torch.Tensor) -> None:
         """Data entered a model, at an argument that `stream` names."""
+
+    def entered(self, module: nn.Module, name: str, args: Any) -> None:
+        """As with `returned`, a checkpoint's recomputation counts too."""
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         """Anything but None takes the output's place."""
@@ -108,6 +116,7 @@ class Training:
             self._step.forward_ops.add(call.op)
         if call.op in ("all_reduce", "reduce_scatter"):
             self._step.dtypes.add(call.dtype)
+        self._step.gather = self._step.gather or users_gather(call)
 
     def end_step(self) -> None:
         if self._is_open and self._step.stepped:
@@ -116,7 +125,10 @@ class Training:
                 listener.ended()
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or tensors.in_backward():
+        if torch.compiler.is_compiling():
+            return
+        if tensors.in_backward():
+            self._tell("entered", self._step.models, module, args)
             return
         self._depth += 1
         if self._depth == 1:
@@ -130,6 +142,19 @@ class Training:
         if not self._has_entered:
             self._entering.append(module)
             self._has_entered = next(module.parameters(recurse=False), None) is not None
+        if module in self._model.names and reads_mode(module):
+            self._step.modes[self._model.names[module]] = module.training
+        self._tell("entered", [self._model], module, args)
+
+    def _tell(self, event: str, models: list[Model], module: nn.Module, value: Any) -> Any:
+        for model in models:
+            if module in model.names and module not in model.only_wrapping:
+                told = [
+                    getattr(each, event)(module, model.names[module], value)
+                    for each in self._listeners
+                ]
+                return next((answer for answer in told if answer is not None), None)
+        return None
 
     def _begin_forward(self, module: nn.Module) -> None:
         self._model, self._entering, self._has_entered = None, [], False
@@ -166,8 +191,10 @@ class Training:
 
     def _after_forward(self, module: nn.Module, args: Any, *rest: Any) -> Any:
         """After an exception, torch passes no keyword arguments."""
-        if torch.compiler.is_compiling() or tensors.in_backward():
+        if torch.compiler.is_compiling():
             return None
+        if tensors.in_backward():
+            return self._tell("returned", self._step.models, module, rest[1]) if rest[1:] else None
         self._depth = max(self._depth - 1, 0)
         model, self._model = self._model, self._model if self._depth else None
         if not model or len(rest) < 2 or (name := model.names.get(module)) is None:
@@ -176,10 +203,7 @@ class Training:
             self._entering.pop()
             if not any(model.names.get(outer) == name for outer in self._entering):
                 self._read(name, args, rest[0])
-        if module in model.only_wrapping:
-            return None
-        changed = [listener.returned(module, name, rest[1]) for listener in self._listeners]
-        return next((output for output in changed if output is not None), None)
+        return self._tell("returned", [model], module, rest[1])
 
     def _read(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         given = {str(n): tensor for n, tensor in enumerate(tensors_in(args))}

@@ -5,7 +5,6 @@ import hashlib
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sized
-from functools import wraps
 from typing import Any
 
 import torch
@@ -13,27 +12,25 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardcheck.compat import builtins, ddp, tensors
+from shardcheck.compat import ddp, patches, tensors
+from shardcheck.compat.modules import is_compiled
+from shardcheck.compat.patches import Reason
 from shardcheck.oracle import shards
-from shardcheck.oracle.batches import checksum
-from shardcheck.parallelisms.ddp import NEVER_RAN, NOT_SYNCED
-from shardcheck.parity.initial_values import fresh_memory_is_nan
+from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.modes import reads_mode
+from shardcheck.oracle.tensors import checksum, fresh_memory_is_nan
+from shardcheck.parallelisms.ddp import facts_of_wrappers
 from shardcheck.protocol.scripts import PRESUMED, Holding, Stepped
 from shardcheck.scripts import habits
 from shardcheck.scripts.hooks import Listener, Step, Update
 from shardcheck.scripts.models import Held
 from shardcheck.scripts.reporter import Reporter
-from shardcheck.translation.wrapping import Replacement
 from shardcheck.world.journal import caller
 
 _MOST_READS, _MOST_ELEMENTS = 32, 4096
 """Of a step's data, this much goes into its digest."""
 _LEAST_TOLERANCE = 1e-5
 """A device may add in any order, so replicas that compute the same differ by rounding."""
-_DETACHED = (
-    "DDP ran, and reduced nothing. Hint: its hooks are lost if a parameter is replaced, or moved "
-    "to another device, after wrapping. Wrap the model last."
-)
 
 
 class Invariants(Listener):
@@ -46,11 +43,14 @@ class Invariants(Listener):
         self._left_out: dict[str, list[float]] = {}
         """The values, in the last step, of parameters that seem to be in no optimizer."""
         self._last_values: dict[str, list[float]] = {}
-        self._step, self._bad_habits = Step(0), dict[str, None]()
+        self._step, self._bad_habits = Step(0), dict[str, Difference]()
         self._clearing: habits.Clearing | None = None
         if "batches" not in ignored:
-            habits.watch_epochs(lambda: self._step.number, self._bad_habits.setdefault)
-            habits.watch_workers(self._bad_habits.setdefault)
+            habits.watch_epochs(lambda: self._step.number, self._note)
+            habits.watch_workers(self._note)
+
+    def _note(self, found: Difference) -> None:
+        self._bad_habits.setdefault(found.kind, found)
 
     def began(self, step: Step) -> None:
         self._step, self._data, self._is_noise = step, list[torch.Tensor](), False
@@ -65,7 +65,11 @@ class Invariants(Listener):
             self._data.append(flat[:: len(flat) // _MOST_ELEMENTS | 1].clone())
 
     def returned(self, module: nn.Module, name: str, output: Any) -> None:
-        if self._clearing and (not name or module in self._step.calls):
+        if (
+            self._clearing
+            and (not name or module in self._step.calls)
+            and not tensors.in_backward()
+        ):
             self._clearing.follow(output)
 
     def before(self, update: Update) -> None:
@@ -76,12 +80,12 @@ class Invariants(Listener):
         others = [held for held in others if held.tensor.requires_grad or step.number == 1]
         holdings = _summarise(update.held, others, update)
         faults = [*self._infinities(update, holdings), *self._omissions(update, others, holdings)]
-        faults += self._bad_habits
+        faults += self._bad_habits.values()
         if self._clearing and not update.ordinal:
             faults += self._clearing.faults()
             self._clearing = None
         self._summary = summary = Stepped(update.ordinal, update.number, caller(), holdings)
-        summary.fault, summary.hints = next(iter(faults), ""), list(hints_of(step))
+        summary.fault, summary.facts = next(iter(faults), None), facts_of(step)
         wrappers = (wrapper for model in step.models for wrapper in model.wrappers)
         if any(map(ddp.is_under_join, wrappers)):
             self._reporter.note("replicas and batches, as ranks may be out of step under Join")
@@ -101,7 +105,10 @@ class Invariants(Listener):
     def _describe_batch(self, summary: Stepped) -> None:
         step = self._step
         summary.data_parallel = sorted({r for model in step.models for r in model.data_parallel})
-        summary.forward_ops = sorted(step.forward_ops)
+        summary.forward_ops, summary.modes = (
+            sorted(step.forward_ops),
+            _hidden_modes(step) | step.modes,
+        )
         if self._is_noise and len(summary.data_parallel) > 1:
             self._reporter.note("whether ranks read the same batch, as it is placeholder noise")
         elif self._data and not self._is_noise:
@@ -109,7 +116,7 @@ class Invariants(Listener):
             digests = " ".join(sorted(map(checksum, self._data)))
             summary.batch = hashlib.sha256(digests.encode()).hexdigest()[:16]
 
-    def _infinities(self, update: Update, holdings: dict[str, Holding]) -> Iterator[str]:
+    def _infinities(self, update: Update, holdings: dict[str, Holding]) -> Iterator[Difference]:
         # A scaler lets a fused optimizer skip the step by itself.
         if "finite" in self._ignored or getattr(update.optimizer, "found_inf", None):
             return
@@ -124,12 +131,13 @@ class Invariants(Listener):
         ]
         for name, tensor in suspects:
             if wrong := int((~(values := _values(tensor)).isfinite()).sum()):
-                yield f"{name} is not finite in {wrong} of this rank's {values.numel()} elements"
+                text = f"{name} is not finite in {wrong} of this rank's {values.numel()} elements"
+                yield Difference("not finite", text)
                 return
 
     def _omissions(
         self, update: Update, others: list[Held], holdings: dict[str, Holding]
-    ) -> Iterator[str]:
+    ) -> Iterator[Difference]:
         if "optimizer" in self._ignored or self._step.stepped:
             return
         named = {held.tensor for held in update.held}
@@ -154,24 +162,32 @@ class Invariants(Listener):
         self._left_out, self._last_values = {h.name: values[h.name] for h in orphans}, values
 
 
-def hints_of(step: Step) -> Iterator[str]:
-    for wrapper in (wrapper for model in step.models for wrapper in model.wrappers):
-        if wrapper not in step.is_synced and step.calls:
-            yield NEVER_RAN
-        elif not step.is_synced.get(wrapper, True):
-            yield NOT_SYNCED
-        elif step.calls and not step.dtypes and wrapper.process_group.size() > 1:
-            yield _DETACHED
+def facts_of(step: Step) -> dict[str, Any]:
+    """Where no hook saw the forward, none can tell what DDP did."""
+    wrappers = [wrapper for model in step.models for wrapper in model.wrappers if step.calls]
+    facts = {name: value for name, value in facts_of_wrappers(wrappers, step.is_synced) if value}
+    if not (facts or step.dtypes) and any(each.process_group.size() > 1 for each in wrappers):
+        return {"ddp reduced nothing": True}
+    return facts
 
 
-def _stale(orphans: list[Held], idle: int) -> str:
+def _hidden_modes(step: Step) -> dict[str, bool]:
+    """Of compiled modules, whose calls no hook sees."""
+    names = {module: name for model in step.models for module, name in model.names.items()}
+    hidden = (
+        (m for outer in filter(is_compiled, names) for m in outer.modules())
+        if step.calls
+        else names
+    )
+    return {names[m]: m.training for m in hidden if m in names and reads_mode(m)}
+
+
+def _stale(orphans: list[Held], idle: int) -> Difference:
     text = f"no optimizer holds {orphans[0].name}{_and_more(orphans)}, though it gets a gradient"
     if not idle:
-        return f"{text}. Hint: add it to the optimizer, or freeze it with requires_grad_(False)."
-    return (
-        f"{text}, and the optimizer holds {idle} that are not the model's. Hint: build it after "
-        "whatever replaces parameters, such as fully_shard, to_empty or a new layer."
-    )
+        return Difference("no optimizer", text)
+    text = f"{text}, and the optimizer holds {idle} that are not the model's"
+    return Difference("stale optimizer", text)
 
 
 def _optimised() -> set[torch.Tensor]:
@@ -192,9 +208,7 @@ def _placeholders() -> weakref.WeakValueDictionary[int, torch.Tensor]:
         return made
 
     for name in ("rand", "randn", "randint"):
-        original = getattr(torch, name)
-        setattr(torch, name, replacement := Replacement(original, draw))
-        builtins.compile_as(replacement, original)
+        patches.wrap(Reason.DATA, torch, name, draw)
     return drawn
 
 
@@ -202,27 +216,24 @@ def _mark_empty_memory() -> list[bool]:
     """Otherwise a verdict would depend on what it held. The list is empty until it is used."""
     used: list[bool] = []
 
-    @wraps(original := nn.Module.to_empty)
-    def to_empty(module: nn.Module, **options: Any) -> Any:
+    def to_empty(original: Callable[..., Any], module: nn.Module, **options: Any) -> Any:
         used[:] = [True]
         with fresh_memory_is_nan(True):
             return original(module, **options)
 
-    nn.Module.to_empty = to_empty  # type: ignore[method-assign, assignment]
+    patches.wrap(Reason.EMPTY, nn.Module, "to_empty", to_empty)
     return used
 
 
-def _never_initialised(step: Step, holdings: dict[str, Holding]) -> Iterator[str]:
+def _never_initialised(step: Step, holdings: dict[str, Holding]) -> Iterator[Difference]:
     unset = [name for name, holding in holdings.items() if math.isnan(holding.value[0])]
     if any(not _is_finite(holding.gradient or []) for holding in holdings.values()):
         for module, name in (entry for model in step.models for entry in model.names.items()):
             buffers = module.named_buffers(name, recurse=False)
             unset += [name for name, buffer in buffers if _values(buffer).isnan().all()]
     if unset:
-        yield (
-            f"{unset[0]}{_and_more(unset)} got no values after to_empty(). Hint: initialise or "
-            "load every parameter and buffer, those of inner modules too."
-        )
+        text = f"{unset[0]}{_and_more(unset)} got no values after to_empty()"
+        yield Difference("never initialised", text)
 
 
 def _and_more(things: Sized) -> str:

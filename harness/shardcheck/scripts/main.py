@@ -6,6 +6,7 @@ import runpy
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from shardcheck.compat import python
+from shardcheck.compat import patches, python
+from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import print_freed_tensors_safely
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.journal import Call
@@ -22,14 +24,11 @@ from shardcheck.protocol.scripts import RunScript
 from shardcheck.rank import process
 from shardcheck.rank.hints import hints_for
 from shardcheck.rank.join import join
-from shardcheck.scripts.following import Follower
-from shardcheck.scripts.hooks import Training
+from shardcheck.scripts.hooks import Listener, Training
 from shardcheck.scripts.invariants import Invariants
-from shardcheck.scripts.recording import Recording
 from shardcheck.scripts.reductions import SumReductions
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.translation import Devices, translate
-from shardcheck.translation.wrapping import converting
 from shardcheck.verdict import stacks
 from shardcheck.world import World
 from shardcheck.world.journal import caller, journal
@@ -40,7 +39,9 @@ _PATIENCE = 5.0
 _PARSERS = ("argparse", "click", "typer", "tyro", "fire", "jsonargparse", "hf_argparser")
 
 
-def main(endpoints: Endpoints, spec: RankSpec) -> None:
+def main(
+    endpoints: Endpoints, spec: RankSpec, observer: Callable[..., Listener] | None = None
+) -> None:
     process.prepare(endpoints.stacks)
     world, _ = join(spec, endpoints.folder)
     _set_torchruns_variables(spec, endpoints.folder)
@@ -66,9 +67,10 @@ def main(endpoints: Endpoints, spec: RankSpec) -> None:
         devices.refuse_what_is_lacking(call)
         training.note_collective(call)
 
-    listeners = [SumReductions(world.backend), Invariants(reporter, request.ignored)]
-    if observer := {"record": Recording, "follow": Follower}.get(request.role):
-        listeners.append(observer(world, reporter, request))
+    # It is made first, so that its patches are innermost, and told last, as it changes values.
+    observers = [observer(world, reporter, request)] if observer else []
+    checks = Invariants(reporter, request.ignored)
+    listeners = [SumReductions(world.backend, reporter), checks, *observers]
     training = Training(listeners, request.steps, stop)
     recorder = Recorder(endpoints.journal)
     recorder.vet, journal.patience = vet, _PATIENCE
@@ -109,21 +111,19 @@ def _keep_to_our_ranks(size: int, reporter: Reporter) -> None:
             reporter.end(Report("skipped", f"{why}. Hint: pass --world-size.", skips_all=True))
         return given
 
-    start = converting(dist.init_process_group, world_size=checked)
-    for module in (dist, dist.distributed_c10d):
-        module.init_process_group = start  # type: ignore[attr-defined]
+    name = "init_process_group"
+    patches.convert(Reason.LAUNCH, dist.distributed_c10d, name, world_size=checked)
+    patches.replace(Reason.LAUNCH, dist, name, dist.distributed_c10d.init_process_group)
 
 
 def _compile_only_where_it_can(world: World, reporter: Reporter, request: RunScript) -> None:
-    """A reference is never compiled, so that the compiler's faults cannot cancel out."""
-
     def noted(disable: bool) -> bool:
-        if not disable and request.role != "record":
-            reporter.note(f"torch.compile, which is off because {world.backend} has no compiler")
+        if not disable and request.compiles:
+            reporter.changed(f"torch.compile was off, as {world.backend} has no compiler")
         return True
 
-    if request.role == "record" or request.jitter or not world.backend.has("codegen"):
-        torch.compile = converting(torch.compile, disable=noted)
+    if not (request.compiles and world.backend.has("codegen")):
+        patches.convert(Reason.COMPILE, torch, "compile", disable=noted)
     warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
 
 
@@ -161,4 +161,6 @@ def _report(error: BaseException, devices: Devices) -> Report:
             return Report("skipped", f"the script rejected its arguments{why}", skips_all=True)
     if not frames and isinstance(error, ImportError):  # runpy found no module of that name.
         return Report("skipped", str(error), skips_all=True)
-    return Report("failed", message, where, "\n".join([text.rstrip(), *hints_for(message, {}, [])]))
+    return Report(
+        "failed", message, where, "\n".join([text.rstrip(), *hints_for(error, message, {})])
+    )

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shardcheck.compat import fsdp, fsdp1
 from shardcheck.compat.modules import clean_name
 from shardcheck.oracle import shards
-from shardcheck.oracle.layout import Piece
+from shardcheck.oracle.shards import Piece
 from shardcheck.protocol.scripts import PRESUMED
 
 _WRAPPERS = (DistributedDataParallel, nn.DataParallel)

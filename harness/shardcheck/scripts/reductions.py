@@ -1,23 +1,22 @@
 """FSDP2 on a library that lacks the reduce op which it would choose."""
 
 from shardcheck.backend.interface import Backend
-from shardcheck.compat import fsdp
+from shardcheck.parallelisms.fsdp2.units import sum_where_needed
 from shardcheck.scripts.hooks import Listener, Step
 from shardcheck.scripts.models import Held
+from shardcheck.scripts.reporter import Reporter
 
 
 class SumReductions(Listener):
     """Has such a unit sum and then divide, which gives the same gradients."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._lacks = backend.missing()
+    def __init__(self, backend: Backend, reporter: Reporter) -> None:
+        self._backend, self._reporter = backend, reporter
 
     def began(self, step: Step) -> None:
         self._step = step
 
     def found(self, held: list[Held]) -> None:
-        for unit in self._step.models[-1].units if self._step.number == 1 else ():
-            op = "reduce_premul_sum" if unit.setting("gradient_divide_factor") else "reduce_avg"
-            # With one shard, torch would then divide twice.
-            if op in self._lacks and fsdp.shards_of(unit) > 1:
-                next(iter(unit.modules.values())).set_force_sum_reduction_for_comms(True)
+        if self._step.number == 1:
+            for change in sum_where_needed(self._step.models[-1].units, self._backend):
+                self._reporter.changed(change)

@@ -24,10 +24,13 @@ class Reporter:
         if os.getpid() == self._pid:  # Not from a data loader's worker.
             self._channel.send(message)
 
-    def note(self, what_is_not_checked: str) -> None:
+    def note(self, what_is_not_checked: str, is_a_change: bool = False) -> None:
         if what_is_not_checked not in self._noted:
             self._noted.add(what_is_not_checked)
-            self.send(Noted(what_is_not_checked))
+            self.send(Noted(what_is_not_checked, is_a_change))
+
+    def changed(self, what: str) -> None:
+        self.note(what, is_a_change=True)
 
     def raise_device_faults(self, waits: bool = False) -> None:
         try:

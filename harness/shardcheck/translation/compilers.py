@@ -4,8 +4,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import converting
 
 
 def translate_compilers(devices: Devices) -> None:
@@ -16,4 +17,4 @@ def translate_compilers(devices: Devices) -> None:
         return refuse if compiler in (None, "inductor") else compiler
 
     if not devices.backend.has("codegen"):
-        torch.compile = converting(torch.compile, backend=chosen)
+        patches.convert(Reason.COMPILE, torch, "compile", backend=chosen)

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from shardcheck.compat import builtins
+from shardcheck.compat import builtins, patches
+from shardcheck.compat.patches import Reason
 from shardcheck.translation import host
 from shardcheck.translation.devices import Devices
 from shardcheck.translation.wrapping import overlay, vendors
@@ -30,7 +31,7 @@ def answer_for_cuda(devices: Devices, more_answers: dict[str, Any]) -> None:
         }
         choose = counterparts["set_device"]
     if devices.backend.simulated:  # FSDP1 takes it for the number of ranks on one machine.
-        vars(module).update(counted)
+        patches.replace(Reason.CUDA, module, "device_count", counted["device_count"])
     # A script may ask the device's own module, as `getattr(torch, device.type)`.
     extra = _plain_answers(devices) | more_answers | counterparts if more_answers else {}
     lacking = {name: answer for name, answer in extra.items() if name not in vars(module)}

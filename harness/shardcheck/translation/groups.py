@@ -5,9 +5,11 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d, rpc
 
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 from shardcheck.translation.cuda import missing
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import converting, overlay
+from shardcheck.translation.wrapping import overlay
 
 
 def translate_groups(devices: Devices) -> None:
@@ -45,15 +47,14 @@ def translate_groups(devices: Devices) -> None:
         ("new_group", {"backend": library, "device_id": bound}),
         ("barrier", {"device_ids": indices}),
     ):
-        converted = converting(getattr(distributed_c10d, name), **converters)
-        for module in (dist, distributed_c10d):
-            setattr(module, name, converted)
-
-    mesh: Any = device_mesh.DeviceMesh
-    mesh.__init__ = converting(mesh.__init__, device_type=devices.translate)
+        patches.convert(Reason.CUDA, distributed_c10d, name, **converters)
+        patches.replace(Reason.CUDA, dist, name, getattr(distributed_c10d, name))
+    patches.convert(Reason.CUDA, device_mesh.DeviceMesh, "__init__", device_type=devices.translate)
 
     if devices.type != "cuda" and rpc.is_available():  # It maps no other device, and needs no map.
-        rpc.TensorPipeRpcBackendOptions.set_device_map = lambda *_: None  # type: ignore[method-assign, assignment]
+        patches.replace(
+            Reason.CUDA, rpc.TensorPipeRpcBackendOptions, "set_device_map", lambda *_: None
+        )
 
     answers: dict[str, Any] = {"is_nccl_available": lambda: True}
     if backend.collectives != "nccl":

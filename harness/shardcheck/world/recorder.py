@@ -8,15 +8,14 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shardcheck.compat import c10d
-from shardcheck.compat.patching import patched
+from shardcheck.compat import c10d, patches
+from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import storage_id
 from shardcheck.protocol.journal import Call, Refused
 from shardcheck.world import signatures
@@ -42,9 +41,8 @@ class Recorder:
                 self._intercept(self._libraries[0], name, self._collective)
         self._intercept(self._libraries[1], "wait_tensor", self._functional_wait)
         # No op sees these two, and without them a rank that waits there would seem to be working.
-        self._patches = ExitStack()
-        self._patches.enter_context(patched(dist.Work, "wait", self._wait(dist.Work.wait)))
-        self._patches.enter_context(c10d.around_new_groups(journal.blocking))
+        patches.replace(Reason.WAITS, dist.Work, "wait", self._wait(dist.Work.wait))
+        c10d.around_new_groups(journal.blocking)
 
     def forget(self) -> None:
         self._newest.work = None

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 import pytest
+from wrapt import register_post_import_hook
 
 from shardcheck.adapters.adapter import Adapter, Shape
 from shardcheck.adapters.launcher import Launcher
 from shardcheck.adapters.pytorch.devices import choose_the_device
-from shardcheck.translation.imports import when_imported
 
 PACKAGE = "torch.testing._internal"
 DISTRIBUTED = f"{PACKAGE}.common_distributed"
@@ -52,7 +52,7 @@ class Cases(PyTorchAdapter):
         super().__init__(launcher)
         os.environ.setdefault("PYTORCH_PRINT_REPRO_ON_FAILURE", "0")  # We give our own command.
         for module, patch in choose_the_device.items():
-            when_imported(f"{PACKAGE}.{module}", partial(patch, self.devices))
+            register_post_import_hook(partial(patch, self.devices), f"{PACKAGE}.{module}")
 
     @staticmethod
     def recognises(cls: type) -> bool:

@@ -11,12 +11,12 @@ from types import MethodType
 from typing import Any
 
 import pytest
+from wrapt import register_post_import_hook
 
-from shardcheck.adapters.adapter import Shape
+from shardcheck.adapters.adapter import Shape, patch
 from shardcheck.adapters.launcher import Launch, Launcher
 from shardcheck.adapters.pytorch import cases
 from shardcheck.adapters.pytorch.exits import reading_exit_code
-from shardcheck.translation.imports import when_imported
 
 _NAMES = ("MultiProcContinuousTest", "MultiProcContinousTest")  # As torch 2.8 spells it.
 _UNSET = -2
@@ -29,7 +29,7 @@ class Continuous(cases.PyTorchAdapter):
 
     def __init__(self, launcher: Launcher) -> None:
         super().__init__(launcher)
-        when_imported(cases.DISTRIBUTED, self._patch)
+        register_post_import_hook(self._patch, cases.DISTRIBUTED)
 
     @staticmethod
     def recognises(cls: type) -> bool:
@@ -56,9 +56,10 @@ class Continuous(cases.PyTorchAdapter):
             return MethodType(wrapper, case)
 
         base = next(getattr(module, name) for name in _NAMES if hasattr(module, name))
-        base._spawn_processes = classmethod(spawn)
-        base._worker_run_main_wait = run_or_launch
-        base.timeout = timedelta(days=1)  # A wait that has a time-out is not taken for a deadlock.
+        patch(base, _spawn_processes=classmethod(spawn), _worker_run_main_wait=run_or_launch)
+        patch(
+            base, timeout=timedelta(days=1)
+        )  # A wait with a time-out is not taken for a deadlock.
 
     def _launch(self, case: Any) -> None:
         __tracebackhide__ = True

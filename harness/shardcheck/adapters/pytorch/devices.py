@@ -12,8 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardcheck.adapters.adapter import patch
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
 from shardcheck.translation import Devices
-from shardcheck.translation.wrapping import converting
 
 
 def _utilities(devices: Devices, module: Any) -> None:
@@ -28,21 +30,19 @@ def _utilities(devices: Devices, module: Any) -> None:
             return value
         return re.sub(r"\bcuda(:\d+)?\b", lambda name: devices.translate(name[0]), value)
 
-    case = module.TestCase
-    case.assertEqual = converting(case.assertEqual, x=named, y=named)
-    case.assertRaisesRegex = converting(case.assertRaisesRegex, expected_regex=either)
+    patches.convert(Reason.HARNESS, module.TestCase, "assertEqual", x=named, y=named)
+    patches.convert(Reason.HARNESS, module.TestCase, "assertRaisesRegex", expected_regex=either)
 
 
 def _fsdp(devices: Devices, module: Any) -> None:
-    module.DEVICE_TYPE = devices.type
+    patch(module, DEVICE_TYPE=devices.type)
 
 
 def _dtensor(devices: Devices, module: Any) -> None:
-    module.DEVICE_TYPE = devices.type
+    patch(module, DEVICE_TYPE=devices.type)
     # It refuses a library that it has not heard of.
-    module.DTensorTestBase.backend = property(
-        lambda case: "gloo" if case.device_type == "cpu" else "nccl"
-    )
+    library = property(lambda case: "gloo" if case.device_type == "cpu" else "nccl")
+    patch(module.DTensorTestBase, backend=library)
 
 
 class _AlsoNccl(str):
@@ -53,7 +53,7 @@ class _AlsoNccl(str):
 
 
 def _sharded_tensor(devices: Devices, module: Any) -> None:
-    module.dist = view = ModuleType(dist.__name__)
+    patch(module, dist=(view := ModuleType(dist.__name__)))
     vars(view).update(
         __getattr__=partial(getattr, dist),
         get_default_backend_for_device=lambda device: _AlsoNccl(devices.backend.collectives),
@@ -93,8 +93,8 @@ def _device_types(devices: Devices, module: Any) -> None:
             else devices.translate(kinds)
         )
 
-    module.get_desired_device_type_test_bases = bases
-    module.onlyOn.__init__ = converting(module.onlyOn.__init__, device_type=translated)
+    patch(module, get_desired_device_type_test_bases=bases)
+    patches.convert(Reason.HARNESS, module.onlyOn, "__init__", device_type=translated)
 
 
 def _kinds(given: Any) -> set[str]:

@@ -10,12 +10,12 @@ from typing import Any
 
 import pytest
 import torch
+from wrapt import register_post_import_hook
 
-from shardcheck.adapters.adapter import Shape
+from shardcheck.adapters.adapter import Shape, patch
 from shardcheck.adapters.launcher import Launch, Launcher
 from shardcheck.adapters.pytorch import cases
 from shardcheck.adapters.pytorch.exits import reading_exit_code
-from shardcheck.translation.imports import when_imported
 
 
 class Processes(cases.PyTorchAdapter):
@@ -23,7 +23,7 @@ class Processes(cases.PyTorchAdapter):
 
     def __init__(self, launcher: Launcher) -> None:
         super().__init__(launcher)
-        when_imported(cases.DISTRIBUTED, self._patch)
+        register_post_import_hook(self._patch, cases.DISTRIBUTED)
 
     @staticmethod
     def recognises(cls: type) -> bool:
@@ -45,9 +45,8 @@ class Processes(cases.PyTorchAdapter):
             self._join(case, method)
 
         base = module.MultiProcessTestCase
-        base._spawn_processes = base._start_processes = spawn
-        base._join_processes = join
-        base.run_test = _run_test
+        patch(base, _spawn_processes=spawn, _start_processes=spawn)
+        patch(base, _join_processes=join, run_test=_run_test)
 
     def _join(self, case: Any, method: Callable[..., Any]) -> None:
         __tracebackhide__ = True

@@ -8,13 +8,13 @@ from types import TracebackType
 from typing import Any
 
 import pytest
+from wrapt import register_post_import_hook
 
-from shardcheck.adapters.adapter import Shape
+from shardcheck.adapters.adapter import Shape, patch
 from shardcheck.adapters.launcher import SKIPS, Launcher
 from shardcheck.adapters.pytorch import cases
 from shardcheck.adapters.pytorch.exits import reading_exit_code
 from shardcheck.protocol.wording import name_ranks
-from shardcheck.translation.imports import when_imported
 
 _GROUPS = f"{cases.PACKAGE}.distributed.multi_threaded_pg"
 _STALL = 0.5
@@ -27,8 +27,8 @@ class Threads(cases.PyTorchAdapter):
         super().__init__(launcher)
         self._size = 0
         self._waiting: dict[threading.Thread, Any] = {}
-        when_imported(_GROUPS, self._patch_groups)
-        when_imported(cases.DISTRIBUTED, self._patch_class)
+        register_post_import_hook(self._patch_groups, _GROUPS)
+        register_post_import_hook(self._patch_class, cases.DISTRIBUTED)
 
     @staticmethod
     def recognises(cls: type) -> bool:
@@ -60,9 +60,9 @@ class Threads(cases.PyTorchAdapter):
             return collective
 
         if not hasattr(module.ThreadLocalWorld, "comms"):
-            module.ThreadLocalWorld.comms = []  # torch 2.11 cannot destroy a group without it.
-        module.Collective.join = join_in_order
-        module.ProcessLocalGroup._start_coll = staticmethod(start_alike)
+            patch(module.ThreadLocalWorld, comms=[])  # torch 2.11 destroys no group without it.
+        patch(module.Collective, join=join_in_order)
+        patch(module.ProcessLocalGroup, _start_coll=staticmethod(start_alike))
 
     def _patch_class(self, module: Any) -> None:
         base = module.MultiThreadedTestCase
@@ -84,9 +84,9 @@ class Threads(cases.PyTorchAdapter):
                 module.ProcessLocalGroup.exception_handle(None)
             join(threads, method)
 
-        base.run_test_with_threaded_pg = run_and_report
-        base._join_threads = staticmethod(watch_and_join)
-        base._check_return_codes = staticmethod(self._raise_first)
+        patch(base, run_test_with_threaded_pg=run_and_report)
+        patch(base, _join_threads=staticmethod(watch_and_join))
+        patch(base, _check_return_codes=staticmethod(self._raise_first))
 
     def _watch(self, threads: list[threading.Thread]) -> tuple[int, Any] | None:
         """Until all have ended, or those that are left wait for partners that cannot come."""

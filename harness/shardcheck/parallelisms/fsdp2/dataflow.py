@@ -1,6 +1,6 @@
 """Watches an unsharded pass for what FSDP2's hooks would not be able to follow.
 
-Its findings are hints. Some are false leads, so they are shown only beside a real failure.
+It finds facts for the rules. Some are false leads, so they are shown only beside a real failure.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,9 +13,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardcheck.compat import fsdp, tensors
-from shardcheck.oracle.compare import parameters_of
-from shardcheck.oracle.passes import title
 from shardcheck.oracle.pytrees import tensors_in
+from shardcheck.oracle.record import title
+from shardcheck.oracle.tensors import parameters_of
+from shardcheck.parallelisms.parallelism import Facts
 
 _ONLY_READS_METADATA = ("__get__", "type_as", "new_", "_like", "requires_grad_", "register_hook")
 
@@ -26,7 +27,8 @@ class Dataflow(TorchFunctionMode):
     def __init__(self, model: nn.Module, units: dict[tuple[str, ...], list[str]]) -> None:
         """`units` maps the names of each unit's modules to the names of its parameters."""
         super().__init__()
-        self.hints: dict[tuple[str, ...], str] = {}
+        self.hazards: dict[tuple[str, ...], tuple[str, dict[str, str]]] = {}
+        """The first of each unit, as a fact."""
         self._model, self._units = model, units
         self._owners = {
             id(model.get_parameter(name)): (unit, name) for unit in units for name in units[unit]
@@ -64,13 +66,7 @@ class Dataflow(TorchFunctionMode):
     def _reach(self, unit: tuple[str, ...], gradient: torch.Tensor) -> None:
         self._reached.add(unit)
         if torch.is_grad_enabled():
-            self._hint(
-                unit,
-                f"a backward with create_graph=True, as for a gradient penalty, passes through "
-                f"{_name(unit)}, and FSDP2 frees its parameters before the second backward. "
-                "Hint: set_reshard_after_backward(False), and reshard() each unit after backward; "
-                "on an accelerator, also torch.autograd.set_multithreading_enabled(False).",
-            )
+            self._note(unit, "second backward")
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -84,12 +80,7 @@ class Dataflow(TorchFunctionMode):
                 continue
             unit, name = self._owners[id(tensor)]
             if unit not in self._running:
-                self._hint(
-                    unit,
-                    f"{name} is used outside the forward of its unit, {_name(unit)}, where it is "
-                    "not gathered. Hint: use it in that forward, let an enclosing unit own it, "
-                    "or name the method in register_fsdp_forward_method().",
-                )
+                self._note(unit, "used outside its unit", name=name)
             # A view's own node is replaced when it is changed in place; its base's is not.
             elif node := tensors.base(outputs[0]).grad_fn:
                 node.register_prehook(partial(self._need, unit, name))
@@ -100,42 +91,22 @@ class Dataflow(TorchFunctionMode):
             return
         outputs = self._outputs.get(unit, [])
         if any(tensors.base(t) is not t and tensors.version(t) != seen for t, seen in outputs):
-            how = (
-                "it is a view, and the caller changes it in place. "
-                "Hint: change it out of place, or clone it first"
-            )
+            self._note(unit, "output changed in place")
         elif not outputs:
-            how = (
-                f"it finds no tensor that needs a gradient in the {self._returned.get(unit)} that "
-                "forward returns. Hint: return the tensors bare, or in a tuple, list or dict"
-            )
+            self._note(unit, "opaque output", type=self._returned.get(unit, "value"))
         else:
-            how = (
-                f"backward reaches {name} without passing through it, by a tensor that the module "
-                "keeps or computes after its output. Hint: return that tensor from forward too"
-            )
-        self._hint(unit, f"FSDP2 cannot hook the output of {_name(unit)}: {how}.")
+            self._note(unit, "bypassed output", name=name)
 
-    def _hint(self, unit: tuple[str, ...], text: str) -> None:
-        self.hints.setdefault(unit, text)
+    def _note(self, unit: tuple[str, ...], fact: str, **about: str) -> None:
+        self.hazards.setdefault(unit, (fact, about | {"unit": ", ".join(map(title, unit))}))
 
 
-def lost_by_sharding(model: nn.Module, before: dict[str, torch.Tensor]) -> Iterator[str]:
+def lost_by_sharding(model: nn.Module, before: dict[str, torch.Tensor]) -> Facts:
     """After a pass: what it did to parameters that their sharded replacements would not keep."""
     for name, parameter in parameters_of(model).items():
         if not torch.equal(parameter.detach().nan_to_num(), before[name].nan_to_num()):
-            yield (
-                f"forward changes {name} in place, and FSDP2 discards the gathered copy that was "
-                "changed. Hint: change it between steps, where it is sharded, or use a buffer."
-            )
+            yield "changed in forward", name
         if tensors.has_gradient_hooks(parameter):
-            yield (
-                f"{name} has a gradient hook, which stays on the parameter that fully_shard "
-                "replaces. Hint: change the gradient after backward."
-            )
+            yield "gradient hook", name
         if parameter.grad is not None and parameter.grad.is_sparse:
-            yield f"{name} gets a sparse gradient, which FSDP2 cannot reduce. Hint: sparse=False."
-
-
-def _name(unit: tuple[str, ...]) -> str:
-    return ", ".join(map(title, unit))
+            yield "sparse gradient", name

@@ -7,13 +7,15 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardcheck.backend.interface import Backend
 from shardcheck.compat import fsdp
 from shardcheck.oracle.casts import Cast, name_of
-from shardcheck.oracle.compare import parameters_of
-from shardcheck.parallelisms.fsdp2 import pitfalls
+from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.tensors import parameters_of
+from shardcheck.parallelisms.fsdp2 import faults
 from shardcheck.parallelisms.fsdp2.dataflow import Dataflow, lost_by_sharding
 from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods
-from shardcheck.parallelisms.parallelism import Parallelism, Subject
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject
 
 
 class Fsdp2(Parallelism):
@@ -23,9 +25,7 @@ class Fsdp2(Parallelism):
         super().__init__(subject)
         self._units = fsdp.units(subject.roots[0], subject.modules())
         self._held = self._parameters()
-        if not subject.world.backend.has("reduce_avg"):
-            for unit in self._units:
-                next(iter(unit.modules.values())).set_force_sum_reduction_for_comms(True)
+        self.changes += sum_where_needed(self._units, subject.world.backend)
 
     def __bool__(self) -> bool:
         return any(unit.parameters for unit in self._units)
@@ -56,43 +56,51 @@ class Fsdp2(Parallelism):
             add_fsdp_methods(model.get_submodule(name))
 
     @contextmanager
-    def find_hints(self, model: nn.Module, hints: list[str]) -> Iterator[None]:
+    def studying(self, model: nn.Module, facts: dict[str, Any]) -> Iterator[None]:
         dataflow = Dataflow(model, {(*c.modules,): c.parameters for c in self.casts() if c.modules})
         before = {name: p.detach().clone() for name, p in parameters_of(model).items()}
         with dataflow.watching():
             yield
-        hints += [*dataflow.hints.values(), *lost_by_sharding(model, before)]
+        for name, value in (*dataflow.hazards.values(), *lost_by_sharding(model, before)):
+            facts.setdefault(name, value)
 
-    def faults_at_start(self) -> Iterator[str]:
-        yield from pitfalls.left_gathered(self._held, self._units)
+    def faults_at_start(self) -> Iterator[Difference]:
+        yield from faults.left_gathered(self._held, self._units)
         if len(self.subject.roots) == 1:  # Two stages of a pipeline each have their own copy.
-            yield from pitfalls.tied_across_units(self.subject.parameters(), self.subject.names)
-        yield from pitfalls.mixed_dtypes(self._held, self._units)
+            yield from faults.tied_across_units(self.subject.parameters(), self.subject.names)
 
-    def foreseen_faults(self, ranks: list[dict[str, Any]]) -> Iterator[str]:
+    def foreseen_faults(self, ranks: list[dict[str, Any]]) -> Iterator[Difference]:
         everywhere = [u for u in self._units if all({*u.modules} <= {*r["units"]} for r in ranks)]
-        yield from pitfalls.uneven_use(everywhere, ranks)
+        yield from faults.uneven_use(everywhere, ranks)
 
-    def watching(self, has_hints: bool) -> AbstractContextManager[None]:
-        return pitfalls.freed_storage_named(self._units) if has_hints else nullcontext()
+    def watching(self, is_at_risk: bool) -> AbstractContextManager[None]:
+        return faults.freed_storage_named(self._units) if is_at_risk else nullcontext()
 
-    def causes_of(self, error: BaseException) -> Iterator[str]:
-        yield from pitfalls.freed_by_shape(error, self._held, self._units)
+    def facts_of_error(self, error: BaseException) -> Facts:
+        yield "freed parameter", faults.freed_by_shape(error, self._held, self._units)
 
-    def broken_invariants(self) -> Iterator[str]:
-        yield from pitfalls.still_gathered(self._parameters(), self._held, self._units)
+    def broken_invariants(self) -> Iterator[Difference]:
+        yield from faults.still_gathered(self._parameters(), self._held, self._units)
 
-    def hints(self, step: int) -> Iterator[str]:
+    def facts(self, step: int) -> Facts:
         kept = [unit for unit in self._units if unit.setting("reshard_after_backward") is False]
-        if kept and step > 1:
-            yield (
-                f"{kept[0].name} has set_reshard_after_backward(False), so it misses the "
-                "optimizer's update unless reshard() is called."
-            )
+        yield "kept gathered", step > 1 and kept and kept[0].name
+        held = self._held.items()
+        yield "in no unit", {name: name for name, each in held if not isinstance(each, DTensor)}
+        factors = {
+            name: {"unit": unit.name, "factor": factor}
+            for unit in self._units
+            if (factor := unit.setting("gradient_divide_factor"))
+            for name in unit.parameters
+        }
+        yield "divide factor", factors
 
-    def gradient_hints(self, name: str, parameter: nn.Parameter) -> Iterator[str]:
-        if not isinstance(parameter, DTensor):
-            yield f"{name} is in no unit, so nothing averages its gradient. Hint: shard the root."
-        unit = next((unit for unit in self._units if name in unit.parameters), None)
-        if unit and (factor := unit.setting("gradient_divide_factor")):
-            yield f"{unit.name} has the divide factor {factor:g}; if that is meant, pass divide_by."
+
+def sum_where_needed(units: list[fsdp.Unit], backend: Backend) -> Iterator[str]:
+    """Where the library lacks the reduce op that a unit would choose. Yields the change."""
+    for unit in units:
+        op = "reduce_premul_sum" if unit.setting("gradient_divide_factor") else "reduce_avg"
+        is_left = unit.setting("force_sum_reduction_for_comms") or backend.has(op)
+        if not is_left and fsdp.shards_of(unit) > 1:  # With one, torch would then divide twice.
+            next(iter(unit.modules.values())).set_force_sum_reduction_for_comms(True)
+            yield f"FSDP2 was made to sum and then divide, as {backend.name} has no {op}"

@@ -41,9 +41,6 @@ class ModelCopies:
             for ours, theirs in zip(tensors(model), tensors(self.original), strict=True):
                 if not ours.is_meta:
                     ours.copy_(theirs)
-        for module in model.modules():
-            if isinstance(module, nn.RNNBase):
-                module.dropout = 0.0  # It is drawn inside the kernel, and cannot be replayed.
         return model
 
     def make_on_host(self) -> nn.Module:
@@ -59,10 +56,6 @@ class ModelCopies:
             if isinstance(module, nn.SyncBatchNorm):  # It refuses the host, and has no one to ask.
                 module.forward = MethodType(nn.BatchNorm1d.forward, module)  # type: ignore[method-assign]
         return model
-
-    @property
-    def left_out_dropout(self) -> bool:
-        return any(isinstance(m, nn.RNNBase) and m.dropout for m in self.original.modules())
 
     @property
     def on_meta(self) -> bool:

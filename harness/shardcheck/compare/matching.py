@@ -4,17 +4,18 @@ Names say it where they can. A pipeline's stage may renumber its layers, and a s
 weights up by hand, so initial values have the last word.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from shardcheck.oracle import shards
-from shardcheck.oracle.compare import largest, rounding
-from shardcheck.oracle.layout import Piece
 from shardcheck.oracle.locating import locate
+from shardcheck.oracle.record import Reference
+from shardcheck.oracle.shards import Piece
+from shardcheck.oracle.tensors import largest
+from shardcheck.oracle.tolerance import rounding
 from shardcheck.scripts.models import Held
-from shardcheck.scripts.records import Reference
 
 
 class Match(NamedTuple):
@@ -97,6 +98,24 @@ class Matching:
                 if (shape[dim], indices.size(dim)) == (size, length):
                     return along.movedim(dim, 0).reshape(length, -1)[:, 0]
         return torch.arange(length, device="cpu") + self._rank % (size // length) * length
+
+
+def module_names(matches: dict[str, Match]) -> Callable[[str], str]:
+    """From this rank's to the reference's. A module with no parameter goes by one around it."""
+    if all(name == match.name for name, match in matches.items()):
+        return str
+    known: dict[str, str] = {}
+    for name, match in matches.items():
+        ours, theirs = name, match.name
+        while _leaf(ours) == _leaf(theirs) and (ours := module_of(ours)):
+            known.setdefault(ours, theirs := module_of(theirs))
+
+    def name_of(module: str) -> str:
+        if module in known:
+            return known[module]
+        return f"{name_of(module_of(module))}.{_leaf(module)}" if module else "this stage"
+
+    return name_of
 
 
 def module_of(parameter: str) -> str:

@@ -8,11 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardcheck.compat.modules import clean_name
 from shardcheck.oracle.casts import Cast, Casts
-from shardcheck.oracle.compare import dtype_name
-from shardcheck.oracle.copies import ModelCopies
-from shardcheck.oracle.reference import Imitation
+from shardcheck.oracle.tensors import dtype_name
 from shardcheck.parity.parallel_model import ParallelModel
 
 
@@ -40,18 +37,16 @@ class WholeModel:
         self.all_have_units = all(rank["has units"] for rank in ranks)
         self.is_plain = all(rank["is whole"] and not rank["parallelisms"] for rank in ranks)
         """Whether `shard` has done nothing that can be seen."""
-
-    def imitation(self, watched: list[str], records_masks: bool) -> Imitation:
-        kinds = {
+        self.kinds = {
             n: k
             for rank in (*self._ranks[::-1], self._ranks[self._world.rank])
             for n, k in rank["kinds"].items()
         }
+        """For each parameter and buffer, the name of its dtype and whether it needs a gradient."""
         casts: list[dict[str, Any]] = []
         for rank in self._ranks:
             casts += [cast for cast in rank["casts"] if cast not in casts]
-        made = Casts([Cast(**cast) for cast in casts])
-        return Imitation(kinds, made, watched, self._add_methods, self._find_hints, records_masks)
+        self.casts = Casts([Cast(**cast) for cast in casts])
 
     def starting_buffers(self) -> dict[str, torch.Tensor]:
         """This rank's own, unless they will be replaced; its peers' for those that it lacks."""
@@ -67,17 +62,13 @@ class WholeModel:
         preferred += [*topology.along(self._world.rank, topology.others), *range(len(ranks))]
         return {name: buffer for rank in preferred[::-1] for name, buffer in ranks[rank].items()}
 
-    def _add_methods(self, model: nn.Module) -> None:
+    def add_methods(self, model: nn.Module) -> None:
         for parallelism in self._parallel.parallelisms:
             parallelism.add_methods(model)
 
     @contextmanager
-    def _find_hints(self, model: nn.Module, hints: list[str]) -> Iterator[None]:
+    def studying(self, model: nn.Module, facts: dict[str, Any]) -> Iterator[None]:
         with ExitStack() as stack:
             for parallelism in self._parallel.parallelisms:
-                stack.enter_context(parallelism.find_hints(model, hints))
+                stack.enter_context(parallelism.studying(model, facts))
             yield
-
-
-def all_modules(copies: ModelCopies) -> list[str]:
-    return [name for name, _ in copies.original.named_modules() if name == clean_name(name)]

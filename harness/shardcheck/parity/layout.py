@@ -2,49 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 from torch import nn
 
 from shardcheck.oracle import shards
-from shardcheck.oracle.shards import LocalShard
-from shardcheck.oracle.sharing import exchange_each
+from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.shards import LocalShard, Piece
+from shardcheck.parity.sharing import exchange_each
 from shardcheck.world import World
 
-Read = Callable[[nn.Parameter], torch.Tensor | None]
+Read = Callable[[torch.Tensor], torch.Tensor | None]
 """Gives a tensor that is laid out as the parameter is: itself, its gradient, or optimizer state."""
 Shapes = Mapping[str, torch.Size]
-
-
-@dataclass
-class Piece:
-    """The elements of one unsharded parameter that one of this rank's parameters holds."""
-
-    owner: nn.Parameter
-    indices: torch.Tensor | None = None
-    """Their flat indices in the whole. None if the owner's shape and placements say it."""
-    positions: torch.Tensor | None = None
-    """Their flat places in the owner, if it has padding or others' elements too."""
-
-    def of(self, tensor: torch.Tensor) -> LocalShard:
-        shard = shards.local_shard(tensor.to_dense() if tensor.is_sparse else tensor)
-        if self.indices is None:
-            return shard
-        values = shard["values"] if self.positions is None else shard["values"].take(self.positions)
-        return {"bounds": self.indices, "values": values.reshape(self.indices.shape)}
-
-    def overwrite(self, tensor: torch.Tensor, whole: torch.Tensor) -> None:
-        """Give a tensor that is laid out as the owner is its elements of `whole`."""
-        held = shards.bounds(tensor) if self.indices is None else self.indices
-        if held is None:
-            return
-        local, values = shards.local(tensor), shards.take(whole, held).to(tensor.dtype)
-        if self.positions is not None:
-            flat = shards.local_shard(tensor)["values"].view(-1)
-            values = flat.index_copy_(0, self.positions, values.flatten())
-        local.copy_(values.reshape(local.shape))
 
 
 class Layout:
@@ -63,7 +34,7 @@ class Layout:
                 pieces.setdefault(name, []).append(Piece(parameter))
         return cls(world, shapes, pieces)
 
-    def owners(self) -> set[nn.Parameter]:
+    def owners(self) -> set[torch.Tensor]:
         return {piece.owner for pieces in self.pieces.values() for piece in pieces}
 
     def own(self, name: str, read: Read) -> list[LocalShard]:
@@ -121,14 +92,14 @@ class Numbering:
         return pieces
 
 
-def lost_elements(name: str, shape: torch.Size, parts: list[LocalShard]) -> str | None:
+def lost_elements(name: str, shape: torch.Size, parts: list[LocalShard]) -> Difference | None:
     lost = ~shards.covered(parts, shape)
     if not lost.any():
         return None
     if lost.all():
-        return f"no rank holds {name}. Hint: if shard() removes or replaces it, do that in model()."
-    return (
+        return Difference("lost parameter", f"no rank holds {name}")
+    text = (
         f"no rank holds {int(lost.sum())} of the {lost.numel()} elements of {name}, the first at "
-        f"{lost.nonzero()[0].tolist()} of {tuple(shape)}. Hint: check each rank's offset, and what "
-        "becomes of the remainder of a division."
+        f"{lost.nonzero()[0].tolist()} of {tuple(shape)}"
     )
+    return Difference("lost elements", text)

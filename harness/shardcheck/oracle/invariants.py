@@ -1,11 +1,13 @@
-"""Holds the ranks' summaries of each optimizer step against each other."""
+"""The differences that need no reference: between the ranks' summaries of an optimizer step."""
 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
+from shardcheck.oracle.findings import Difference, Evidence, Findings
+from shardcheck.oracle.rules import report
 from shardcheck.protocol.scripts import PRESUMED, Holding, Stepped
-from shardcheck.protocol.wording import name_ranks
+from shardcheck.protocol.wording import name_ranks, some
 
 _MOST_PENDING = 256
 """Steps that wait for a rank, which may never take them."""
@@ -29,13 +31,13 @@ class Invariants:
         """The pairs of ranks whose whole models are replicas, with no wrapper to say so."""
         self._streaks: dict[tuple[int, int], int] = {}
         """How many elements of data a pair of ranks has had in common, without a break."""
-        self.fault, self.fault_step, self.steps = "", 0, 0
+        self.fault, self.kind, self.fault_step, self.steps = "", "", 0, 0
         self._has_replicas = False
 
     def take(self, rank: int, stepped: Stepped) -> None:
         self.steps = max(self.steps, stepped.step)
         if stepped.fault:
-            self._fail(stepped, f", rank {rank}", stepped.fault)
+            self._fail({rank: stepped}, f", rank {rank}", stepped.fault)
         ranks = self._pending.setdefault(key := (stepped.optimizer, stepped.step), {})
         ranks[rank] = stepped
         if len(ranks) == self._size:
@@ -56,18 +58,26 @@ class Invariants:
             gaps.append("replicas, as no two ranks are known to hold the same elements")
         return gaps
 
-    def _fail(self, stepped: Stepped, who: str, text: str) -> None:
+    def _fail(self, ranks: Ranks, who: str, found: Difference) -> None:
         if not self.fault:
-            self.fault = f"step {stepped.step}{who}, at {stepped.where}: {text}"
-            self.fault_step = stepped.step
+            first, *_ = ranks.values()
+            facts = [
+                Findings(facts=each.facts) for each in ranks.values() if "gradient" in found.kind
+            ]
+            self.fault = report(found, Evidence(facts), f"step {first.step}{who}, at {first.where}")
+            self.kind, self.fault_step = found.kind, first.step
 
     def _judge(self, ranks: Ranks) -> None:
         ranks = dict(sorted(ranks.items()))
         self._find_plain_replicas(ranks)
-        found = [] if "replicas" in self._ignored else list(self._disagreements(ranks))
+        found = (
+            []
+            if "replicas" in self._ignored
+            else [*self._modes(ranks), *self._disagreements(ranks)]
+        )
         found += [] if "batches" in self._ignored else self._same_batches(ranks)
         if found:
-            self._fail(next(iter(ranks.values())), "", found[0])
+            self._fail(ranks, "", found[0])
 
     def _find_plain_replicas(self, ranks: Ranks) -> None:
         """They were equal when first seen. Zeros and ones prove that only with the whole model."""
@@ -98,7 +108,22 @@ class Invariants:
             for name in pairs if are_copies else telling:
                 self._leaders[name, other] = min(self._leaders[name, r] for r in (one, other))
 
-    def _disagreements(self, ranks: Ranks) -> Iterator[str]:
+    def _modes(self, ranks: Ranks) -> Iterator[Difference]:
+        """Each rank is held against the first that runs the same modules."""
+        for other, theirs in ranks.items():
+            one = next(r for r in ranks if r == other or self._share_a_model(r, other, ranks))
+            for name, is_training in ranks[one].modes.items():
+                if theirs.modes.get(name, is_training) != is_training:
+                    trains, evaluates = (one, other) if is_training else (other, one)
+                    text = f"the module {name!r} is in eval mode on rank {evaluates}"
+                    yield Difference("mode", f"{text}, and in training mode on rank {trains}")
+                    return
+
+    def _share_a_model(self, one: int, other: int, ranks: Ranks) -> bool:
+        are_replicas = other in ranks[one].data_parallel or (one, other) in self._copies
+        return are_replicas or _mesh_peers(ranks[one], ranks[other])
+
+    def _disagreements(self, ranks: Ranks) -> Iterator[Difference]:
         replicas: dict[tuple[str, object], dict[int, Holding]] = {}
         for rank, stepped in ranks.items():
             for name, holding in stepped.holdings.items():
@@ -118,40 +143,24 @@ class Invariants:
 
     def _explain(
         self, field: str, wrong: list[tuple[str, object]], evidence: str, ranks: Ranks
-    ) -> str:
+    ) -> Difference:
         first, *others = dict.fromkeys(name for name, _ in wrong)
         what = {"value": "", "gradient": "the gradient of ", "rate": "the learning rate of "}[field]
         lines = [f"the replicas disagree on {what}{first}", evidence]
         if others and field != "rate":
-            lines.append(f"also on: {', '.join(others[:8])}{', ...' * (len(others) > 8)}")
-        hints = [hint for stepped in ranks.values() for hint in stepped.hints]
-        stepped = next(iter(ranks.values()))
-        if field == "rate":
-            hints = ["Hint: every rank must step its scheduler, and on the same numbers."]
-        elif field == "value" and stepped.step == 1:
-            hints = ["Hint: build the model from the same seed on every rank, or broadcast it."]
-        elif field == "value":
-            hints = [
-                "They were equal before the last step. Hint: look for an update, a skipped step or "
-                "a load on only some ranks, or for optimizers whose settings or state differ."
-            ]
-        elif not hints and any((first, rank) in self._leaders for rank in ranks):
-            hints = [
-                f"{first} is a plain tensor, outside DDP and FSDP. Hint: wrap the whole model, or "
-                "all-reduce its gradient before the step."
-            ]
-        elif not hints and (factor := _common_factor(wrong, ranks)):
-            hints = [
-                f"One rank's are all {factor:.5g} times another's. Hint: look for a loss scale, or "
-                "a clipping norm, that differs between ranks."
-            ]
-        elif not hints:
-            hints = [
-                "Hint: look for what changes a gradient after it is reduced, as clipping does."
-            ]
-        return "\n".join([*lines, *dict.fromkeys(hints)])
+            lines.append(f"also on: {some(others)}")
+        kind = f"{field}s"
+        if field == "value" and next(iter(ranks.values())).step == 1:
+            kind = "start"
+        elif field == "gradient" and any((first, rank) in self._leaders for rank in ranks):
+            kind = "plain gradients"
+            lines.append(f"{first} is a plain tensor, outside DDP and FSDP")
+        elif field == "gradient" and (factor := _common_factor(wrong, ranks)):
+            kind = "scaled gradients"
+            lines.append(f"one rank's are all {factor:.5g} times another's")
+        return Difference(f"replicas' {kind}", "\n".join(lines))
 
-    def _same_batches(self, ranks: Ranks) -> list[str]:
+    def _same_batches(self, ranks: Ranks) -> list[Difference]:
         by_batch: dict[str, list[int]] = {}
         for rank, stepped in ranks.items():
             by_batch.setdefault(stepped.batch, []).append(rank)
@@ -169,10 +178,8 @@ class Invariants:
             is_sure = ranks[one].step == 1 or elements > ranks[one].batch_elements
             if is_sure and elements >= _LEAST_ELEMENTS:
                 alike = {one, *(other for first, other in self._streaks if first == one)}
-                return [
-                    f"{name_ranks(alike)} are data-parallel, and read the same batch. Hint: give "
-                    "each its own share, as with a DistributedSampler, or seed the data by rank."
-                ]
+                text = f"{name_ranks(alike)} are data-parallel, and read the same batch"
+                return [Difference("same batch", text)]
         return []
 
     def _are_data_parallel(self, one: int, other: int, stepped: Stepped) -> bool:

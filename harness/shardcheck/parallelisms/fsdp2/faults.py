@@ -1,4 +1,4 @@
-"""The known ways in which a model goes wrong under FSDP2, each with a hint."""
+"""The known ways in which a model goes wrong under FSDP2."""
 
 import re
 from collections import Counter
@@ -15,90 +15,74 @@ from shardcheck.compat import fsdp
 from shardcheck.compat.fsdp import Unit
 from shardcheck.compat.tensors import storage_id
 from shardcheck.oracle import shards
-from shardcheck.oracle.compare import ParityError, dtype_name
+from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.names import Names
-from shardcheck.oracle.passes import title
+from shardcheck.oracle.record import title
+from shardcheck.oracle.tensors import ParityError
 from shardcheck.protocol.wording import name_ranks
 from shardcheck.world import Trace
 
 Parameters = dict[str, nn.Parameter]
 
 
-def left_gathered(parameters: Parameters, units: list[Unit]) -> Iterator[str]:
+def left_gathered(parameters: Parameters, units: list[Unit]) -> Iterator[Difference]:
     for unit in units:
         for name in unit.parameters:
             if name in parameters and not isinstance(parameters[name], DTensor):
-                yield (
+                yield Difference(
+                    "left gathered",
                     f"a forward in shard() has left {unit.name} gathered. An optimizer that is "
                     f"built now holds the gathered copy of {name}, and its shards are never "
-                    "updated. Hint: call reshard() after the trial forward."
+                    "updated",
                 )
 
 
-def tied_across_units(held: dict[nn.Parameter, str], names: Names) -> Iterator[str]:
+def tied_across_units(held: dict[nn.Parameter, str], names: Names) -> Iterator[Difference]:
     for name, copies in Counter(held.values()).items():
         if copies > 1:
-            yield (
+            yield Difference(
+                "tied across units",
                 f"{' and '.join([name, *names.aliases(name)])} are one tied weight, which sharding "
-                "split in two: they are tied across units, or to_empty() came before fully_shard. "
-                "Hint: put both modules in one unit, as in fully_shard([a, b]), or leave both to "
-                "the unit around them."
+                "split in two: they are tied across units, or to_empty() came before fully_shard",
             )
 
 
-def mixed_dtypes(parameters: Parameters, units: list[Unit]) -> Iterator[str]:
-    for unit in units:
-        held = (name for name in unit.parameters if name in parameters)
-        examples = {parameters[n].dtype: n for n in held if parameters[n].requires_grad}
-        if len(examples) > 1 and len(unit.groups) == 1:
-            both = " and ".join(f"{n} is {dtype_name(dtype)}" for dtype, n in examples.items())
-            yield (
-                f"{unit.name} holds trainable parameters of different dtypes: {both}. "
-                "Hint: convert them to one dtype, or put them in separate units."
-            )
-
-
-def not_contiguous(model: nn.Module) -> str | None:
-    names = [name for name, parameter in model.named_parameters() if not parameter.is_contiguous()]
-    if not names:
-        return None
-    return f"{names[0]} is not contiguous, which FSDP2 refuses. Hint: call contiguous() on it."
-
-
-def uneven_use(units: list[Unit], ranks: list[dict[str, Any]]) -> Iterator[str]:
+def uneven_use(units: list[Unit], ranks: list[dict[str, Any]]) -> Iterator[Difference]:
     """`ranks` holds each rank's `calls` and `gradients` in the unsharded model."""
     modules = [module for unit in units for module in unit.modules]
     calls = [[name for name in rank["calls"] if name in modules] for rank in ranks]
     for module in modules:
         if 0 < len(users := [r for r, own in enumerate(calls) if module in own]) < len(ranks):
-            yield (
+            yield Difference(
+                "unit on some ranks",
                 f"a branch that only some ranks use: the unit {title(module)} runs on "
                 f"{name_ranks(users)} only, so its collectives would hang or pair up with "
-                "another unit's. Hint: run it on every rank, or leave it to the unit around "
-                "it and call set_reduce_scatter_unused_params(True) there."
+                "another unit's",
             )
     for r, own in enumerate(calls):
         for ours, theirs in zip_longest(calls[0], own):
             if ours != theirs:
                 a, b = (title(name) if name is not None else "nothing" for name in (ours, theirs))
-                yield (
+                yield Difference(
+                    "order of units",
                     f"the ranks' collectives would serve different units: where rank 0 runs {a}, "
-                    f"rank {r} runs {b}. Hint: run the units equally often, in one order."
+                    f"rank {r} runs {b}",
                 )
     if 0 < len(idle := [r for r, rank in enumerate(ranks) if not rank["gradients"]]) < len(ranks):
-        yield (
+        yield Difference(
+            "idle rank",
             f"the loss on {name_ranks(idle)} does not depend on the model, so the other ranks "
-            "would wait for ever in backward. Hint: return the model's output times zero."
+            "would wait for ever in backward",
         )
     for unit in units:
         for name in () if unit.setting("reduce_scatter_unused_params") else unit.parameters:
             users = [r for r, rank in enumerate(ranks) if name in rank["gradients"]]
             if 0 < len(users) < len(ranks):
-                yield (
+                yield Difference(
+                    "gradient on some ranks",
                     f"a branch that only some ranks use: {name} gets a gradient on "
                     f"{name_ranks(users)} only, so the ranks would reduce different parameters of "
-                    f"{unit.name}. Hint: call set_reduce_scatter_unused_params(True) on that unit "
-                    "(torch 2.13), or use the parameter on every rank, times zero if need be."
+                    f"{unit.name}",
                 )
 
 
@@ -111,7 +95,7 @@ def served(trace: Trace) -> dict[str, list[str]]:
     return found
 
 
-def crossed_collectives(ranks: list[dict[str, list[str]]]) -> str | None:
+def crossed_collectives(ranks: list[dict[str, list[str]]]) -> Difference | None:
     """`ranks` holds what each one's collectives `served`."""
     first: dict[str, int] = {}
     for rank, groups in enumerate(ranks):
@@ -119,22 +103,23 @@ def crossed_collectives(ranks: list[dict[str, list[str]]]) -> str | None:
             other = first.setdefault(group, rank)
             for theirs, ours in zip(ranks[other][group], calls, strict=False):
                 if ours != theirs:
-                    return (
+                    return Difference(
+                        "order of units",
                         f"the ranks' collectives served different units: the {theirs} on rank "
-                        f"{other} met the {ours} on rank {rank}. Equal sizes hide this. "
-                        "Hint: give every rank the same order of units, prefetches and reshards."
+                        f"{other} met the {ours} on rank {rank}. Equal sizes hide this",
                     )
     return None
 
 
-def still_gathered(now: Parameters, held: Parameters, units: list[Unit]) -> Iterator[str]:
+def still_gathered(now: Parameters, held: Parameters, units: list[Unit]) -> Iterator[Difference]:
     for unit in units:
         for name in unit.parameters if unit.setting("reshard_after_backward") else ():
             if name in held and held[name].requires_grad and now.get(name) is not held[name]:
-                yield (
+                yield Difference(
+                    "still gathered",
                     f"{name} is not sharded again after backward, so the next forward of "
                     f"{unit.name} would miss the optimizer's update. Either its backward hooks "
-                    "never ran, or a forward came after them. Hint, for the latter: call reshard()."
+                    "never ran, or a forward came after them",
                 )
 
 
@@ -158,19 +143,16 @@ def freed_storage_named(units: list[Unit]) -> Iterator[None]:
         yield
 
 
-def freed_by_shape(error: BaseException, held: Parameters, units: list[Unit]) -> Iterator[str]:
+def freed_by_shape(error: BaseException, held: Parameters, units: list[Unit]) -> str:
     """torch's own message gives only a shape."""
-    found = re.search(r"sizes \[([\d, ]*)\].*storage of size 0", str(error))
-    if not found:
-        return
+    if not (found := re.search(r"sizes \[([\d, ]*)\].*storage of size 0", str(error))):
+        return ""
     shape = sorted(map(int, re.findall(r"\d+", found[1])))
-    names = [
+    return " or ".join(
         f"{name} (unit {unit.name})"
         for unit in units
         for name, gathered in fsdp.gathered_parameters(unit)
         if name in held
         and sorted(held[name].shape) == shape
         and not gathered.untyped_storage().size()
-    ]
-    if names:
-        yield f"a parameter was read after FSDP2 freed it: {' or '.join(names)}"
+    )

@@ -1,16 +1,16 @@
 """Each step's batch: the one that a rank trains on, and the one that its reference does."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from shardcheck.oracle import shards
 from shardcheck.oracle.pytrees import map_tensors, tensors_in
 from shardcheck.oracle.randomness import seed_host
-from shardcheck.oracle.topology import Topology, dimensions_named
+from shardcheck.oracle.tensors import checksum
+from shardcheck.oracle.topology import Topology
+from shardcheck.protocol.wording import dimensions_named
 
 Join = Callable[[list[Any]], Any]
 
@@ -70,12 +70,14 @@ class Batches:
         return ((self._base * 1009 + step) * 100_003 + index) * 2 + purpose
 
 
-def checksum(*tensors: torch.Tensor) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        values = shards.local_shard(tensor.to_dense())["values"]
-        digest.update(values.reshape(-1).view(torch.uint8).numpy())
-    return digest.hexdigest()
+def copy_batch(batch: Any, device: torch.device | str, floats: torch.dtype | None = None) -> Any:
+    """For one pass, which may change it."""
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        dtype = floats if floats and tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().to(device, dtype, copy=True).requires_grad_(tensor.requires_grad)
+
+    return map_tensors(place, batch)
 
 
 def concatenate(batches: list[Any]) -> Any:

@@ -1,19 +1,27 @@
-"""Compares one rank's part of a tensor with the same part of a host reference."""
+"""Measures one rank's part of a tensor against the same part of a host reference."""
 
 import cmath
+import hashlib
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import nn
 
 from shardcheck.compat.modules import clean_name
 from shardcheck.oracle import shards, tolerance
+from shardcheck.oracle.findings import Measure
+from shardcheck.oracle.tolerance import rounding
 
 MASKED = 6e4
 """Larger activations are masks, whose value depends on the dtype."""
 _MASK = -9e3
 """Masks are -1e4 or less, before rounding."""
+_SAMPLE = 32
+_PLAIN_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class ParityError(AssertionError):
@@ -22,26 +30,43 @@ class ParityError(AssertionError):
     __module__ = "shardcheck"
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+class NotChecked(ParityError):
+    """The check could not tell whether it does."""
+
+    __module__ = "shardcheck"
+
+
+def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def rounding(dtype: torch.dtype) -> float:
-    """The error that correct code may show in this dtype, relative to the largest element."""
-    if not (dtype := dtype.to_real()).is_floating_point:
-        return 0.0
-    return {torch.float64: 1e-11, torch.float32: 2e-5}.get(dtype, 2 * torch.finfo(dtype).eps)
+def _extreme(tensor: torch.Tensor) -> float:
+    """The largest size of an element. Not finite if any is not, or the dtype is an unusual one."""
+    if tensor.dtype not in _PLAIN_FLOATS:
+        return math.nan
+    low, high = map(float, tensor.aminmax())
+    return max(-low, high)
 
 
 def largest(tensor: torch.Tensor) -> float:
     """Of the finite elements, so that an infinity never widens a tolerance."""
-    sizes = tensor.abs() if tensor.is_complex() else tensor.double().abs()
-    return float(sizes.nan_to_num_(0, 0).max()) if tensor.numel() else 0.0
+    if not tensor.numel():
+        return 0.0
+    if math.isfinite(size := _extreme(tensor)):
+        return size
+    return float(_wide(tensor)[0].abs().nan_to_num_(0, 0).max())
 
 
 def distance(a: torch.Tensor, b: torch.Tensor) -> float:
-    a, b = (tensor if tensor.is_complex() else tensor.double() for tensor in (a, b))
-    return largest(a - b)
+    return largest(torch.sub(*_wide(a, b)))
+
+
+def checksum(*tensors: torch.Tensor) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        values = shards.local_shard(tensor.to_dense())["values"]
+        digest.update(values.reshape(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()[:16]
 
 
 def without_masks(tensor: torch.Tensor) -> torch.Tensor:
@@ -58,69 +83,73 @@ class Expected:
 
     values: torch.Tensor
     allowed: float
-    dtype: torch.dtype
-    """The dtype that sets the tolerance, for the message."""
+    dtype: object
+    """The one that sets the tolerance."""
     must_be_finite: bool = False
     """Otherwise an infinity is right where the reference has the same one. NaN never is."""
     relative: float = 0.0
     """An element may also be off by this share of itself, as a mask is in another dtype."""
+    scale: float | None = None
+    """By default its largest element."""
 
     def mismatch(self, what: str, shard: shards.LocalShard) -> str | None:
         """What is wrong with this part, if anything is."""
+        if measure := self.measure("tensor", what, shard):
+            tolerance.current().note(measure)
+            measure.allowed *= tolerance.current().factor
+        return str(measure) if measure and measure.is_wrong else None
+
+    def measure(self, kind: str, name: str, shard: shards.LocalShard) -> Measure | None:
+        """None if the rank holds no element."""
         got, held, whole = shard["values"], shard["bounds"], tuple(self.values.shape)
-        if held is None:
+        expected = got if held is None else shards.take(self.values, held)
+        if held is None or not (got.numel() or expected.numel()):
             return None
-        expected = shards.take(self.values, held)
-        if got.shape != expected.shape and (got.numel() or expected.numel()):
-            return (
-                f"{what} has the shape {tuple(got.shape)} on this rank, "
+        scale = largest(self.values) if self.scale is None else self.scale
+        found = Measure(kind, name, math.inf, self.allowed, scale, dtype_name(self.dtype))
+        found.part = f"{held.shape} {held.sum()}" if isinstance(held, torch.Tensor) else str(held)
+        if got.shape != expected.shape:
+            found.problem = (
+                f"has the shape {tuple(got.shape)} on this rank, "
                 f"whose part of {whole} is {tuple(expected.shape)}"
             )
-        if not got.numel():
-            return None
-        errors, factor = self._errors(got, expected), tolerance.current().factor
-        worst, allowed = float(errors.max()), self.allowed * factor
-        if worst < math.inf and (scale := largest(self.values)) > self.allowed > 0:
-            tolerance.current().record(worst / scale, worst / self.allowed)
-        if worst <= allowed:
-            return None
-        ours, theirs, worst_element = self._worst(errors, shard, expected)
+            return found
+        is_plain = got.dtype in _PLAIN_FLOATS and expected.dtype in _PLAIN_FLOATS
+        found.error = _extreme(got - expected) if is_plain else math.nan
+        if not found.error <= self.allowed * tolerance.current().factor:
+            self._look_closely(found, shard, expected)
+        return found
+
+    def _look_closely(
+        self, found: Measure, shard: shards.LocalShard, expected: torch.Tensor
+    ) -> None:
+        got, whole = shard["values"], self.values.shape
+        errors = self._errors(got, expected)
+        found.error, allowed = float(errors.max()), self.allowed * tolerance.current().factor
+        if found.error <= allowed:
+            return
+
+        def element(flat: int) -> list:
+            place = [int(at) for at in numpy.unravel_index(flat, got.shape)]
+            at = shards.whole_index(shard["bounds"], place, whole)
+            return [at, got[tuple(place)].item(), expected[tuple(place)].item()]
+
+        at, ours, theirs = element(int(errors.argmax()))
         problem = "is wrong" if cmath.isfinite(ours) else "is not finite"
         if not cmath.isfinite(ours) and not cmath.isfinite(theirs):
             problem = "is not finite, in the unsharded model too,"
-        lines = [
-            f"{what} {problem} in {int((errors > allowed).sum())} of this rank's "
-            f"{got.numel()} elements",
-            f"  {worst_element}",
-            f"  off by {worst:.2e}; {dtype_name(self.dtype)} allows {allowed:.2e}",
-        ]
-        if got.numel() > 1 and (ratio := self.ratio(shard)) not in (None, 1):
-            lines.append(f"  every element is {ratio:.5g} times what it should be")
-        return "\n".join(lines)
-
-    def error(self, shard: shards.LocalShard) -> tuple[float, str]:
-        """The largest in a part that is not empty, and which element has it."""
-        expected = shards.take(self.values, shard["bounds"])
-        errors = self._errors(shard["values"], expected)
-        return float(errors.max()), self._worst(errors, shard, expected)[2]
-
-    def _worst(
-        self, errors: torch.Tensor, shard: shards.LocalShard, expected: torch.Tensor
-    ) -> tuple[complex, complex, str]:
-        place, whole = torch.unravel_index(errors.argmax(), errors.shape), self.values.shape
-        ours, theirs = shard["values"][place].item(), expected[place].item()
-        at = shards.whole_index(shard["bounds"], list(map(int, place)), whole)
         values = f"got {_shown(ours)}, expected {_shown(theirs)}"
-        return ours, theirs, f"worst at {at} of {tuple(whole)}: {values}"
-
-    def ratio(self, shard: shards.LocalShard) -> float | None:
-        """The factor, if this part is a multiple of what it should be."""
-        got, expected = _wide(shard["values"], shards.take(self.values, shard["bounds"]))
-        if got.shape != expected.shape or not got.numel():
-            return None
-        ratio = float((got * expected.conj()).sum().real / expected.abs().square().sum())
-        allowed = self.allowed * tolerance.current().factor * abs(ratio)
-        return ratio if (got - ratio * expected).abs().max() <= allowed else None
+        found.problem = f"{problem.rstrip(',')}: {values}"
+        if whole:
+            found.problem = (
+                f"{problem} in {int((errors > allowed).sum())} of this rank's {got.numel()} "
+                f"elements\n  worst at {at} of {tuple(whole)}: {values}"
+            )
+        got, expected = _wide(got, expected)
+        sizes = expected.abs().nan_to_num_(0, 0).flatten()
+        sample = map(element, sizes.topk(min(_SAMPLE, len(sizes))).indices.tolist())
+        found.sample = [[at, ours.real, theirs.real] for at, ours, theirs in sample]
+        found.ratio = ratio(got, expected, allowed)
 
     def _errors(self, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
         wide, wide_expected = _wide(got, expected)
@@ -135,6 +164,14 @@ class Expected:
             # float64 counts exactly only to 2**53.
             errors.masked_fill_((errors == 0) & (got.long() != expected.long()), 1)
         return errors
+
+
+def ratio(got: torch.Tensor, expected: torch.Tensor, allowed: float) -> float | None:
+    """The factor, if one tensor is a multiple of the other."""
+    factor = float((got * expected.conj()).sum().real / expected.abs().square().sum())
+    allowed = max(2 * allowed * abs(factor), distance(got, expected) / 100)
+    is_a_multiple = (got - factor * expected).abs().max() <= allowed
+    return factor if is_a_multiple and abs(factor - 1) > 1e-5 else None
 
 
 def _wide(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -178,10 +215,7 @@ def _assert_matches(
 def assert_gradients_match(model: nn.Module, reference: nn.Module) -> None:
     """A sharded `model` has the gradients of its unsharded host `reference`, and no others."""
     __tracebackhide__ = True
-    ours, theirs = (
-        {name: p.grad for name, p in parameters_of(each).items() if p.grad is not None}
-        for each in (model, reference)
-    )
+    ours, theirs = gradients_of(model), gradients_of(reference)
     if not theirs:
         raise ParityError("the reference has no gradients; run its backward first")
     for name in theirs | ours:
@@ -198,5 +232,21 @@ def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
     return {clean_name(name): parameter for name, parameter in model.named_parameters()}
 
 
+def gradients_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    found = {name: p.grad for name, p in parameters_of(model).items() if p.grad is not None}
+    return {name: g.to_dense() if g.is_sparse else g for name, g in found.items()}
+
+
 def buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
     return {clean_name(name): buffer for name, buffer in model.named_buffers()}
+
+
+@contextmanager
+def fresh_memory_is_nan(wanted: bool) -> Iterator[None]:
+    """So that what `to_empty` allocates, and nothing then fills, can be told."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode or int(wanted))
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)

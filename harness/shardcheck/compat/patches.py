@@ -1,0 +1,150 @@
+"""The registry of all that shardcheck patches in torch, Python and other libraries.
+
+A target is patched once. Those who need it add layers, the newest outermost, and when the last is
+removed the owner gets back exactly what it had. docs/patches.md lists them.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial, update_wrapper, wraps
+from types import MethodType
+from typing import Any
+
+_ABSENT = object()
+
+
+class Reason(Enum):
+    """Why a patch is needed."""
+
+    WAITS = "a rank that waits there would seem to be working"
+    EXIT = "the verdict names the line of the exit"
+    FREED = "printing a tensor whose storage was freed crashes the rank"
+    DEBUGGER = "a rank has no terminal, so it uses the controller's"
+    SNAPSHOTS = "ranks would all rewrite one file"
+    ONE_PROCESS = "the reference is what one process computes"
+    RANDOM = "a run and its reference must get the same random numbers"
+    RECORD = "torch has no hook there, and the record of a step needs it"
+    DATA = "torch has no hook on what a script reads"
+    EMPTY = "a verdict must not depend on what new memory held"
+    LAUNCH = "a script must start its group on the ranks that there are"
+    COMPILE = "a backend may have no compiler, and a reference uses none"
+    CUDA = 'code that names "cuda" or "nccl" must run on any backend'
+    HARNESS = "another harness's tests must run on our ranks"
+
+
+@dataclass(eq=False)
+class _Layer:
+    """A value for the target or, if it `wraps`, a function of the one below and its arguments."""
+
+    reason: Reason
+    value: Any
+    wraps: bool
+
+
+class _Patch:
+    """One target's layers."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name, self.layers = owner, name, list[_Layer]()
+        # Not `getattr`: writing back an inherited attribute would bypass a class's other parents.
+        self.installed = self._own = vars(owner).get(name, _ABSENT)
+        self._original: Any = getattr(owner, name, None)
+        self._call: Any = self._original
+
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return self._call(*args, **kwargs)
+
+        # It stays the same object, so `from torch import randn` gets later layers too.
+        original: Any = self._original
+        is_python = inspect.isfunction(original)
+        self._wrapper = wraps(original)(dispatch) if is_python else _Builtin(original, dispatch)
+
+    def change(self, how: Callable[[_Layer], object], layer: _Layer) -> None:
+        how(layer)
+        self._call = self._original
+        for each in self.layers:
+            self._call = partial(each.value, self._call) if each.wraps else each.value
+        if self.layers:
+            setattr(self.owner, self.name, self._wrapper if self.layers[-1].wraps else self._call)
+        elif self.name == "__class__":
+            self.owner.__class__ = self._original
+        elif self._own is _ABSENT:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self._own)
+        self.installed = vars(self.owner).get(self.name, _ABSENT)
+
+
+class _Builtin:
+    """Takes a built-in function's place, and equals it, since torch's tables are keyed by those."""
+
+    def __init__(self, original: Callable[..., Any], call: Callable[..., Any]) -> None:
+        update_wrapper(self, original, updated=())
+        self._original, self._call = original, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        is_method = owner is not None and inspect.ismethoddescriptor(self._original)
+        return MethodType(self, owner) if is_method else self
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+    def __reduce__(self) -> str:
+        return self._original.__name__
+
+
+_patches: dict[tuple[int, str], _Patch] = {}
+
+
+def _install(owner: Any, name: str, layer: _Layer) -> ExitStack:
+    patch = _patches.get(key := (id(owner), name))
+    if not patch or vars(owner).get(name, _ABSENT) is not patch.installed:  # Others patch too.
+        patch = _patches[key] = _Patch(owner, name)
+    patch.change(patch.layers.append, layer)
+    (removal := ExitStack()).callback(patch.change, patch.layers.remove, layer)
+    return removal
+
+
+def replace(reason: Reason, owner: Any, name: str, value: Any) -> ExitStack:
+    """As with the others here, the patch stays unless the result is closed, as by `with`."""
+    return _install(owner, name, _Layer(reason, value, wraps=False))
+
+
+def wrap(reason: Reason, owner: Any, name: str, around: Callable[..., Any]) -> ExitStack:
+    """Calls go to `around(original, *args, **kwargs)`."""
+    return _install(owner, name, _Layer(reason, around, wraps=True))
+
+
+def convert(reason: Reason, owner: Any, name: str, **converters: Callable[[Any], Any]) -> ExitStack:
+    """Each named argument, or its default, passes through a converter."""
+    signature = inspect.signature(getattr(owner, name))
+
+    def converted(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        bound = signature.bind(*args, **kwargs)
+        for argument, converter in converters.items():
+            default = signature.parameters[argument].default
+            bound.arguments[argument] = converter(bound.arguments.get(argument, default))
+        return original(*bound.args, **bound.kwargs)
+
+    return wrap(reason, owner, name, converted)
+
+
+def installed() -> Iterator[tuple[str, Reason]]:
+    """Each target that is patched now, as `owner.name`, with each of its reasons."""
+    for patch in _patches.values():
+        for layer in patch.layers:
+            yield f"{patch.owner.__name__}.{patch.name}", layer.reason

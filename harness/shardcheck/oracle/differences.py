@@ -1,0 +1,240 @@
+"""The verdict on a step: from all ranks' findings to the first thing that differs, if any does."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardcheck.oracle.findings import Difference, Evidence, Findings, Measure, Reading
+from shardcheck.oracle.replicas import disagreement
+from shardcheck.oracle.tolerance import coarsest, is_coarse, rounding, wrong_slope
+from shardcheck.protocol.wording import count, dimensions_named, first_line, meanings, some
+
+NOISY = ("activation", "loss", "gradient", "slope", "clipping norm", "buffer", "update")
+"""The kinds in which rounding shows."""
+
+
+def first_difference(evidence: Evidence) -> Difference | None:
+    found = next(_differences(evidence), None)
+    if not found or found.kind not in (*NOISY[:-1], "input") or common_ratio(evidence):
+        return found
+    # What is wrong before a mask was lost is a fault, unless it is only laid out in another way.
+    shapes = found.measure.shapes if found.measure else []
+    is_earlier = bool(shapes) and shapes[0][1:] == shapes[1][1:]
+    for caveat in (caveat for rank in evidence.ranks for caveat in rank.caveats):
+        if not (caveat.kind == "lost mask" and is_earlier):
+            return replace(caveat, text=f"{caveat.text}\nand so {first_line(found.text)}")
+    return found
+
+
+def could_not_fail(has_gradients: bool, has_trained: bool) -> Difference | None:
+    """Of a run in which nothing differed, by whether any rank has either in any step."""
+    if not has_gradients:
+        text = "every gradient is zero, in the reference too, so no fault could have shown"
+        return Difference("zero gradients", text, is_fault=False)
+    if not has_trained:
+        text = "nothing was trained: no step changed any parameter, in the reference either"
+        return Difference("nothing trained", text, is_fault=False)
+    return None
+
+
+def _differences(evidence: Evidence) -> Iterator[Difference]:
+    """In order of precedence. Only the first is ever asked for."""
+    yield from (fault for rank in evidence.ranks for fault in rank.faults)
+    yield from _masks(evidence)
+    yield from _describe(evidence, evidence.wrong("initial value"))
+    whole = {(rank.rank, module) for rank in evidence.ranks for module in rank.whole}
+    wrong = [m for m in evidence.measures("activation") if m.is_wrong]
+    wrong = [m for m in wrong if (m.rank, m.module) in whole and m.shapes[0] == m.shapes[1]]
+    # Other activations may differ with no fault, as partial sums do, so they only explain.
+    if result := next(_results(evidence), None):
+        yield from _samples(evidence)
+        if result.kind != "buffer" or not wrong:
+            yield from _lasting_activation(evidence, result)
+    yield from _describe(evidence, sorted(wrong, key=lambda measure: measure.order)[:1])
+    yield from filter(None, [result])
+    yield from _describe(evidence, evidence.wrong("update"))
+    yield from _describe(evidence, evidence.wrong("setting")[:1])
+
+
+def _results(evidence: Evidence) -> Iterator[Difference]:
+    """What forward and backward have left."""
+    if not any(rank.loss_factors for rank in evidence.ranks):
+        yield from _describe(evidence, evidence.wrong("loss"))
+    if wrong := evidence.wrong("gradient"):
+        yield _gradients(evidence, wrong)
+    yield from _describe(evidence, evidence.wrong("clipping norm")[:1])
+    yield from _slope(evidence)
+    if text := wrong_loss(evidence):
+        losses = [rank for rank in evidence.ranks if rank.loss]
+        own = sorted(rank.loss[0] for rank in losses)
+        if own[0] < losses[0].loss[1] < own[-1] and all(r.may_weigh_gradients for r in losses):
+            yield Difference("weighted loss", text, is_fault=False)
+        yield Difference("loss", f"the loss is wrong: {text}")
+    is_shuffled = any(rank.reading for rank in evidence.ranks)  # A queue keeps the samples' order.
+    buffers = [m for m in evidence.wrong("buffer") if not (is_shuffled and m.is_reordered)]
+    yield from _describe(evidence, buffers)
+
+
+def _describe(evidence: Evidence, wrong: list[Measure], *more: str) -> Iterator[Difference]:
+    if not wrong:
+        return
+    first, lines = wrong[0], [str(wrong[0])]
+    if first.ratio:
+        microbatches = max(rank.facts.get("microbatches", 1) for rank in evidence.ranks)
+        sizes = (evidence.fact("sizes") or {}) | {"the number of microbatches": microbatches}
+        if equals := meanings(first.ratio, sizes, _slack(first)):
+            lines.append(f"  {first.ratio:.5g} is {', and '.join(equals)}")
+    if first.kind not in ("input", "activation", "loss"):
+        lines += found.lines() if (found := disagreement(first, evidence)) else []
+    if others := [m.name for m in sorted(wrong[1:], key=lambda measure: measure.order)]:
+        alike = first.kind == "gradient" and common_ratio(evidence)
+        more = (*more, f"also wrong{', by the same factor' if alike else ''}: {some(others)}")
+    yield Difference(first.kind, "\n".join([*lines, *filter(None, more)]), first.rank, first)
+
+
+def _slack(measure: Measure) -> float:
+    """Within which two ratios are the same."""
+    return max(1e-3, 2 * rounding(measure.dtype))
+
+
+def _share_a_ratio(wrong: list[Measure]) -> bool:
+    return all(
+        m.ratio and math.isclose(m.ratio, wrong[0].ratio or 0, rel_tol=_slack(m)) for m in wrong
+    )
+
+
+def common_ratio(evidence: Evidence) -> float | None:
+    """The factor by which all gradients that are large enough to tell are wrong."""
+    wrong = evidence.wrong("gradient")
+    telling = {m.name for m in evidence.measures("gradient") if m.scale > 10 * m.allowed}
+    return (
+        wrong[0].ratio if wrong and len(wrong) >= len(telling) and _share_a_ratio(wrong) else None
+    )
+
+
+def _gradients(evidence: Evidence, wrong: list[Measure]) -> Difference:
+    """Names the first that backward computed, unless their order says nothing."""
+    if not _share_a_ratio(wrong):
+        wrong = sorted(wrong, key=lambda measure: -measure.order)
+    also = [
+        first_line(str(m)) for kind in ("clipping norm", "buffer") for m in evidence.wrong(kind)[:1]
+    ]
+    return next(_describe(evidence, wrong, *also, wrong_loss(evidence)))
+
+
+def _slope(evidence: Evidence) -> Iterator[Difference]:
+    """Finer dtypes show a wrong scale in each gradient."""
+    if not is_coarse(coarsest("float32", *(rank.dtype for rank in evidence.ranks))):
+        return
+    if slope := wrong_slope(products(evidence), max(rank.slack for rank in evidence.ranks)):
+        text = f"the gradients are on the whole {slope:.3f} times the reference's"
+        yield Difference("slope", f"{text}, though rounding could explain each one alone")
+
+
+def products(evidence: Evidence) -> list[float]:
+    return [sum(terms) for terms in zip(*(rank.products for rank in evidence.ranks), strict=True)]
+
+
+def wrong_loss(evidence: Evidence) -> str:
+    """Where ranks split a loss, they may sum it or average it, and divide the gradients later."""
+    ranks = [rank for rank in evidence.ranks if rank.loss]
+    if not (factors := {factor for rank in ranks for factor in rank.loss_factors}):
+        return ""
+    total, wanted = sum(r.loss[0] for r in ranks), statistics.fmean(r.loss[1] for r in ranks)
+    allowed = statistics.fmean(measure.allowed for measure in evidence.measures("loss"))
+    if any(abs(total / factor - wanted) <= allowed for factor in factors):
+        return ""
+    return f"the ranks' mean loss is {total / len(ranks):.6g}, and the reference gets {wanted:.6g}"
+
+
+def _masks(evidence: Evidence) -> Iterator[Difference]:
+    first: dict[tuple[str, str], Findings] = {}
+    for rank in evidence.ranks:
+        for part, (line, seed) in rank.mask_seeds.items():
+            if (peer := first.setdefault((rank.batch, part), rank)).mask_seeds[part][1] != seed:
+                ours, theirs = (each.facts.get("place", {}) for each in (rank, peer))
+                apart = [name for name in ours if ours[name] != theirs.get(name)]
+                along = f" along {dimensions_named(apart)}" if apart else ""
+                text = (
+                    f"the dropout at {line} is on an activation that is replicated{along}, but "
+                    f"rank {peer.rank} and rank {rank.rank} would draw different masks, so the "
+                    "replicas disagree from there on"
+                )
+                yield Difference("masks", text)
+
+
+def _lasting_activation(evidence: Evidence, result: Difference) -> Iterator[Difference]:
+    lasting = [measure for rank in evidence.ranks for measure in [*_lasting(rank, evidence)][::-1]]
+    on = "" if result.rank is None else f", on rank {result.rank},"
+    first = sorted(lasting, key=lambda measure: measure.order)[:1]
+    yield from _describe(evidence, first, f"and so{on} {first_line(result.text)}")
+
+
+def is_partial_sum(measure: Measure, evidence: Evidence) -> bool:
+    return bool((found := disagreement(measure, evidence)) and found.right == "sum")
+
+
+def _lasting(rank: Findings, evidence: Evidence) -> Iterator[Measure]:
+    """None lasts if the forward ends rightly, nor one inside a module whose output is right."""
+
+    def call(measure: Measure) -> tuple[str, str]:
+        return measure.module, measure.title.removeprefix(measure.name)
+
+    def side(measure: Measure) -> tuple[str, bool]:
+        return measure.module, measure.name.startswith("output")
+
+    known = [m for m in rank.measures if m.kind == "activation"]
+    known = [m for m in known if not (m.is_wrong and is_partial_sum(m, evidence))]
+    end = max(known, key=lambda measure: measure.order, default=None)
+    if not any(m.is_wrong and side(m) == side(end) for m in known if end):
+        return
+    spoilt = {call(m) for m in known if m.is_wrong and side(m)[1]}
+    returns_rightly: dict[str, bool] = {}
+    for measure in reversed(known):
+        if side(measure)[1]:
+            returns_rightly[measure.module] = call(measure) not in spoilt
+        parts = measure.module.split(".")
+        enclosing = (".".join(parts[:length]) for length in range(len(parts) + 1))
+        if measure.is_wrong and not any(map(returns_rightly.get, enclosing)):
+            yield measure
+
+
+def _samples(evidence: Evidence) -> Iterator[Difference]:
+    # Ranks with the same batch, as under tensor parallelism, count once.
+    if not (
+        readings := list(
+            {r.reading.digest: r.reading for r in evidence.ranks if r.reading}.values()
+        )
+    ):
+        return
+    first, ours = readings[0], sum(reading.samples for reading in readings)
+    theirs, is_known = first.reference_samples, all(r.found is not None for r in readings)
+    has_others = any(reading.has_others for reading in readings)
+    reads_more = ours > theirs and (has_others or not is_known)
+    reads_less = ours < theirs and first.has_own_arguments
+    if (reads_more or reads_less) and sum(r.elements for r in readings) != first.reference_elements:
+        text = f"the ranks together read {count(ours, 'sample')}, and the reference {theirs}"
+        yield Difference("batch size", text, is_fault=False)
+    found = len({index for reading in readings for index in reading.found or ()})
+    if has_others or found < theirs:
+        yield from _other_order(readings)
+    if is_known and not has_others and (found < theirs or ours != theirs):
+        text = (
+            f"the inputs differ: the ranks together read {found} of the reference's "
+            f"{count(theirs, 'sample')}{', some of them twice' if ours > found else ''}"
+        )
+        yield Difference("share of samples", text)
+    yield from _describe(evidence, evidence.wrong("input")[:1])
+
+
+def _other_order(readings: list[Reading]) -> Iterator[Difference]:
+    """Reasons for other samples that are no fault. Ranks that shuffle apart are one."""
+    first = readings[0]
+    shuffle_alike = all(reading.shuffles == first.shuffles for reading in readings)
+    if shuffle_alike and first.shuffles != first.reference_shuffles[: len(first.shuffles) or 1]:
+        text = "the ranks shuffle their samples in another order than the reference"
+        yield Difference("shuffling", text, is_fault=False)
+    if first.splits_a_stream:
+        text = "the runs read different samples, as the script splits a stream among its ranks"
+        yield Difference("stream", text, is_fault=False)

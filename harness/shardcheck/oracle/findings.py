@@ -1,0 +1,158 @@
+"""What ranks find in a step, as plain data that travels to wherever the verdict is made."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardcheck.protocol.messages import Message
+
+KINDS = (
+    *("initial value", "input", "activation", "loss", "gradient"),
+    *("clipping norm", "buffer", "update", "setting"),
+)
+"""What is measured in a step, in the order that it is computed."""
+
+
+@dataclass
+class Measure(Message):
+    """How far one rank's part of a tensor is from the reference's."""
+
+    kind: str
+    name: str
+    error: float = 0.0
+    allowed: float = 0.0
+    scale: float = 0.0
+    """The size of the reference's, of which rounding and noise are shares."""
+    dtype: str = "float32"
+    title: str = ""
+    rank: int = 0
+    order: int = 0
+    """Where the reference's forward first computes or uses it."""
+    part: str = ""
+    """The same on ranks that hold the same elements."""
+    module: str = ""
+    problem: str = "is wrong"
+    """With the worst element. It, `ratio` and `sample` are left out while there is no error."""
+    ratio: float | None = None
+    """If it is a multiple of the reference's."""
+    sample: list[list[Any]] = field(default_factory=list)
+    """The reference's largest elements in this part: the index, this rank's value and its own."""
+    is_reordered: bool = False
+    """Whether it has the right values in another order."""
+    shapes: list[list[int]] = field(default_factory=list)
+    """Of an activation: the part's and the whole's."""
+
+    @property
+    def is_wrong(self) -> bool:
+        return not self.error <= self.allowed
+
+    def __str__(self) -> str:
+        lines = [f"{self.title or self.name} {self.problem}"]
+        if self.sample:
+            lines.append(f"  off by {self.error:.2e}; {self.dtype} allows {self.allowed:.2e}")
+        if self.ratio is not None and self.kind == "update":
+            lines.append(f"  it moved {self.ratio:.4g} times as far as it should")
+        elif self.ratio is not None and self.sample:
+            subject = "every element" if len(self.sample) > 1 else "it"
+            lines.append(f"  {subject} is {self.ratio:.5g} times the reference's")
+        return "\n".join(lines)
+
+
+@dataclass
+class Difference(Message):
+    """Something that is wrong, with its evidence. The rules add why."""
+
+    kind: str
+    text: str
+    rank: int | None = None
+    measure: Measure | None = None
+    is_fault: bool = True
+    """Otherwise it means that the step cannot be judged."""
+
+
+@dataclass
+class Reading(Message):
+    """The samples that entered the model on one rank."""
+
+    digest: str
+    samples: int
+    elements: int
+    reference_samples: int
+    reference_elements: int
+    found: list[int] | None = None
+    """Those of the reference's that it has. None if the shapes differ, as with padding."""
+    has_others: bool = False
+    shuffles: list[str] = field(default_factory=list)
+    """A digest of each permutation that the rank has drawn."""
+    reference_shuffles: list[str] = field(default_factory=list)
+    splits_a_stream: bool = False
+    has_own_arguments: bool = False
+    """Whether the reference does, and so may have been given too large a batch."""
+
+
+@dataclass
+class Findings(Message):
+    """All that one rank found in one step."""
+
+    rank: int = 0
+    step: int = 1
+    measures: list[Measure] = field(default_factory=list)
+    faults: list[Difference] = field(default_factory=list)
+    """Those that it found by itself."""
+    caveats: list[Difference] = field(default_factory=list)
+    """Reasons why its values may differ from the reference's, with no fault."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """About the program. They choose between causes, and never change a verdict."""
+    dtype: str = "float32"
+    """The coarsest in play."""
+    whole: list[str] = field(default_factory=list)
+    """The modules whose inputs and outputs nothing splits, so that they must be the reference's."""
+    reading: Reading | None = None
+    batch: str = ""
+    """The same on ranks that share a batch."""
+    mask_seeds: dict[str, list[str]] = field(default_factory=dict)
+    """For each part of a dropout's input: the line, and the seed that its own mask would have."""
+    loss: list[float] = field(default_factory=list)
+    """Its own and the reference's."""
+    loss_factors: list[float] = field(default_factory=list)
+    """The ranks' losses add up to the reference's times one of these. With none, each equals it."""
+    may_weigh_gradients: bool = False
+    """Whether no wrapper averages them, so that the program may do that with any weights."""
+    products: list[float] = field(default_factory=lambda: [0.0] * 6)
+    """Of the exact, native and own gradients, each with each."""
+    slack: float = 0.0
+    """The share by which rounding may scale all gradients at once."""
+    has_gradients: bool = False
+    has_trained: bool = False
+    """Both are of the reference: whether any is not zero, and whether any parameter moved."""
+
+
+@dataclass
+class Evidence:
+    """All ranks' findings of one step."""
+
+    ranks: list[Findings] = field(default_factory=list)
+    try_microbatches: Callable[[Measure], list[list[float]]] = lambda measure: []
+    """An experiment: the gradient's sample, as each microbatch alone gives it in the reference."""
+
+    _tried: list[list[float]] | None = None
+
+    def microbatches(self, measure: Measure) -> list[list[float]]:
+        if self._tried is None:
+            self._tried = self.try_microbatches(measure)
+        return self._tried
+
+    def measures(self, kind: str) -> Iterator[Measure]:
+        return (each for rank in self.ranks for each in rank.measures if each.kind == kind)
+
+    def wrong(self, kind: str) -> list[Measure]:
+        """In the order of forward, each on the first rank that has it wrong."""
+        first: dict[str, Measure] = {}
+        for measure in self.measures(kind):
+            if measure.is_wrong:
+                first.setdefault(measure.title or measure.name, measure)
+        return sorted(first.values(), key=lambda measure: measure.order)
+
+    def fact(self, name: str) -> Any:
+        """From the first rank that has it."""
+        return next((rank.facts[name] for rank in self.ranks if rank.facts.get(name)), None)
