@@ -25,9 +25,7 @@ def private_names(source):
                 names = [name]
             case ast.Import() | ast.ImportFrom():
                 names = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
-            case ast.Call(
-                ast.Name("getattr" | "hasattr" | "setattr" | "patched" | "import_module")
-            ):
+            case ast.Call(ast.Name("getattr" | "hasattr" | "setattr" | "import_module")):
                 names = [a.value for a in node.args if isinstance(getattr(a, "value", 0), str)]
             case _:
                 names = []

@@ -111,7 +111,10 @@ def test_a_missing_gradient_fails(world):
     ("shard", "message"),
     [
         (lambda model, mesh: None, "nothing was sharded"),
-        (lambda model, mesh: fully_shard(model.blocks[0], mesh=mesh), "blocks.2.down.weight is in no unit"),
+        (
+            lambda model, mesh: fully_shard(model.blocks[0], mesh=mesh),
+            "blocks.2.down.weight is in no unit",
+        ),
     ],
     ids=["nothing", "not_the_root"],
 )

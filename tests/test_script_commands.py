@@ -23,7 +23,7 @@ def test_the_example_goes_to_its_diagnosis_and_leaves_results(project):
     run = project.command("compare", "--backend", "cpu", EXAMPLE)
 
     assert run.status == 1, run.output
-    assert "0.5 times the reference's, which is one over the number of ranks (2)" in run.output
+    assert "0.5 is one over the number of ranks (2)" in run.output
     results = read(project.folder / "shardcheck-compare.json")
     assert [test.outcome for test in results.tests] == ["failed"]
     wrong = {

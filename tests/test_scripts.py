@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from shardcheck.cli.scripts import serving
-from shardcheck.launch.comparing import Side, compare
+from shardcheck.compare.request import RANK_MODULE
+from shardcheck.compare.runs import Runs, Side
 from shardcheck.launch.scripts import run_script
 from shardcheck.protocol.scripts import RunScript
 
@@ -37,12 +38,12 @@ class Commands:
         side = self._side(variant)
         reference = self._side(reference or " ".join(["1", *side.arguments]))
         request = RunScript(str(SCRIPT), False, side.arguments, steps=3, **options)
-        return compare(self._server, request, side, reference, timeout=120)
+        return Runs(self._server, request, side, reference, timeout=120).compare()
 
 
 @pytest.fixture(scope="module")
 def commands():
-    with serving("cpu", "sim") as (server, backends):
+    with serving(RANK_MODULE, "cpu", "sim") as (server, backends):
         yield Commands(server, backends)
 
 
@@ -57,6 +58,7 @@ def assert_has(text, parts):
         "sim ddp zero",
         "ddp closure compile",
         "ddp compress",
+        "ddp statistics reduced",
         "manual trial",
         "sim fsdp2 meta clip",
         "3 fsdp2 trial --batch-size 2",
@@ -73,29 +75,30 @@ def test_a_correct_script_agrees_with_its_reference(commands, variant):
     reference = "1 fsdp2 --batch-size 6" if variant[0] == "3" else None
     outcome = commands.compare(variant, reference)
     assert outcome.outcome == "passed", outcome.text
-    compared = {(point.step, point.measure.kind) for point in outcome.points}
+    compared = {(point.step, point.measure.kind) for point in outcome.rows}
     assert compared >= {(step, kind) for step in (1, 2, 3) for kind in ("gradient", "update")}
-    assert len({p.measure.name for p in outcome.points if p.measure.kind == "gradient"}) == 15
-
-
-@pytest.mark.parametrize("variant", ["sim ddp dropout checkpoint", "tp dropout"])
-def test_dropout_is_replayed(commands, variant):
-    outcome = commands.compare(variant)
-    assert outcome.outcome == "passed", outcome.text
-    assert "dropout" not in "".join(outcome.notes)
+    assert {"initial value", "loss"} <= set(outcome.compared)
+    assert len({p.measure.name for p in outcome.rows if p.measure.kind == "gradient"}) == 15
 
 
 @pytest.mark.parametrize(
-    ("variant", "reference", "what"),
+    "variant",
     [
-        ("ddp dropout", "4 ddp dropout", "dropout"),  # None of its masks is large enough.
-        ("ddp shuffle-by-size", None, "shuffling"),
+        "sim ddp dropout checkpoint",
+        "ddp dropout checkpoint reentrant",
+        "tp dropout",
+        "ddp dropout masks-by-rank",
+        "pipeline dropout",
     ],
 )
-def test_what_cannot_be_replayed_is_switched_off(commands, variant, reference, what):
-    outcome = commands.compare(variant, reference)
+def test_dropout_is_replayed(commands, variant):
+    outcome = commands.compare(variant)
     assert outcome.outcome == "passed", outcome.text
-    assert f"{what}, which was switched off" in outcome.notes
+    assert "dropout was given the reference's masks" in outcome.changed
+
+
+def test_masks_are_joined_from_a_reference_with_more_ranks(commands):
+    assert commands.compare("ddp dropout", "4 ddp dropout").outcome == "passed"
 
 
 def test_a_device_is_compared_with_the_host_on_as_many_ranks(commands):
@@ -105,26 +108,40 @@ def test_a_device_is_compared_with_the_host_on_as_many_ranks(commands):
 
 DIFFERENCES = {
     "fsdp2 seed-by-rank": ["step 1, rank 1: the initial value of embed.weight", "same seed"],
-    "ddp shifted": ["step 1, rank 1: input 0 of embed differs"],
-    "ddp shuffle-by-rank": ["step 1, rank 1: input 0 of embed differs"],
+    "ddp shifted": ["step 1, rank 1: input 0 of embed is wrong"],
+    "ddp shuffle-by-rank": ["step 1, rank 1: input 0 of embed is wrong"],
     "ddp same-batch": ["read 4 of the reference's 8 samples", "read the same batch"],
-    "ddp batch-norm": ["step 1, rank 0: the output of norm differs", "SyncBatchNorm"],
-    "megatron no-forward-reduce": ["step 1, rank 0: the output of blocks.0"],
-    "megatron no-backward-reduce": ["the gradient of blocks.1.norm.bias differs"],
-    "manual sum dropout": ["step 1, rank 0: the gradient of", "which is the number of ranks (2)"],
+    "ddp batch-norm": ["step 1, rank 0: output 0 of norm is wrong", "SyncBatchNorm"],
+    "megatron no-forward-reduce": [
+        "step 1, rank 0: output 0 of blocks.0 is wrong",
+        "all-reduce it",
+    ],
+    "megatron no-backward-reduce": ["the gradient of blocks.1.norm.weight is wrong"],
+    "manual sum dropout": ["step 1, rank 0: the gradient of", "2 is the number of ranks (2)"],
     "fsdp2 factor": ["the gradient of embed.weight", "0.5 times the reference's"],
     "manual sum clip": ["the clipping norm", "2 times the reference's"],
-    "sim fsdp1 views clip": ["the clipping norm", "counts each element once"],
+    "sim fsdp1 views clip": ["the clipping norm", "count each element once"],
     "pipeline unscaled": ["the gradient of", "the number of microbatches (2)"],
-    "ddp ragged": ["the gradient of head.bias", "a mean of their means"],
+    "ddp ragged": ["the gradient of head.weight", "a mean of their means"],
     "ddp bypass": ["the gradient of", "the DDP wrapper's forward never ran"],
     "fsdp2 bf16 3%": ["the gradients are on the whole 1.03"],
     "ddp scaled-rate": [
-        "step 1, rank 0: the learning rate of embed.weight",
-        "got 0.02, expected 0.01",
+        "step 1, rank 0: the updated embed.weight",
+        "its learning rate is 0.02, and the reference's is 0.01",
     ],
     "ddp lone-decay": ["step 2, rank 1: the value of head.weight as the step begins"],
     "ddp crash": ["rank 1 of 2 failed first", "a bad sample"],
+    "sim ddp dropout checkpoint new-masks": ["backward recomputes it", "preserve_rng_state"],
+    "ddp dropout checkpoint reentrant new-masks": ["backward recomputes it"],
+    "sim tp dropout masks-by-rank": ["replicated along the mesh dimension 'tp'"],
+    "megatron dropout masks-by-rank": ["would draw different masks", "seed those ranks alike"],
+    "ddp dropout other-rate": ["dropout rate of blocks.1.dropout is 0.1", "reference's is 0.3"],
+    "ddp dropout eval-in-parallel": ["'blocks.0.dropout' is in eval mode"],
+    "ddp dropout left-in-eval": ["step 2", "in eval mode on rank 0", "training mode on rank 1"],
+    "ddp budget": ["the ranks take 2 steps, and the reference takes at least 3"],
+    "ddp statistics": ["the buffer blocks.0.mean is wrong", "must be reduced"],
+    "ddp offset": ["the loss is wrong", "its gradients are right"],
+    "ddp forgotten-in-parallel": ["the reference trains head.bias, and no rank does"],
 }
 
 
@@ -142,7 +159,11 @@ OBSTACLES = {
     ],
     "ddp unseeded": ["differs from itself", "the initial value of embed.weight", "--seed 0"],
     "ddp noise": [line("torch.randn_like"), "192 random numbers on a rank and 384"],
-    "ddp stream": ["splits a stream among its ranks", "--reference-size"],
+    "ddp stream": ["splits a stream among its ranks", "--reference-args"],
+    "ddp shuffle-by-size": ["shuffle their samples in another order"],
+    "ddp no-signal": ["every gradient is zero"],
+    "ddp no-rate": ["nothing was trained"],
+    "1 ddp": ["the reference is this very run"],
     "ddp --steps 0": ["never steps"],
     "ddp --no-such": ["rejected its arguments", "unrecognized arguments: --no-such"],
 }
@@ -156,7 +177,31 @@ def test_what_cannot_be_compared_is_no_fault(commands, variant):
 
 
 def test_an_unseeded_script_is_compared_with_a_seed(commands):
-    assert commands.compare("ddp unseeded", seed=0).outcome == "passed"
+    outcome = commands.compare("ddp unseeded", seed=0)
+    assert outcome.outcome == "passed" and "every rank was seeded, by --seed" in outcome.changed
+
+
+@pytest.mark.parametrize(
+    ("variant", "fault"),
+    [
+        ("ddp unseeded same-batch", "read the same batch"),
+        ("manual unseeded", "the replicas disagree on embed.weight"),
+        ("tp dropout unseeded", "the replicas disagree"),
+    ],
+)
+def test_a_seed_hides_no_fault(commands, variant, fault):
+    outcome = commands.compare(variant, seed=0)
+    assert (outcome.outcome, fault in outcome.text) == ("failed", True), outcome.text
+
+
+def test_a_run_that_is_its_own_reference_is_still_watched(commands):
+    assert commands.compare("ddp never-sync", "2 ddp never-sync").outcome == "failed"
+
+
+def test_a_pass_names_what_was_changed(commands):
+    changed = "\n".join(commands.compare("sim ddp compile").changed)
+    assert_has(changed, ["torch.compile was off", '"cuda" meant sim'])
+    assert "FSDP2 was made to sum" in "".join(commands.watch("fsdp2 factor").changes)
 
 
 FAULTS = {
@@ -175,6 +220,9 @@ FAULTS = {
     "manual unseeded": ["step 1", "the replicas disagree on embed.weight"],
     "fsdp2 root-left-out": ["disagree on the gradient of embed.weight", "a plain tensor"],
     "plain": ["disagree on the gradient of embed.weight"],
+    "ddp dropout left-in-eval": ["step 2", "'blocks.0.dropout' is in eval mode on rank 0"],
+    "fsdp2 dropout left-in-eval": ["step 2", "in eval mode on rank 0", "call train() again"],
+    "ddp dropout compile left-in-eval": ["step 2", "in eval mode on rank 0"],
     "ddp lone-scheduler": ["step 2", "learning rate of embed.weight", "0.009, and rank 1 has 0.01"],
     "ddp lone-decay": ["step 2", line("optimizer.step()"), "the replicas disagree on head.weight"],
     "fsdp2 nan": ["step 3, rank", "the gradient of head.bias is not finite"],
@@ -186,7 +234,7 @@ FAULTS = {
     "fsdp2 uncleared": ["step 2", "the gradient of embed.weight still holds"],
     "ddp epochs --batch-size 16": ["step 4", "the order of the last one", "set_epoch"],
     "ddp workers": ["step 4", "the 2 workers of a DataLoader give the same batches"],
-    "ddp own-scale": ["One rank's are all 2 times another's"],
+    "ddp own-scale": ["one rank's are all 2 times another's"],
     "sim ddp moved": ["DDP ran, and reduced nothing"],
     "ddp same-batch --batch-size 8": ["step 1", "read the same batch"],
     "manual same-batch": ["read the same batch"],
@@ -203,6 +251,7 @@ def test_watch_names_the_fault(commands, variant):
     "variant",
     [
         "ddp late-clearing epochs set-epoch --batch-size 16",
+        "ddp left-in-eval",  # No module of it has a mode.
         "ddp workers by-worker",
         "ddp workers constant",
     ],

@@ -427,7 +427,7 @@ def test_a_death_names_rank_cause_stack_and_output(run, line, how, cause):
         ("test_xfail_then_another_rank[cpu-ws2-1.5]", "rank 0 of 2 failed", ["KeyError: 'later'"]),
         ("test_xfail_then_another_rank[cpu-ws2-600]", "timed out after 2.5 s: rank 0", []),
         ("test_xfail_of_a_verdict", "ranks 0-1 of 2 failed", ["KeyError"]),
-        ("test_premul_sum", "ranks 0-1 of 2 failed", ["hint: gloo has no PREMUL_SUM"]),
+        ("test_premul_sum", "ranks 0-1 of 2 failed", ["Hint: gloo has no PREMUL_SUM"]),
         *(
             (f"test_cached[cpu-ws2-{what}-1]", "rank", [f"test_cached[cpu-ws2-{what}-0] made when"])
             for what in ("group", "mesh")

@@ -152,7 +152,7 @@ def each_stage_clips_by_its_own_norm(world, faulty):
     check_along("pp", world, shard, model=stack, run=step, before_step=before_step)
 
 
-@report("NVIDIA/Megatron-LM/pull/290", r"(input|output) of b\b")
+@report("NVIDIA/Megatron-LM/pull/290", r"(input|output) 0 of b\b")
 def recomputed_layers_all_get_the_first_input(world, faulty):
     def shard(model, mesh):
         def through(first, second, x):

@@ -40,8 +40,13 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(0.3 if has("dropout") else 0)
         self.enter = self.leave = lambda x: x
         nn.init.zeros_(self.up.bias)
+        if has("statistics"):
+            self.register_buffer("mean", torch.zeros(8))
 
     def forward(self, x):
+        if has("statistics"):
+            dist.all_reduce(mean := x.detach().mean((0, 1)) / size) if has("reduced") else None
+            self.mean.lerp_(mean if has("reduced") else x.detach().mean((0, 1)), 0.5)
         hidden = self.up(self.enter(self.norm(self.dropout(x)))).relu()
         return x + self.leave(self.down(hidden))
 
@@ -56,7 +61,8 @@ class Net(nn.Module):
     def forward(self, tokens):
         x = self.embed(tokens)
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False) if has("checkpoint") else block(x)
+            how = {"use_reentrant": has("reentrant"), "preserve_rng_state": not has("new-masks")}
+            x = checkpoint(block, x, **how) if has("checkpoint") else block(x)
         if has("noise"):
             x = x + torch.randn_like(x)
         return self.head(self.norm(x))
@@ -137,13 +143,20 @@ early = list(net.parameters())
 if has("trial"):
     net(torch.zeros(2, 6, dtype=torch.long, device="cuda"))
 model = parallelise(net)
+if has("masks-by-rank"):
+    torch.manual_seed(rank)
+if has("other-rate") and size > 1:
+    net.blocks[1].dropout.p = 0.1
+if has("eval-in-parallel") and size > 1:
+    model.eval()
 if has("meta"):
     model.to_empty(device="cuda")
     for module in () if has("unset") else model.modules():
         getattr(module, "reset_parameters", bool)()
 parameters = early if has("early-optimizer") else list(model.parameters())
 parameters = parameters[:-1] if has("forgotten") else parameters
-rate = 1e-2 * (size if has("scaled-rate") else 1)
+parameters = parameters[:-1] if has("forgotten-in-parallel") and size > 1 else parameters
+rate = 1e-2 * (size if has("scaled-rate") else 0 if has("no-rate") else 1)
 if has("zero"):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -217,6 +230,7 @@ def backward(step, tokens, labels):
             torch.autocast("cuda", torch.bfloat16, enabled=has("autocast")),
         ):
             loss = loss_of(called(x), y) / pieces * (1.03 if has("3%") and size > 1 else 1)
+            loss = loss * (not has("no-signal")) + (size if has("offset") else 0)
             if has("late-clearing"):
                 for parameter in model.parameters() if step else ():
                     parameter.grad.data.zero_()
@@ -230,7 +244,8 @@ def backward(step, tokens, labels):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
 
-for step, (tokens, labels) in zip(range(options.steps), loader, strict=False):
+steps = options.steps // size if has("budget") else options.steps
+for step, (tokens, labels) in zip(range(steps), loader, strict=False):
     tokens, labels = tokens.cuda(), labels.cuda()
     if has("shifted") and rank:
         tokens = (tokens + 1) % 11
@@ -249,6 +264,8 @@ for step, (tokens, labels) in zip(range(options.steps), loader, strict=False):
     if has("evaluate") and rank == 0:
         with torch.no_grad():
             net(tokens[:1])
+    if has("left-in-eval") and rank == 0:
+        model.eval()
     if step == 1 and rank == 1:
         if has("crash"):
             raise ValueError("a bad sample")

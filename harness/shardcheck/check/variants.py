@@ -38,11 +38,16 @@ def checked() -> target.Target:
 
 
 @pytest.fixture(scope="module")
-def blocks(world: World, checked: target.Target) -> list[str]:
+def wrapping(world: World, checked: target.Target) -> tuple[list[str], list[str]]:
     if checked.shard:
-        return []
+        return [], []
     copies = ModelCopies(checked.model, 0)
-    chosen, left = choose_blocks(world, copies, checked.batch(world.rank), checked.loss)
+    return choose_blocks(world, copies, checked.batch(world.rank), checked.loss)
+
+
+@pytest.fixture
+def blocks(wrapping: tuple[list[str], list[str]]) -> list[str]:
+    chosen, left = wrapping
     for text in left:
         tolerance.current().remark("not compared", text)
     return chosen

@@ -9,7 +9,7 @@ from shardcheck.compare.outcome import Outcome, Steps, cannot_tell
 from shardcheck.compare.request import RANK_MODULE, Observe
 from shardcheck.launch.fork_server import ForkServer
 from shardcheck.launch.scripts import ScriptRun, run_script
-from shardcheck.oracle.differences import NOISY
+from shardcheck.oracle.differences import CERTAIN, NOISY
 from shardcheck.oracle.rules import report
 from shardcheck.oracle.tolerance import jitter_for
 from shardcheck.protocol.messages import BackendInfo
@@ -99,7 +99,8 @@ class Runs:
         )
         # The twins' noise is part of the tolerance. It only widens it, so a pass needs none.
         for sign in (1, -1):
-            if steps.difference and not (sign < 0 and steps.is_gross):
+            is_open = steps.difference and steps.difference.kind not in CERTAIN
+            if is_open and not (sign < 0 and steps.is_gross):
                 twin = self._observe(
                     self.reference, jitter=sign * jitter_for(steps.dtype), compiles=False
                 )
@@ -112,8 +113,7 @@ class Runs:
         )
         if found and found.is_fault and not is_known:
             # It takes two small batches to be sure that ranks read the same.
-            is_related = invariants.fault_step == steps.failed_at or found.kind not in NOISY
-            texts = [steps.report(), invariants.fault if is_related else ""]
+            texts = [steps.report(), "" if found.kind in NOISY else invariants.fault]
             return Outcome("failed", "\n\n".join(filter(None, texts)), steps.rows())
         if outcome := _ending(run):
             return outcome

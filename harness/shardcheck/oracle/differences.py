@@ -10,6 +10,8 @@ from shardcheck.oracle.replicas import disagreement
 from shardcheck.oracle.tolerance import coarsest, is_coarse, rounding, wrong_slope
 from shardcheck.protocol.wording import count, dimensions_named, first_line, meanings, some
 
+CERTAIN = ("recomputation", "masks", "mode", "dropout rate", "batch size", "shuffling")
+"""The kinds that neither rounding nor chance could explain."""
 NOISY = ("activation", "loss", "gradient", "slope", "clipping norm", "buffer", "update")
 """The kinds in which rounding shows."""
 
@@ -80,17 +82,21 @@ def _describe(evidence: Evidence, wrong: list[Measure], *more: str) -> Iterator[
     if not wrong:
         return
     first, lines = wrong[0], [str(wrong[0])]
-    if first.ratio:
-        microbatches = max(rank.facts.get("microbatches", 1) for rank in evidence.ranks)
-        sizes = (evidence.fact("sizes") or {}) | {"the number of microbatches": microbatches}
-        if equals := meanings(first.ratio, sizes, _slack(first)):
-            lines.append(f"  {first.ratio:.5g} is {', and '.join(equals)}")
+    if equals := meaning_of(first, evidence):
+        lines.append(f"  {first.ratio:.5g} is {', and '.join(equals)}")
     if first.kind not in ("input", "activation", "loss"):
         lines += found.lines() if (found := disagreement(first, evidence)) else []
     if others := [m.name for m in sorted(wrong[1:], key=lambda measure: measure.order)]:
         alike = first.kind == "gradient" and common_ratio(evidence)
         more = (*more, f"also wrong{', by the same factor' if alike else ''}: {some(others)}")
     yield Difference(first.kind, "\n".join([*lines, *filter(None, more)]), first.rank, first)
+
+
+def meaning_of(measure: Measure, evidence: Evidence) -> list[str]:
+    """The sizes that its ratio has to do with."""
+    microbatches = max(rank.facts.get("microbatches", 1) for rank in evidence.ranks)
+    sizes = (evidence.fact("sizes") or {}) | {"the number of microbatches": microbatches}
+    return meanings(measure.ratio, sizes, _slack(measure)) if measure.ratio else []
 
 
 def _slack(measure: Measure) -> float:

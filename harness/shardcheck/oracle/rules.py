@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from shardcheck.oracle.differences import common_ratio, is_partial_sum, wrong_loss
+from shardcheck.oracle.differences import common_ratio, is_partial_sum, meaning_of, wrong_loss
 from shardcheck.oracle.findings import Difference, Evidence, Measure
 from shardcheck.oracle.replicas import disagreement
 
@@ -349,7 +349,7 @@ CAUSES = [
     Rule(
         "gather with no gradient",
         "gradient",
-        lambda m, e: not (m.ratio or wrong_loss(e)) and e.fact("gather"),
+        lambda m, e: not (meaning_of(m, e) or wrong_loss(e)) and e.fact("gather"),
         "no activation or loss was found wrong, and there is an all_gather at {}. Hint: dist.all_gather passes no gradient back.",
     ),
     Rule(

@@ -60,6 +60,8 @@ def main(
         reporter.raise_device_faults(waits=True)
         if not (devices.is_host or devices.touched):
             reporter.note(f"anything on {world.backend}, as the script kept to the host")
+        for change in list(devices.changes):
+            reporter.changed(change)
         reporter.end(Report("passed"))
 
     def vet(call: Call) -> None:

@@ -30,6 +30,8 @@ class Devices:
         """Whether a tensor was made on the device, or moved to it."""
         self.lacked = ""
         """The message of the last `NoCounterpart`, which other code may have wrapped."""
+        self.changes: dict[str, None] = {}
+        """What the code got in the place of what it asked for, in words."""
         self._lacks = backend.missing()
         self._real_count = backend.device_count() or 1
 
@@ -46,6 +48,8 @@ class Devices:
         return device
 
     def _name(self, kind: str, index: int | None) -> str:
+        if kind == "cuda" != self.type:
+            self.changes[f'"cuda" meant {self.type}'] = None
         if kind in ("cuda", self.type):
             kind, index = self.type, None if self.is_host else index and index % self._real_count
         return kind if index is None else f"{kind}:{index}"

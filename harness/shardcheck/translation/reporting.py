@@ -5,6 +5,7 @@ A test might assert on them, so there they have no counterpart.
 
 from collections import defaultdict
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,4 +36,9 @@ def harmless_answers(devices: Devices) -> dict[str, Any]:
         "memory_summary": "",
         "range": nullcontext(),
     }
-    return {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()}
+
+    def stand_in(name: str, *_: Any, **__: Any) -> Any:
+        devices.changes[f"torch.cuda.{name}() got a stand-in answer"] = None
+        return answers[name]
+
+    return {name: partial(stand_in, name) for name in answers}

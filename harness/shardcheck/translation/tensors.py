@@ -34,6 +34,10 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
     def is_cuda(tensor: torch.Tensor) -> bool:
         return tensor.device.type == (devices.type if is_read_by_a_user() else "cuda")
 
+    def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+        devices.changes["pin_memory() only copied"] = None
+        return tensor.clone()
+
     _translate_functions(devices)
     _translate_classes(devices)
     if devices.type != "cuda":
@@ -41,7 +45,7 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
     if devices.is_host:
         _translate_for_the_host()
     if is_script and not devices.backend.has("pinned_memory"):
-        _replace(torch.Tensor, "pin_memory", lambda self, device=None: self.clone())
+        _replace(torch.Tensor, "pin_memory", pin_memory)
 
 
 def _translate_functions(devices: Devices) -> None:
