@@ -116,7 +116,7 @@ class Steps:
         return report(self.difference, self._steps[self.failed_at], f"step {self.failed_at}")
 
     def rows(self) -> list[Row]:
-        """Without what differs with no fault: a term of the loss, or activations in a right step."""
+        """Without what differs with no fault: a loss's term, or a right step's activations."""
         worst: dict[tuple[int, int, int, str], Row] = {}
         for row in self._measures():
             step, measure = row

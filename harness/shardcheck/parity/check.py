@@ -63,20 +63,8 @@ def check_parity(
         round_trip: whether to save and load the state dict on the way.
     """
     __tracebackhide__ = True
-    program = Program(
-        model,
-        batch,
-        loss,
-        shard,
-        mesh,
-        data_parallel,
-        run,
-        global_batch,
-        optimizer,
-        before_step,
-        divide_by,
-        seed,
-    )
+    functions = model, batch, loss, shard, run, optimizer, before_step
+    program = Program(*functions, mesh, data_parallel, global_batch, divide_by, seed)
     with checking(world, "check_parity", steps):
         training = Training(world, program)
         for step in range(1, steps + 1):

@@ -22,7 +22,7 @@ from shardcheck.parity.sharing import exchange_each
 def reference_of(
     program: Program, parallel: ParallelModel, host: HostCopies, step: HostStep, dtype: str
 ) -> tuple[Reference, list[Measure]]:
-    """With its twin's measures. Every rank must call it. A batch that skips a parameter adds zero."""
+    """With its twin's measures. Every rank must call it. A batch with no gradient adds zero."""
     record = replace(
         step.exact, shapes=dict(parallel.layout.shapes), buffers=buffers_of(host.exact)
     )

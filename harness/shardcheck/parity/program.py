@@ -23,12 +23,12 @@ class Program:
     batch: Callable[[int], Any]
     loss: Loss
     shard: Shard | None
-    mesh: Mapping[str, int] | None
-    data_parallel: str | Sequence[str] | None
     run: Callable[[Any, Any], object] | None
-    global_batch: bool | Join
     optimizer: Optimizer | None
     before_step: Callable[[Any], object] | None
+    mesh: Mapping[str, int] | None
+    data_parallel: str | Sequence[str] | None
+    global_batch: bool | Join
     divide_by: float | Callable[[str], float] | None
     seed: int
 

@@ -189,7 +189,8 @@ class HostCopies:
             return None
         text = (
             f"the unsharded model's own gradients move by {moved:.0%} between {self.dtype} and "
-            f"{dtype_name(self.wide)}, which is more than rounding, so no fault could be told from it"
+            f"{dtype_name(self.wide)}, which is more than rounding, so no fault could be told "
+            "from it"
         )
         return Difference("too noisy", text, is_fault=False)
 

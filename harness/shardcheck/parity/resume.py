@@ -65,20 +65,8 @@ def check_resume(
         folder: one that all ranks see. By default a temporary one, on rank 0's machine.
     """
     __tracebackhide__ = True
-    program = Program(
-        model,
-        batch,
-        loss,
-        shard,
-        mesh,
-        data_parallel,
-        run,
-        global_batch,
-        optimizer,
-        before_step,
-        divide_by,
-        seed,
-    )
+    functions = model, batch, loss, shard, run, optimizer, before_step
+    program = Program(*functions, mesh, data_parallel, global_batch, divide_by, seed)
     with checking(world, "check_resume", steps):
         if not (callable(save) and callable(load)):
             raise TypeError("save and load must be functions of (model, optimizer, folder)")

@@ -63,7 +63,7 @@ def errors_explained(
         yield
     except Exception as error:
         evidence = Evidence([Findings(facts=facts_for(error) | facts_of_error(error))])
-        if not any(pitfalls(evidence)):
+        if not pitfalls(evidence):
             raise
         text = first_line(str(error))
         if not isinstance(error, ParityError):

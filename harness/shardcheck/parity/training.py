@@ -228,7 +228,7 @@ class Training:
         return self.reference.facts | dict(found)
 
     def require_parallelism(self, number: int) -> None:
-        """A checkpoint may be loaded into a plain model, but a parity check of one shows nothing."""
+        """A checkpoint may be loaded into a plain model, but its parity shows nothing."""
         __tracebackhide__ = True
         is_idle = self._whole.is_plain and not self._communicates
         if is_idle and not any(self._world.exchange(self.update.communicates)):
