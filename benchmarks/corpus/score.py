@@ -19,6 +19,8 @@ from reports import REPORTS
 
 HERE = Path(__file__).parent
 TWINS = ("correct", "faulty")
+KNOWN_MISSES = {"clipping_uses_up_its_generator"}
+"""docs/corpus.md says why. Any other miss, or a false alarm, makes this exit with 1."""
 UNCHECKED = "unchecked"
 """Opens the message of a run that only crashed or timed out, or that could not be checked."""
 
@@ -34,7 +36,7 @@ def run_checks(names: list[str], backend: str, folder: str) -> dict[tuple[str, s
     for case in ElementTree.parse(Path(folder, "checks.xml")).iter("testcase"):
         name, twin = case.attrib["name"].removesuffix("]").split("-")[-2:]
         text = "".join(part.text or part.tag for part in case if "system" not in part.tag)
-        is_verdict = not text or "ParityError: " in text
+        is_verdict = not text or ("ParityError: " in text and "not checked: " not in text)
         messages[name, twin] = text.partition("rerun:")[0] if is_verdict else f"{UNCHECKED} {text}"
     return messages
 
@@ -91,6 +93,7 @@ def main() -> None:
         f"\nof {count}: {caught} caught ({caught / count:.0%}), {explained} with their cause "
         f"({explained / count:.0%}); false alarms: {alarms}"
     )
+    sys.exit(bool(alarms or explained < len({*options.names} - KNOWN_MISSES)))
 
 
 if __name__ == "__main__":

@@ -96,16 +96,15 @@ def unit_of_frame(frame: FrameType) -> str:
     return clean_name(group._module_fqn) or "root"
 
 
-def parameters_in_hand(frame: FrameType) -> list[torch.Tensor]:
-    """What a frame of FSDP2's own is working on: one parameter, or a unit's."""
+def parameters_in_hand(frame: FrameType) -> dict[torch.Tensor, str]:
+    """One, or a unit's, in a frame of FSDP2's own. They have names from the first forward on."""
     if not frame.f_globals.get("__name__", "").startswith(IMPLEMENTATION):
-        return []
-    own, function = frame.f_locals, frame.f_code.co_name
-    if function in ("_verify_managed_param", "_init_sharded_param"):
-        return [own["param"]]
+        return {}
+    own = frame.f_locals
+    if frame.f_code.co_name in ("_verify_managed_param", "_init_sharded_param"):
+        return {own["param"]: ""}
     params = own.get("fsdp_params") or getattr(own.get("self"), "fsdp_params", [own.get("self")])
-    owners = (param._module_info for param in params if hasattr(param, "_module_info"))
-    return [getattr(owner.module, owner.param_name) for owner in owners]
+    return {p.sharded_param: p._param_fqn or "" for p in params if hasattr(p, "sharded_param")}
 
 
 def hookable_tensors(output: Any) -> list[torch.Tensor]:

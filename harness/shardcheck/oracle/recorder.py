@@ -122,7 +122,8 @@ class Recorder:
             is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
             if is_dense and tensor.is_floating_point():
                 with tensors.outside_modes():
-                    kept = None if tensors.in_backward() else self._copy(tensor)
+                    is_a_term = any(p.is_partial() for p in getattr(tensor, "placements", ()))
+                    kept = None if is_a_term or tensors.in_backward() else self._copy(tensor)
                     if kept is not None:
                         where = Activation(name, side, place, self._calls[name])
                         self.record.activations[where] = kept

@@ -65,7 +65,9 @@ def errors_explained(
         evidence = Evidence([Findings(facts=facts_for(error) | facts_of_error(error))])
         if not pitfalls(evidence):
             raise
-        text = first_line(str(error))
+        text, kind = first_line(str(error)), ParityError
         if not isinstance(error, ParityError):
             text = f"torch raised {type(error).__name__}: {text}"
-        raise ParityError(report(Difference("error", text, world.rank), evidence, when)) from error
+        if type(error).__module__ == "builtins":  # Code that expects torch's error still gets one.
+            kind = type(kind.__name__, (kind, type(error)), {"__module__": kind.__module__})
+        raise kind(report(Difference("error", text, world.rank), evidence, when)) from error
