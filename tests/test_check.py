@@ -128,7 +128,8 @@ def test_other_hugging_face_models_pass_on_one_pool(project):
     project.tests(
         """
         from shardcheck.check import huggingface, target
-        from shardcheck.check.variants import blocks, check, test_checkpointing, test_mixed_precision
+        from shardcheck.check.variants import blocks, check, wrapping
+        from shardcheck.check.variants import test_checkpointing, test_mixed_precision
 
         @pytest.fixture(scope="module", params=["gpt2", "llama", "t5", "bert", "mixtral"])
         def checked(request):

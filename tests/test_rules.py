@@ -145,6 +145,7 @@ CAUSES = {
     ),
     "wrong_from_the_start": (PLAIN, evidence(PLAIN), evidence(PLAIN, loss=(1, 1)), "its labels"),
     "returned_loss": ("wrong", evidence(returned_loss=True), evidence(), "what `run` returns"),
+    "loss_alone": ("wrong", evidence(RIGHT), evidence(PLAIN), "a term that has none"),
     "another_optimizer": (
         UPDATE,
         evidence(another_optimizer={"w": {"ours": "SGD", "theirs": "Adam"}}),

@@ -33,6 +33,10 @@ def device_state(device: torch.device) -> torch.Tensor | None:
     return module.get_rng_state() if hasattr(module, "get_rng_state") else None
 
 
+def device_seed(device: torch.device) -> int:
+    return getattr(getattr(torch, device.type), "initial_seed", int)()
+
+
 @contextmanager
 def preserved(device: torch.device) -> Iterator[None]:
     python, numpy_state, host = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
@@ -55,15 +59,27 @@ class MaskSeeds:
 
     def __init__(self) -> None:
         self._earlier: dict[int, torch.Tensor] = {}
+        self._known: dict[int, set[int]] = {}
+        """The states in which dropout has left the device's generator, by its seed."""
+        self.has_other_draws = False
+
+    def look_at(self, device: torch.device, has_drawn: bool = False) -> None:
+        """Whether anything but dropout has moved its generator on, since the first look."""
+        if (state := device_state(device)) is not None:
+            known = self._known.setdefault(device_seed(device), {_key(state)})
+            self.has_other_draws |= not has_drawn and _key(state) not in known
+            known.add(_key(state))
 
     def draw(self, input: torch.Tensor) -> int:
         before = torch.get_rng_state()
+        self.look_at(input.device)
         numbers = torch.empty(2, dtype=torch.float32, device=input.device)
         if isinstance(input, DTensor):  # On a device, it keeps its replicas' generators in step.
             mesh = input.device_mesh
             numbers = DTensor.from_local(numbers, mesh, [Replicate()] * mesh.ndim)
         seed = hash(tuple(shards.local(torch.ops.aten.uniform_(numbers)).tolist())) % 2**32
         self._earlier[_key(torch.get_rng_state())] = self._earlier.get(_key(before), before)
+        self.look_at(input.device, has_drawn=True)
         return seed
 
     def rewind(self) -> None:

@@ -41,7 +41,7 @@ class Recorder:
     """Tensors stay on their device until they are compared: a read would hide a race."""
 
     def __init__(self, by_row: bool = False) -> None:
-        self._by_row, self._seeds = by_row, randomness.MaskSeeds()
+        self._by_row, self.seeds = by_row, randomness.MaskSeeds()
         self._given: ChainMap[tuple[int, torch.Size], list[Mask]] = ChainMap()
         """The masks of this step and the last, by seed and shape, for their recomputation."""
         self.seeding: Callable[[], str] = str
@@ -153,7 +153,7 @@ class Recorder:
     def _draw(self, name: str, on_host: _Call, original: _Call, *args: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(*args, **options)
-        self._seeds.rewind()
+        self.seeds.rewind()
         drawn, record, line = on_host(original, *args, **options), self.record, caller()
         if name == "randperm":
             record.shuffles.append(checksum(drawn))
@@ -205,7 +205,7 @@ class Recorder:
             )
 
     def _mask(self, input: torch.Tensor, dropout: Dropout) -> torch.Tensor:
-        seed, values = self._seeds.draw(input), shards.local_shard(input)["values"]
+        seed, values = self.seeds.draw(input), shards.local_shard(input)["values"]
         record, module = self.record, self._running[-1] if self._running else ""
         if tensors.in_backward() and (earlier := self._given.get((seed, values.shape))):
             return min(earlier, key=lambda mask: distance(mask.input, sample(values))).kept

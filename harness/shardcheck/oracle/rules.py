@@ -161,6 +161,10 @@ def returned_loss(measure: Measure, evidence: Evidence) -> object:
     return evidence.fact("returned loss")
 
 
+def loss_alone(measure: Measure, evidence: Evidence) -> object:
+    return not evidence.wrong("gradient")
+
+
 def another_optimizer(measure: Measure, evidence: Evidence) -> object:
     return _own("another optimizer", measure, evidence)
 

@@ -11,6 +11,7 @@ from torch import nn
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.names import Names
+from shardcheck.oracle.randomness import device_seed
 from shardcheck.oracle.shards import Piece
 from shardcheck.oracle.tensors import (
     Expected,
@@ -94,7 +95,9 @@ class ParallelModel:
             _forwards_noted(model) as self._ran,
         ):
             returned = self._shard(model, self._mesh)
-        self.seeding = "" if copies.on_meta else _seeds(world)
+        self.seeding = (
+            "" if copies.on_meta else f"{torch.initial_seed()} {device_seed(world.device)}"
+        )
         """How `model` and `shard` have seeded the generators. Values on meta need a seed each."""
         self.parallel = model if returned is None else returned
         """What `run` is given."""
@@ -215,11 +218,6 @@ class ParallelModel:
             for name, piece in (found or {}).items():
                 pieces.setdefault(name, []).append(piece)
         return Layout(self._world, self._shapes, pieces)
-
-
-def _seeds(world: World) -> str:
-    module = getattr(torch, world.device.type)
-    return f"{torch.initial_seed()} {getattr(module, 'initial_seed', int)()}"
 
 
 def _epsilon(dtype: torch.dtype) -> float:

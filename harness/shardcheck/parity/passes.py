@@ -53,7 +53,6 @@ class ParallelPass:
     """As it was returned. NaN if none was."""
     is_loss_returned: bool
     """Whether the record has that in the place of what backward started from."""
-    used_devices_generator: bool
 
 
 def run_in_parallel(
@@ -73,7 +72,7 @@ def run_in_parallel(
     recorder.seeding = lambda: parallel.seeding if torch.initial_seed() == batch.seed else ""
     world.backend.seed(batch.seed)
     randomness.seed_host(batch.seed)
-    before = randomness.device_state(world.device)
+    recorder.seeds.look_at(world.device)
     with ExitStack() as stack:
         for parallelism in parallel.parallelisms:
             stack.enter_context(parallelism.watching(is_at_risk))
@@ -86,8 +85,7 @@ def run_in_parallel(
             if loss.requires_grad and runs_backward:
                 trace.note("backward")
                 loss.backward()
-    after = randomness.device_state(world.device)
-    has_drawn = before is not None and after is not None and not before.equal(after)
+    recorder.seeds.look_at(world.device)
     if isinstance(loss, float):
         loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
     value, is_returned = math.nan, False
@@ -97,7 +95,7 @@ def run_in_parallel(
         record.losses = (
             [torch.tensor(value, dtype=torch.float64, device="cpu")] if is_returned else []
         )
-    return ParallelPass(recorder, trace, value, is_returned, has_drawn and not reference.masks)
+    return ParallelPass(recorder, trace, value, is_returned)
 
 
 def clear_gradients(parallel: ParallelModel, step: int) -> None:

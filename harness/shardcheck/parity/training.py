@@ -149,7 +149,7 @@ class Training:
             own.whole = (
                 [] if ran.trace.of("all_to_all") else parallel.ask(lambda each: each.units())
             )
-        if ran.used_devices_generator:
+        if ran.recorder.seeds.has_other_draws:
             own.caveats.append(unreplayable("the model draws from the device's generator"))
         self._note(found)
         self._note_pass(found, ran)
