@@ -215,6 +215,7 @@ FAULTS = {
     "ddp leave": ["rank 1 finished while rank 0 waited in"],
     "ddp deadlock logger": ["deadlock", line("Each waits")],
     "sim ddp race": ["Race", line("No stream waits")],
+    "sim ddp side-stream": ["Race"],
     "ddp never-sync": ["step 1", "disagree on the gradient of embed.weight", "no_sync()"],
     "manual seed-by-rank": ["step 1", "the replicas disagree on embed.weight", "same seed"],
     "manual unseeded": ["step 1", "the replicas disagree on embed.weight"],

@@ -121,7 +121,8 @@ def parallelise(net):
             net, device_id=None if has("views") else device, use_orig_params=has("views")
         )
     elif layout == "ddp":
-        net = DistributedDataParallel(net, device_ids=[rank])
+        with torch.cuda.stream(torch.cuda.Stream() if has("side-stream") else None):
+            net = DistributedDataParallel(net, device_ids=[rank])
         if has("moved"):
             net.cpu().cuda()
         if has("compress"):

@@ -1,5 +1,7 @@
 """`nn.Module`s: the wrappers that rename their children, and classes with no public name."""
 
+from functools import lru_cache
+
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -10,6 +12,7 @@ NormBase = nn.modules.batchnorm._NormBase
 _WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
 
 
+@lru_cache(2**16)
 def clean_name(name: str) -> str:
     """A module's or parameter's name without the parts that wrappers add."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

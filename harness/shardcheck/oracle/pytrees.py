@@ -14,7 +14,7 @@ from shardcheck.compat.tensors import tree_leaves, tree_map
 
 
 def tensors_in(tree: Any) -> Iterator[torch.Tensor]:
-    for leaf in tree_leaves(tree):
+    for leaf in [tree] if isinstance(tree, torch.Tensor) else tree_leaves(tree):
         if isinstance(leaf, torch.Tensor):
             yield leaf
         elif children := _children(leaf):

@@ -104,13 +104,14 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def local_shard(tensor: torch.Tensor) -> LocalShard:
     """A plain host copy of this rank's part."""
     part = local(tensor)
-    values = torch.empty(part.shape, dtype=part.dtype, device="cpu")
-    values.copy_(part.cpu())
+    values = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part.cpu())
     return {"bounds": bounds(tensor), "values": values}
 
 
 def assemble(shards: list[LocalShard], shape: torch.Size) -> torch.Tensor:
     """Where parts overlap, the first counts."""
+    if isinstance(shards[0]["bounds"], list) and shards[0]["values"].shape == shape:
+        return shards[0]["values"].clone()
     whole = torch.zeros(shape, dtype=shards[0]["values"].dtype, device="cpu")
     for shard in reversed(shards):
         if isinstance(held := shard["bounds"], torch.Tensor):

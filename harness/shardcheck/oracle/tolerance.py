@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 
 from shardcheck.oracle.findings import Measure
 
@@ -18,6 +19,7 @@ _MOST_NOISE, _MOST_NOISE_IN_HALF = 0.05, 0.5
 _MANTISSAS = {"float16": 10, "complex32": 10, "bfloat16": 7, "float8_e4": 3, "float8_e5": 2}
 
 
+@cache
 def rounding(dtype: object) -> float:
     """The error that correct code may show in a dtype, as a share of the largest element."""
     name = str(dtype).removeprefix("torch.")
