@@ -65,7 +65,8 @@ def errors_explained(
         evidence = Evidence([Findings(facts=facts_for(error) | facts_of_error(error))])
         if not pitfalls(evidence):
             raise
-        text, kind = first_line(str(error)), ParityError
+        text = first_line(str(error))
+        kind: type = ParityError
         if not isinstance(error, ParityError):
             text = f"torch raised {type(error).__name__}: {text}"
         if type(error).__module__ == "builtins":  # Code that expects torch's error still gets one.
