@@ -184,7 +184,7 @@ def test_a_pass_says_what_it_compared_and_changed(world):
     parity = check(world, model=partial(mlp, 0.5))
 
     assert {"activation", "loss", "gradient", "update"} <= set(parity.compared)
-    assert parity.changed == ["dropout was given the reference's masks"]
+    assert parity.changed == ["dropout had the same masks in both runs"]
 
 
 @FAULTY

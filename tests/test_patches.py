@@ -94,7 +94,7 @@ def test_a_scripts_patches_are_listed(project, backend):
     project.write(
         "train.py",
         """
-        import json, sys
+        import json, sys, torch
         from shardcheck.compat import patches
         listed = [(target, reason.value) for target, reason in patches.installed()]
         sys.exit(f"patched {json.dumps(listed)} in all")

@@ -4,10 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from shardcheck.cli.scripts import serving
-from shardcheck.compare.request import RANK_MODULE
+from shardcheck.cli import scripts
 from shardcheck.compare.runs import Runs, Side
-from shardcheck.launch.scripts import run_script
 from shardcheck.protocol.scripts import RunScript
 
 SCRIPT = Path(__file__).parent / "scripts" / "train.py"
@@ -21,8 +19,8 @@ def line(text):
 class Commands:
     """A variant is the script's arguments, perhaps after `sim` and a number of ranks."""
 
-    def __init__(self, server, backends):
-        self._server, self._backends = server, {info.name: info for info in backends}
+    def __init__(self, launcher, backends):
+        self._launcher, self._backends = launcher, {info.name: info for info in backends}
 
     def _side(self, variant):
         words = variant.split()
@@ -32,19 +30,24 @@ class Commands:
     def watch(self, variant, **options):
         side = self._side(variant)
         request = RunScript(str(SCRIPT), False, side.arguments, **options)
-        return run_script(self._server, side.backend, side.size, request, timeout=120)
+        return self._launcher.run(side.backend, side.size, request)
 
-    def compare(self, variant, reference=None, **options):
+    def compare(self, variant, reference=None, script=SCRIPT, **options):
         side = self._side(variant)
         reference = self._side(reference or " ".join(["1", *side.arguments]))
-        request = RunScript(str(SCRIPT), False, side.arguments, steps=3, **options)
-        return Runs(self._server, request, side, reference, timeout=120).compare()
+        request = RunScript(str(script), False, side.arguments, steps=3, **options)
+        return Runs(self._launcher, request, side, reference).compare()
 
 
 @pytest.fixture(scope="module")
 def commands():
-    with serving(RANK_MODULE, "cpu", "sim") as (server, backends):
-        yield Commands(server, backends)
+    """Its ranks are forked, to save time. test_script_commands.py has fresh ones."""
+    with scripts.serving("shardcheck.scripts.session", "shardcheck.compare.rank") as (server, _):
+        options = scripts.parse(["--timeout=120", str(SCRIPT)], "watch", "", lambda group: None)
+        backends, request = scripts.backends_of(server, "cpu", "sim"), scripts.request_of(options)
+        with scripts.launching(server, [], options, backends[0], request) as launcher:
+            launcher.is_fresh = False
+            yield Commands(launcher, backends)
 
 
 def assert_has(text, parts):
@@ -94,11 +97,12 @@ def test_a_correct_script_agrees_with_its_reference(commands, variant):
 def test_dropout_is_replayed(commands, variant):
     outcome = commands.compare(variant)
     assert outcome.outcome == "passed", outcome.text
-    assert "dropout was given the reference's masks" in outcome.changed
+    assert "dropout had the same masks in both runs" in outcome.changed
 
 
 def test_masks_are_joined_from_a_reference_with_more_ranks(commands):
-    assert commands.compare("ddp dropout", "4 ddp dropout").outcome == "passed"
+    outcome = commands.compare("ddp dropout", "4 ddp dropout")
+    assert outcome.outcome == "passed", outcome.text
 
 
 def test_a_device_is_compared_with_the_host_on_as_many_ranks(commands):
@@ -106,12 +110,69 @@ def test_a_device_is_compared_with_the_host_on_as_many_ranks(commands):
     assert outcome.outcome == "passed", outcome.text
 
 
+AS_WRITTEN = {
+    "ddp --batch-size 4": "",
+    "ddp unseeded dropout --batch-size 4": "",
+    "fsdp2 seed-by-rank": "",
+    "ddp noise": "",
+    "sim ddp noise checkpoint masks-by-rank": "",
+    "ddp stream": "",
+    "ddp workers by-worker": "",
+    "ddp shuffle-by-size": "",
+    "ddp windows dropout": "",
+    "sim ddp windows in-turn dropout": "",
+    "4 2d windows": "",
+    "ddp on-device": "a joined one did not work",
+    "sim ddp scaler": "",
+    "ddp dummy-step": "",
+    "sim ddp batch-norm synced capturable": "",
+    "ddp scripted": "",
+    "ddp padded token-mean": "ran each rank's batch by itself",
+    "ddp batch-norm clip dropout": "the samples of a batch interact in norm (BatchNorm1d)",
+    "ddp batch-norm autocast": "interact in norm",
+    "ddp negatives": "the samples of a batch interact in the loss",
+    "ddp summed --batch-size 4": "the loss grows with the size of a batch",
+    "ddp scaled-rate": "the learning rate is 0.02 on the ranks, and 0.01 in one process",
+}
+
+
+@pytest.mark.parametrize("variant", AS_WRITTEN)
+def test_a_script_passes_as_scripts_are_written(commands, variant):
+    outcome = commands.compare(variant)
+    assert outcome.outcome == "passed", outcome.text
+    assert len(outcome.notes) == bool(AS_WRITTEN[variant]) and not outcome.warnings, outcome
+    assert AS_WRITTEN[variant] in "".join(outcome.notes)
+
+
+@pytest.mark.parametrize(
+    ("variant", "words"),
+    [
+        ("ddp forgotten", ["no optimizer holds head.bias"]),
+        ("sim ddp on-device-zero", [line("map_location"), "sim:0, which is another rank's"]),
+        ("sim ddp hoards epochs set-epoch --batch-size 2 --steps 20", ["memory has grown"]),
+        ("ddp shuffle-by-rank", ["are read twice", "are never read"]),
+        ("ddp no-sampler epochs --batch-size 16 --steps 6", ["64 of the 64 samples", "twice"]),
+    ],
+)
+def test_watch_warns_of_what_is_often_a_mistake(commands, variant, words):
+    run = commands.watch(variant)
+    assert run.fault == ""
+    assert_has("\n".join(run.notes["warning"]), words)
+
+
+def test_watch_never_makes_the_host_wait(commands):
+    run = commands.watch("sim ddp no-reads epochs set-epoch --batch-size 2 --steps 20")
+    assert (run.fault, run.invariants.steps, run.notes.get("warning")) == ("", 20, None)
+
+
 DIFFERENCES = {
-    "fsdp2 seed-by-rank": ["step 1, rank 1: the initial value of embed.weight", "same seed"],
-    "ddp shifted": ["step 1, rank 1: input 0 of embed is wrong"],
-    "ddp shuffle-by-rank": ["step 1, rank 1: input 0 of embed is wrong"],
-    "ddp same-batch": ["read 4 of the reference's 8 samples", "read the same batch"],
-    "ddp batch-norm": ["step 1, rank 0: output 0 of norm is wrong", "SyncBatchNorm"],
+    "manual sum batch-norm": ["2 times the reference's"],
+    "manual sum windows in-turn": ["2 times the reference's"],
+    "ddp padded": ["a mean of unequal means"],
+    "ddp summed": ["0.5 times the reference's"],
+    "fsdp2 loads-on-rank-0": ["rank 1: the initial value of embed.weight"],
+    "ddp fast-scheduler": ["step 2", "the learning rate of"],
+    "ddp same-batch": ["read the same batch"],
     "megatron no-forward-reduce": [
         "step 1, rank 0: output 0 of blocks.0 is wrong",
         "all-reduce it",
@@ -122,13 +183,9 @@ DIFFERENCES = {
     "manual sum clip": ["the clipping norm", "2 times the reference's"],
     "sim fsdp1 views clip": ["the clipping norm", "count each element once"],
     "pipeline unscaled": ["the gradient of", "the number of microbatches (2)"],
-    "ddp ragged": ["the gradient of head.weight", "a mean of their means"],
+    "ddp ragged": ["a mean of unequal means", "0.576 : 0.424"],
     "ddp bypass": ["the gradient of", "the DDP wrapper's forward never ran"],
     "fsdp2 bf16 3%": ["the gradients are on the whole 1.03"],
-    "ddp scaled-rate": [
-        "step 1, rank 0: the updated embed.weight",
-        "its learning rate is 0.02, and the reference's is 0.01",
-    ],
     "ddp lone-decay": ["step 2, rank 1: the value of head.weight as the step begins"],
     "ddp crash": ["rank 1 of 2 failed first", "a bad sample"],
     "sim ddp dropout checkpoint new-masks": ["backward recomputes it", "preserve_rng_state"],
@@ -153,14 +210,7 @@ def test_the_first_difference_is_named(commands, variant):
 
 
 OBSTACLES = {
-    "ddp --batch-size 4": [
-        "read 8 samples, and the reference 4",
-        '--reference-args "--batch-size 8"',
-    ],
-    "ddp unseeded": ["differs from itself", "the initial value of embed.weight", "--seed 0"],
-    "ddp noise": [line("torch.randn_like"), "192 random numbers on a rank and 384"],
-    "ddp stream": ["splits a stream among its ranks", "--reference-args"],
-    "ddp shuffle-by-size": ["shuffle their samples in another order"],
+    "ddp shifted": ["step 1, rank 1: input 0 of embed is wrong", "what the script does to a batch"],
     "ddp no-signal": ["every gradient is zero"],
     "ddp no-rate": ["nothing was trained"],
     "1 ddp": ["the reference is this very run"],
@@ -201,7 +251,7 @@ def test_a_run_that_is_its_own_reference_is_still_watched(commands):
 def test_a_pass_names_what_was_changed(commands):
     changed = "\n".join(commands.compare("sim ddp compile").changed)
     assert_has(changed, ["torch.compile was off", '"cuda" meant sim'])
-    assert "FSDP2 was made to sum" in "".join(commands.watch("fsdp2 factor").changes)
+    assert "FSDP2 was made to sum" in "".join(commands.watch("fsdp2 factor").notes["changed"])
 
 
 FAULTS = {
@@ -225,11 +275,14 @@ FAULTS = {
     "fsdp2 dropout left-in-eval": ["step 2", "in eval mode on rank 0", "call train() again"],
     "ddp dropout compile left-in-eval": ["step 2", "in eval mode on rank 0"],
     "ddp lone-scheduler": ["step 2", "learning rate of embed.weight", "0.009, and rank 1 has 0.01"],
-    "ddp lone-decay": ["step 2", line("optimizer.step()"), "the replicas disagree on head.weight"],
+    "ddp lone-decay": [
+        "step 2",
+        line("scaler.step(optimizer)"),
+        "the replicas disagree on head.weight",
+    ],
     "fsdp2 nan": ["step 3, rank", "the gradient of head.bias is not finite"],
     "fsdp2 early-optimizer": ["step 1", "no optimizer holds embed.weight", "build it after"],
     "sim fsdp2 meta unset": ["embed.weight and 14 more got no values after to_empty()"],
-    "ddp forgotten": ["step 2", "no optimizer holds head.bias"],
     "ddp same-batch": ["step 2", "ranks 0-1 are data-parallel, and read the same batch"],
     "ddp uncleared": ["step 2", "the gradient of embed.weight still holds", "zero_grad()"],
     "fsdp2 uncleared": ["step 2", "the gradient of embed.weight still holds"],

@@ -16,6 +16,7 @@ class Gaudi(Accelerator):
     environment = {"PT_HPU_LAZY_MODE": "0"}  # Read at import; FSDP needs eager mode.
     visible_devices = "HABANA_VISIBLE_MODULES"
     compiler = "hpu_backend"
+    owns_one_device = True
     lacks = {
         "float64": "the bridge computes it in float32",
         "reduce_avg": "HCCL has no AVG",

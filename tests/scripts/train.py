@@ -47,8 +47,14 @@ class Block(nn.Module):
         if has("statistics"):
             dist.all_reduce(mean := x.detach().mean((0, 1)) / size) if has("reduced") else None
             self.mean.lerp_(mean if has("reduced") else x.detach().mean((0, 1)), 0.5)
+        if has("noise"):
+            x = x + torch.randn_like(x)
         hidden = self.up(self.enter(self.norm(self.dropout(x)))).relu()
         return x + self.leave(self.down(hidden))
+
+
+def gate(x):
+    return nn.functional.dropout(x, 0.0) * x.sigmoid()
 
 
 class Net(nn.Module):
@@ -57,14 +63,16 @@ class Net(nn.Module):
         self.embed, self.blocks = nn.Embedding(11, 8), nn.ModuleList([Block(), Block()])
         self.norm = nn.BatchNorm1d(6) if has("batch-norm") else nn.LayerNorm(8)
         self.head = nn.Linear(8, 11)
+        if has("synced"):
+            self.norm = nn.SyncBatchNorm(6)
 
     def forward(self, tokens):
         x = self.embed(tokens)
         for block in self.blocks:
             how = {"use_reentrant": has("reentrant"), "preserve_rng_state": not has("new-masks")}
             x = checkpoint(block, x, **how) if has("checkpoint") else block(x)
-        if has("noise"):
-            x = x + torch.randn_like(x)
+        if has("scripted"):
+            x = torch.jit.script(gate)(x)
         return self.head(self.norm(x))
 
 
@@ -87,7 +95,14 @@ class Reduce(torch.autograd.Function):
 
 
 def loss_of(logits, labels):
-    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+    if has("negatives"):
+        return (logits[:, 0] @ logits[:, 1].T).log_softmax(1).diagonal().mean().neg()
+    logits, labels = logits.flatten(0, 1).float(), labels.flatten()
+    if not (has("summed") or has("token-mean")):
+        return nn.functional.cross_entropy(logits, labels)
+    dist.all_reduce(count := (labels >= 0).sum())
+    total = nn.functional.cross_entropy(logits, labels, reduction="sum")
+    return total if has("summed") else total * size / count
 
 
 def slice_by_hand(block):
@@ -140,6 +155,11 @@ if not has("unseeded"):
     torch.manual_seed(rank if has("seed-by-rank") else 0)
 with torch.device("meta" if has("meta") else "cuda"):
     net = Net()
+if has("loads-on-rank-0") and rank == 0:
+    nn.init.constant_(net.embed.weight, 0.5)
+if has("on-device-zero"):
+    dist.broadcast_object_list(state := [net.state_dict()])  # As torch.load with no map_location.
+    net.load_state_dict(state[0])
 early = list(net.parameters())
 if has("trial"):
     net(torch.zeros(2, 6, dtype=torch.long, device="cuda"))
@@ -163,8 +183,15 @@ if has("zero"):
 
     optimizers = [ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=rate)]
 else:
+    more = {"capturable": has("capturable")}
     halves = [parameters[:3], parameters[3:]] if has("two-optimizers") else [parameters]
-    optimizers = [torch.optim.AdamW(half, lr=rate, foreach=False) for half in halves]
+    optimizers = [torch.optim.AdamW(half, lr=rate, foreach=False, **more) for half in halves]
+if has("dummy-step"):
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizers[0].step()
+    optimizers[0].zero_grad()
+scaler = torch.amp.GradScaler("cuda", 2.0**23, enabled=has("scaler"))
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)
 if layout == "pipeline":
     from torch.distributed import pipelining
@@ -181,6 +208,37 @@ samples = TensorDataset(*data)
 seed = rank if has("shuffle-by-rank") else size if has("shuffle-by-size") else 0
 sampler = DistributedSampler(samples, shares, 0 if has("same-batch") else index, seed=seed)
 loader = DataLoader(samples, options.batch_size or 8 // shares, sampler=sampler)
+
+
+if has("no-sampler"):
+    order = torch.Generator().manual_seed(rank)
+    loader = DataLoader(samples, options.batch_size, shuffle=True, generator=order)
+if has("padded"):
+
+    def lengths(batch):
+        return [each[:, : 6 - 2 * rank] for each in torch.utils.data.default_collate(batch)]
+
+    loader = DataLoader(samples, 4, sampler=sampler, collate_fn=lengths)
+
+
+def windows():
+    """As in nanoGPT: a batch size for each rank, and no loader."""
+    torch.manual_seed(1 + index)
+    while True:
+        starts = torch.randint(64, (4,))
+        yield data[0][starts].cuda(), data[1][starts].cuda()
+
+
+def on_device():
+    tokens = data[0].cuda()
+    for start in range(0, 64, 4 * size):
+        yield tokens[start + 4 * rank :][:4], torch.zeros(4 * size, 6, dtype=torch.long).cuda()
+
+
+if has("windows"):
+    loader = windows()
+if has("on-device"):
+    loader = on_device()
 
 
 class Stream(IterableDataset):
@@ -219,23 +277,35 @@ forward = (
 )
 
 
+kept = []
+
+
 def backward(step, tokens, labels):
     if layout == "pipeline":
         return schedule.step(*[tokens] * (rank == 0), target=labels if rank == size - 1 else None)
+    half = torch.float16 if has("scaler") else torch.bfloat16
     called = model.module if has("bypass") else forward
     pieces = 2 if has("accumulate") else 1
-    for number, (x, y) in enumerate(zip(tokens.chunk(pieces), labels.chunk(pieces), strict=True)):
-        holds = number < pieces - 1 or has("never-sync")
+    microbatches = list(zip(tokens.chunk(pieces), labels.chunk(pieces), strict=True))
+    if has("in-turn"):  # The ranks divide the microbatches among themselves.
+        pieces = 4 // size
+        microbatches += [next(loader) for _ in range(pieces - 1)]
+    for number, (x, y) in enumerate(microbatches):
+        holds = (number < pieces - 1 or has("never-sync")) and layout != "manual"
         with (
             model.no_sync() if holds else contextlib.nullcontext(),
-            torch.autocast("cuda", torch.bfloat16, enabled=has("autocast")),
+            torch.autocast("cuda", half, enabled=has("autocast") or has("scaler")),
         ):
-            loss = loss_of(called(x), y) / pieces * (1.03 if has("3%") and size > 1 else 1)
+            kept.append(logits := called(x))
+            del kept[: len(kept) * (not has("hoards"))]
+            loss = (
+                loss_of(logits, y[: len(logits)]) / pieces * (1.03 if has("3%") and size > 1 else 1)
+            )
             loss = loss * (not has("no-signal")) + (size if has("offset") else 0)
             if has("late-clearing"):
                 for parameter in model.parameters() if step else ():
                     parameter.grad.data.zero_()
-            (loss * (torch.nan if has("nan") and step == 2 else 1)).backward()
+            scaler.scale(loss * (torch.nan if has("nan") and step == 2 else 1)).backward()
     for parameter in model.parameters() if layout == "manual" else ():
         dist.all_reduce(parameter.grad)
         parameter.grad /= 1 if has("sum") else size
@@ -245,7 +315,24 @@ def backward(step, tokens, labels):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
 
-steps = options.steps // size if has("budget") else options.steps
+def refuse(*_, **__):
+    raise RuntimeError("the host waits for the device")
+
+
+def on_the_host_only(read):
+    def checked(tensor, *args, **options):
+        made = read(tensor, *args, **options)
+        is_down = not isinstance(made, torch.Tensor) or (
+            made.is_cpu and not options.get("non_blocking")
+        )
+        return refuse() if is_down and not tensor.is_cpu else made
+
+    return checked
+
+
+for name in ("item", "tolist", "cpu", "to", "__bool__", "__float__", "__int__") * has("no-reads"):
+    setattr(torch.Tensor, name, on_the_host_only(getattr(torch.Tensor, name)))
+steps = options.steps // size if has("budget") else 20 if has("scaler") else options.steps
 for step, (tokens, labels) in zip(range(steps), loader, strict=False):
     tokens, labels = tokens.cuda(), labels.cuda()
     if has("shifted") and rank:
@@ -255,11 +342,13 @@ for step, (tokens, labels) in zip(range(steps), loader, strict=False):
     else:
         backward(step, tokens, labels)
         for optimizer in optimizers:
-            optimizer.step()
+            scaler.step(optimizer)
+        scaler.update()
     if not (has("uncleared") or has("late-clearing")):
         model.zero_grad()
     if not (has("lone-scheduler") and rank):
-        scheduler.step()
+        for _ in range(size if has("fast-scheduler") else 1):
+            scheduler.step()
     if has("lone-decay") and rank == 0:
         net.head.weight.detach().mul_(0.99)
     if has("evaluate") and rank == 0:

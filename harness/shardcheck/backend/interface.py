@@ -56,6 +56,8 @@ class Backend(ABC):
     """The uncommon capabilities that it has."""
     compiler = "inductor"
     expectations: Path | None = None
+    owns_one_device = False
+    """Whether a process sees only its own card, at index 0."""
     simulated = False
     """A simulated backend runs only when it is named."""
     hint = ""

@@ -6,6 +6,7 @@ Those that belong to the suites come by entry point, since the harness does not 
 import argparse
 import io
 import sys
+from functools import partial
 from importlib.metadata import entry_points, version
 
 from shardcheck.cli import backends, check, compare, coverage, draft, report, run, watch
@@ -29,27 +30,25 @@ def main(arguments: list[str] | None = None) -> int:
         summary = about.partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=about, allow_abbrev=False)
         command.set_defaults(module=module)
-        module.configure(command)
-    options, rest = parser.parse_known_args(
-        _joined(sys.argv[1:] if arguments is None else arguments)
-    )
-    if rest and options.module is not run:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    options.rest = rest
+        if module not in (
+            watch,
+            compare,
+        ):  # Those have torchrun's parser, which takes torch to make.
+            module.configure(command)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if (chosen := modules.get(next(iter(arguments), ""))) in (watch, compare):
+        perform = partial(chosen.run, arguments[1:])  # type: ignore[union-attr]
+    else:
+        options, rest = parser.parse_known_args(arguments)
+        if rest and options.module is not run:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        options.rest, perform = rest, partial(options.module.main, options)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Tests' names and reasons are in any language.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(options.module.main(options))
+        return int(perform())
     except (CommandError, ResultsError, OSError) as error:
         print(f"shardcheck: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-
-
-def _joined(arguments: list[str]) -> list[str]:
-    """argparse would take the value in `--reference-args --fast` for an option."""
-    if arguments[:1] != ["compare"] or "--reference-args" not in arguments[:-1]:
-        return arguments
-    at = arguments.index("--reference-args")
-    return [*arguments[:at], "=".join(arguments[at : at + 2]), *arguments[at + 2 :]]

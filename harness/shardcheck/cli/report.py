@@ -31,6 +31,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    if options.html:
+        files.require_ours(options.html, "<title>shardcheck matrix</title>")
+    if options.markdown:
+        files.require_ours(options.markdown, "## shardcheck\n\n|")
     try:
         floors = gate.parse(options.require)
     except ValueError as error:

@@ -1,13 +1,17 @@
-"""What `watch` and `compare` share: their arguments, and the start of the fork server."""
+"""What `watch` and `compare` share: torchrun's command line, and the start of the ranks' server."""
 
 import argparse
 import math
+import os
+import re
+import shutil
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
+from unittest import mock
 
 from shardcheck.cli.suites import CommandError
 from shardcheck.protocol.capabilities import why_devices_do_not_fit
@@ -15,9 +19,11 @@ from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import CHECKS, RunScript
 
 if TYPE_CHECKING:
-    from shardcheck.launch.fork_server import ForkServer
+    from shardcheck.launch.fork_server import LocalForkServer
+    from shardcheck.launch.scripts import Launcher
 
 _DEFAULT_SIZE = 2
+_SPAWNS = re.compile(rb"\b(mp|multiprocessing)\.(spawn|start_processes)\(")
 say = partial(print, file=sys.stderr, flush=True)
 
 
@@ -27,64 +33,159 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        *("--world-size", "--nproc-per-node", "--nproc_per_node"),
-        type=positive,
-        metavar="N",
-        help=f"default: one rank for each device, or {_DEFAULT_SIZE} on cpu and sim",
-    )
-    parser.add_argument("--backend", default="auto", help="default: an accelerator, or else cpu")
-    parser.add_argument(
-        "--ignore", action="append", default=[], choices=CHECKS, help="leave out one of the checks"
-    )
-    parser.add_argument(
-        "--timeout", type=positive, default=math.inf, metavar="SECONDS", help="default: none"
-    )
-    parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS")
-
-
-def request_of(options: argparse.Namespace) -> RunScript:
-    command = options.command[options.command[:1] == ["--"] :]
-    if not command:
-        raise CommandError("name the script after the options, as in: --world-size 2 train.py")
-    target, *arguments = command
-    if not options.is_module and not Path(target).is_file():
-        raise CommandError(f"there is no file {target}. For a module, use -m.")
-    return RunScript(target, options.is_module, arguments, options.ignore)
-
-
 @contextmanager
-def serving(rank_module: str, *names: str) -> Iterator[tuple["ForkServer", list[BackendInfo]]]:
-    """A fork server, and the backend that each name stands for."""
+def serving(*preload: str) -> Iterator[tuple["LocalForkServer", list[int | str]]]:
+    """A fork server, which imports torch while we do, and our standard streams as it has them."""
     if sys.platform == "win32":
         raise CommandError("shardcheck needs POSIX processes. On Windows, use WSL.")
     from shardcheck.launch.fork_server import LocalForkServer
+
+    with ExitStack() as stack:
+        streams = [os.dup(standard) for standard in range(3)]
+        for each in streams:
+            stack.callback(os.close, each)
+        known = ["shardcheck.backend.probe", "shardcheck.oracle.invariants"]  # It relays theirs.
+        server = LocalForkServer([*known, *preload], streams)
+        yield stack.enter_context(closing(server)), [*streams]
+
+
+def parse(
+    arguments: list[str], name: str, about: str, configure: Callable[..., object]
+) -> argparse.Namespace:
+    """With torchrun's own parser. Its script's arguments are never taken for options."""
+    with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):  # We touch no device.
+        from torch.distributed.run import get_args_parser
+
+    parser = get_args_parser()
+    parser.prog, parser.description = f"shardcheck {name}", f"{about} It takes torchrun's options."
+    parser.usage = "%(prog)s [options] SCRIPT [ARGS...]"
+    parser.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"))
+    group = parser.add_argument_group("shardcheck's own")
+    default = f"default: one rank for each device, or {_DEFAULT_SIZE} on cpu and sim"
+    group.add_argument("--world-size", type=positive, metavar="N", help=f"of all nodes; {default}")
+    group.add_argument("--backend", default="auto", help="default: an accelerator, or else cpu")
+    group.add_argument(
+        "--ignore", action="append", default=[], choices=CHECKS, help="leave out one of the checks"
+    )
+    group.add_argument(
+        "--timeout", type=positive, default=math.inf, metavar="SECONDS", help="default: none"
+    )
+    configure(group)
+
+    def refuse(message: str) -> NoReturn:
+        raise CommandError(
+            message.replace(
+                "the following arguments are required: training_script, training_script_args",
+                "name the script after the options, as in: --world-size 2 train.py",
+            )
+        )
+
+    parser.error = refuse  # type: ignore[method-assign]
+    for end in (at + 1 for at, word in enumerate(arguments) if not word.startswith("-")):
+        with suppress(CommandError):
+            options = parser.parse_args(arguments[:end])
+            options.training_script_args += arguments[end:]
+            return options
+    return parser.parse_args(arguments)
+
+
+def request_of(options: argparse.Namespace) -> RunScript:
+    target, arguments, is_module = (
+        options.training_script,
+        options.training_script_args,
+        options.module,
+    )
+    if options.no_python:
+        target = shutil.which(target) or target
+        if Path(target).name.startswith("python"):
+            arguments = arguments[arguments[:1] == ["-u"] :]
+            is_module = arguments[:1] == ["-m"]
+            target, *arguments = arguments[is_module:] or [""]
+        elif Path(target).is_file() and b"python" not in Path(target).open("rb").readline(200):  # noqa: SIM115
+            raise CommandError(
+                f"--no-python: {target} is no Python program, so it cannot be checked"
+            )
+    if not is_module and not Path(target).is_file():
+        raise CommandError(f"there is no file {target}. For a module, use -m.")
+    return RunScript(target, is_module, arguments, options.ignore)
+
+
+def backends_of(server: "LocalForkServer", *names: str) -> list[BackendInfo]:
     from shardcheck.launch.probes import BackendError, Probes, choose
 
-    with closing(LocalForkServer([rank_module, "shardcheck.backend.probe"])) as server:
-        found = Probes(server, names, partial(say, end="")).found()
-        try:
-            usable = choose(names, found)
-        except BackendError as error:
-            raise CommandError(str(error)) from None
-        best = max(usable, key=lambda info: (not info.simulated, info.device_type != "cpu"))
-        yield server, [best if name == "auto" else found[name] for name in names]
+    found = Probes(server, names, partial(say, end="")).found()
+    try:
+        usable = choose(names, found)
+    except BackendError as error:
+        raise CommandError(str(error)) from None
+    best = max(usable, key=lambda info: (not info.simulated, info.device_type != "cpu"))
+    return [best if name == "auto" else found[name] for name in names]
 
 
-def list_under(heading: str, texts: Iterable[str]) -> None:
-    for text in dict.fromkeys(texts):
-        print(f"{heading}: {text}")
-
-
-def size_on(backend: BackendInfo, asked: int | None) -> int:
+def size_on(backend: BackendInfo, asked: int | str | None) -> int:
+    """Of one node. `gpu`, `auto` and their like mean a rank for each of the backend's devices."""
     from shardcheck.launch.limits import why_too_large
 
     has_cards = backend.devices and not (backend.simulated or backend.shares_devices)
-    size = asked or (backend.devices if has_cards else None) or _DEFAULT_SIZE
+    size = (backend.devices if has_cards else None) or _DEFAULT_SIZE
+    if str(asked).isdecimal() and int(str(asked)):
+        size = int(str(asked))
+    elif asked == "cpu":
+        size = os.cpu_count() or 1
+    elif asked not in (None, "auto", "gpu", "xpu", backend.device_type):
+        raise CommandError(
+            f"--nproc-per-node: {asked!r} is no number of 1 or more, nor auto, gpu or cpu"
+        )
     if problem := why_devices_do_not_fit(backend, size):
         raise CommandError(f"a world of {size} ranks {problem}")
     if problem := why_too_large(size):
         raise CommandError(problem)
     return size
+
+
+def nodes_of(options: argparse.Namespace) -> int:
+    if not (most := options.nnodes.rpartition(":")[2]).isdecimal() or not int(most):
+        raise CommandError(f"--nnodes: {options.nnodes!r} is not N or MIN:MAX")
+    return int(most)
+
+
+@contextmanager
+def launching(
+    server: "LocalForkServer",
+    streams: list[int | str],
+    options: argparse.Namespace,
+    backend: BackendInfo,
+    request: RunScript,
+) -> Iterator["Launcher"]:
+    from shardcheck.launch.node import Node
+    from shardcheck.launch.scripts import Launcher
+    from shardcheck.launch.torchrun import TorchrunError
+
+    asked, nodes = options.nproc_per_node, nodes_of(options)
+    if options.world_size:
+        if options.world_size % nodes or (
+            str(asked).isdecimal() and int(asked) * nodes != options.world_size
+        ):
+            raise CommandError("--world-size must be --nnodes times --nproc-per-node")
+        asked = options.world_size // nodes
+    request.devices = size = size_on(backend, asked)
+    if not request.is_module and _SPAWNS.search(Path(request.target).read_bytes()):
+        # It starts its own ranks, one for each device that it finds, unless it is asked for more.
+        size, request.devices = (
+            (1, size_on(backend, None)) if asked in (None, "1") else (size, size)
+        )
+    else:
+        request.devices = 0
+    options.nproc_per_node = str(size)
+    try:
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):  # Or torch would set it for good.
+            node = Node(options, streams)
+        with node:
+            grace = getattr(options, "shutdown_timeout", None) or 30
+            yield Launcher(server, node, options.timeout, grace, may_resize=asked in (None, "1"))
+    except TorchrunError as error:
+        raise CommandError(str(error)) from None
+
+
+def list_under(heading: str, texts: Iterable[str]) -> str:
+    return "".join(f"shardcheck: {heading}: {text}\n" for text in dict.fromkeys(texts))

@@ -4,31 +4,73 @@ Names the rank and line of a crash, a mismatched collective, a deadlock or a rac
 optimizer step. Exits with 0 if all is well, 1 on a fault, and 2 if nothing could be checked.
 """
 
-import argparse
+import signal
+from typing import TYPE_CHECKING
 
 from shardcheck.cli import scripts
-from shardcheck.cli.suites import CommandError
-from shardcheck.protocol.scripts import RANK_MODULE
-from shardcheck.protocol.wording import count
+from shardcheck.protocol.messages import BackendInfo
+from shardcheck.protocol.scripts import RunScript
+from shardcheck.protocol.wording import count, first_line
 
-configure = scripts.configure
+if TYPE_CHECKING:
+    from shardcheck.launch.scripts import Launcher
+
+_MEETING_TIMEOUT = 600.0
 
 
-def main(options: argparse.Namespace) -> int:
-    request = scripts.request_of(options)
-    with scripts.serving(RANK_MODULE, options.backend) as (server, [backend]):
-        from shardcheck.launch.scripts import run_script
+def run(arguments: list[str]) -> int:
+    with scripts.serving() as (server, streams):
+        options = scripts.parse(arguments, "watch", __doc__, lambda group: None)
+        request, [backend] = (
+            scripts.request_of(options),
+            scripts.backends_of(server, options.backend),
+        )
+        with scripts.launching(server, streams, options, backend, request) as launcher:
+            from shardcheck.launch import stopping, torchrun
 
-        size = scripts.size_on(backend, options.world_size)
-        run = run_script(server, backend, size, request, options.timeout)
+            nodes = launcher.node.meet()
+            more = getattr(options, "signals_to_handle", "").replace(",", " ").split()
+            stopping.forward_signals(launcher.forward, more)
+            if nodes and nodes.rank:
+                return torchrun.follow(nodes, server, _MEETING_TIMEOUT)
+            leader = torchrun.Leader(nodes, server, _MEETING_TIMEOUT) if nodes else None
+            launcher.placement = leader.placement.for_each_local_rank() if leader else None
+            status, text = _watch(launcher, backend, request)
+        print(text, end="", flush=True)
+        if leader:
+            leader.dismiss(status, text)
+    return status
+
+
+def _watch(launcher: "Launcher", backend: BackendInfo, request: RunScript) -> tuple[int, str]:
+    restarts: list[str] = []
+    for attempt in range(launcher.node.config.max_restarts + 1):
+        run = launcher.run(backend, launcher.node.size, request, attempt=attempt)
+        if (
+            launcher.signalled
+            or run.verdict.kind not in ("crash", "exception")
+            or run.invariants.fault
+        ):
+            break
+        restarts.append(f"attempt {attempt + 1} failed: {first_line(run.fault)}")
+    warnings = scripts.list_under("warning", run.notes.get("warning", ()))
+    if launcher.signalled:
+        number = launcher.signalled[0]
+        return 128 + number, f"\nshardcheck: stopped by {signal.Signals(number).name}\n{warnings}"
     if run.fault:
-        print(f"\nshardcheck: FAILED: {run.fault}")
-        return 1
+        return 1, f"\nshardcheck: FAILED: {run.fault}\n{warnings}"
     if run.verdict.outcome != "passed":
-        raise CommandError(f"nothing could be checked: {run.verdict.message}")
-    steps = count(run.invariants.steps, "optimizer step")
-    done = f"{steps} and {count(run.collectives, 'collective')}"
-    print(f"\nshardcheck: passed: {done} on {count(size, 'rank')} of {backend.name}")
-    scripts.list_under("not checked", [*run.notes, *run.invariants.gaps()])
-    scripts.list_under("changed", run.changes)
-    return 0
+        return 2, f"\nshardcheck: not checked: {run.verdict.message}\n"
+    done = (
+        f"{count(run.invariants.steps, 'optimizer step')} and "
+        f"{count(run.collectives, 'collective')}"
+    )
+    return 0, (
+        f"\nshardcheck: passed: {done} on {count(run.size, 'rank')} of {backend.name}\n"
+        + scripts.list_under(
+            "not checked", [*run.notes.get("not checked", ()), *run.invariants.gaps()]
+        )
+        + scripts.list_under("changed", run.notes.get("changed", ()))
+        + warnings
+        + scripts.list_under("warning", restarts)
+    )

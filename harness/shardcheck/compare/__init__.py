@@ -1,4 +1,5 @@
-"""`shardcheck compare`: a script's steps, judged by the oracle against those of a reference run.
+"""`shardcheck compare`: a script's ranks run first, and one process then follows on their data.
 
-`runs` and `outcome` are the controller's side, and import no torch. `rank` is the ranks'.
+`rank`, `recording`, `following`, `data` and `matching` run in ranks. `runs`, `judging` and
+`outcome` run in the controller. `store` is what lies between them on disk.
 """

@@ -5,54 +5,108 @@ weights up by hand, so initial values have the last word.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from shardcheck.oracle import shards
 from shardcheck.oracle.locating import locate
-from shardcheck.oracle.record import Reference
-from shardcheck.oracle.shards import Piece
+from shardcheck.oracle.record import Parts, Record, Reference
 from shardcheck.oracle.tensors import largest
 from shardcheck.oracle.tolerance import rounding
-from shardcheck.scripts.models import Held
 
 
 class Match(NamedTuple):
-    """A parameter of the reference's, and this rank's elements of it."""
+    """A parameter of the reference's."""
 
     name: str
-    piece: Piece
+    shape: torch.Size
+    indices: torch.Tensor | None = None
+    """Of a slice that was cut by hand."""
 
 
-class Matching:
-    """Those of one model."""
+class _Held(NamedTuple):
+    """A rank's parameter."""
 
-    def __init__(self, held: list[Held], reference: Reference, rank: int) -> None:
+    name: str
+    shape: torch.Size
+    part: shards.LocalShard
+
+
+def matched(
+    theirs: Record, ours: Record, known: dict[str, Match], rank: int, by_value: bool
+) -> dict[str, Match]:
+    """For those of a rank's parameters that are not `known` yet."""
+    alike = {
+        n: Match(n, shape) for n, shape in ours.shapes.items() if theirs.shapes.get(n) == shape
+    }
+    if not by_value or len(alike) == len(ours.shapes):
+        return {name: match for name, match in alike.items() if name not in known}
+    new = [
+        _Held(n, theirs.shapes[n], parts[0]) for n, parts in theirs.start.items() if n not in known
+    ]
+    return _Matching(new, Reference([ours]), rank).matches
+
+
+def renamed(record: Record, matches: dict[str, Match] | None) -> Record:
+    """A rank's record in the reference's terms."""
+    if not matches or all(n == m.name and m.indices is None for n, m in matches.items()):
+        return record
+    name_of = _module_names(matches)
+
+    def parts(own: Parts) -> Parts:
+        pairs = ((matches[name], each) for name, each in own.items() if name in matches)
+        cut = {m.name: {} if m.indices is None else {"bounds": m.indices} for m in matches.values()}
+        return {match.name: [part | cut[match.name] for part in each] for match, each in pairs}
+
+    def by_module(own: dict[str, Any]) -> dict[str, Any]:
+        return {name_of(name): value for name, value in own.items()}
+
+    return replace(
+        record,
+        shapes={match.name: match.shape for match in matches.values()},
+        start=parts(record.start),
+        gradients=parts(record.gradients),
+        updated=parts(record.updated),
+        settings={matches[n].name: each for n, each in record.settings.items() if n in matches},
+        calls=list(map(name_of, record.calls)),
+        modes=by_module(record.modes),
+        rates=by_module(record.rates),
+        buffers=by_module(record.buffers),
+        start_buffers=by_module(record.start_buffers),
+        masks=[mask._replace(module=name_of(mask.module)) for mask in record.masks],
+        activations={
+            at._replace(module=name_of(at.module)): x for at, x in record.activations.items()
+        },
+    )
+
+
+class _Matching:
+    """By initial values, and for those that show nothing, by their neighbours."""
+
+    def __init__(self, held: list[_Held], reference: Reference, rank: int) -> None:
         self._reference, self._rank, self._names = reference, rank, list(reference.shapes)
         self.matches: dict[str, Match] = {}
-        undecided = [each for each in held if not self._match_by_value(each)]
-        self.is_renamed = any(name != match.name for name, match in self.matches.items())
+        for each in held:
+            self._match_by_value(each)
+        self._is_renamed = any(name != match.name for name, match in self.matches.items())
         # Forwards from the neighbours that are known, and then backwards.
         for order, direction in ((held, 1), (held[::-1], -1)):
             for neighbour, each in zip([None, *order], order, strict=False):
-                if each in undecided and each.name not in self.matches:
+                if each.name not in self.matches:
                     self._match_by_place(each, neighbour, direction)
 
-    def _match_by_value(self, held: Held) -> bool:
+    def _match_by_value(self, held: _Held) -> None:
         """Zeros and ones are alike everywhere, so they show nothing."""
-        values = held.piece().of(held.tensor)["values"]
-        if values.numel() < 2 or (values == values.flatten()[0]).all():
-            return False
-        leaf = _leaf(held.name)
-        alike = sorted(self._names, key=lambda name: (name != held.name, _leaf(name) != leaf))
-        matches = (Match(n, piece) for n in alike for piece in self._fits(held, n, values))
-        if match := next(matches, None):
-            self.matches[held.name] = match
-        return bool(match)
+        values, leaf = held.part["values"], _leaf(held.name)
+        if values.numel() > 1 and not (values == values.flatten()[0]).all():
+            alike = sorted(self._names, key=lambda name: (name != held.name, _leaf(name) != leaf))
+            if match := next((match for name in alike for match in self._fits(held, name)), None):
+                self.matches[held.name] = match
 
-    def _fits(self, held: Held, name: str, values: torch.Tensor) -> Iterator[Piece]:
-        shape = self._reference.shapes[name]
+    def _fits(self, held: _Held, name: str) -> Iterator[Match]:
+        shape, values = self._reference.shapes[name], held.part["values"]
         may_be_sliced = _is_plain(held) and _leaf(name) == _leaf(held.name)
         if shape != held.shape and not (may_be_sliced and _is_cut_once(held.shape, shape)):
             return
@@ -60,38 +114,35 @@ class Matching:
         assert whole is not None
         allowed = max(rounding(whole.dtype), rounding(values.dtype)) * largest(values)
         if shape == held.shape:
-            part = held.piece().of(held.tensor)
             if (
-                shards.take(whole, part["bounds"]).to(values.dtype) - values
-            ).abs().max() <= allowed:
-                yield held.piece()
+                largest(shards.take(whole, held.part["bounds"]).to(values.dtype) - values)
+                <= allowed
+            ):
+                yield Match(name, shape)
         elif torch.isin(values.flatten()[0], whole.to(values.dtype)):
-            for place in locate(values.double(), whole.double(), allowed, reorders=False):
-                if place.error <= allowed:
-                    yield Piece(held.tensor, place.indices)
+            places = locate(values.double(), whole.double(), allowed, reorders=False)
+            yield from (Match(name, shape, p.indices) for p in places if p.error <= allowed)
 
-    def _match_by_place(self, held: Held, neighbour: Held | None, direction: int) -> None:
+    def _match_by_place(self, held: _Held, neighbour: _Held | None, direction: int) -> None:
         known = self.matches.get(neighbour.name) if neighbour else None
         name = held.name
-        if self.is_renamed:
+        if self._is_renamed:
             place = self._names.index(known.name) + direction if known else -1
             name = self._names[place] if 0 <= place < len(self._names) else ""
         if _leaf(name) != _leaf(held.name) or (shape := self._reference.shapes.get(name)) is None:
             return
         if shape == held.shape:
-            self.matches[held.name] = Match(name, held.piece())
-        elif _is_plain(held) and len(shape) == held.tensor.ndim == 1 and held.shape < shape:
-            whole, values = self._reference.whole("start", name), held.piece().of(held.tensor)
-            indices = self._slice_of_bias(len(held.tensor), name, known)
-            if whole is not None and whole[indices].to(held.tensor.dtype).equal(values["values"]):
-                self.matches[held.name] = Match(name, Piece(held.tensor, indices))
+            self.matches[held.name] = Match(name, shape)
+        elif _is_plain(held) and len(shape) == len(held.shape) == 1 and held.shape < shape:
+            whole, values = self._reference.whole("start", name), held.part["values"]
+            indices = self._slice_of_bias(len(values), name, known)
+            if whole is not None and whole[indices].to(values.dtype).equal(values):
+                self.matches[held.name] = Match(name, shape, indices)
 
     def _slice_of_bias(self, length: int, name: str, weight: Match | None) -> torch.Tensor:
         """It is cut as its weight is. A norm's weight is taken to be cut in the order of ranks."""
         [size] = self._reference.shapes[name]
-        indices = (
-            weight.piece.indices if weight and module_of(weight.name) == module_of(name) else None
-        )
+        indices = weight.indices if weight and module_of(weight.name) == module_of(name) else None
         if weight and indices is not None:
             shape = self._reference.shapes[weight.name]
             for dim, along in enumerate(torch.unravel_index(indices, shape)):
@@ -100,7 +151,7 @@ class Matching:
         return torch.arange(length, device="cpu") + self._rank % (size // length) * length
 
 
-def module_names(matches: dict[str, Match]) -> Callable[[str], str]:
+def _module_names(matches: dict[str, Match]) -> Callable[[str], str]:
     """From this rank's to the reference's. A module with no parameter goes by one around it."""
     if all(name == match.name for name, match in matches.items()):
         return str
@@ -126,8 +177,8 @@ def _leaf(name: str) -> str:
     return name.rpartition(".")[2].rpartition(":")[2]
 
 
-def _is_plain(held: Held) -> bool:
-    return not held.span and not hasattr(held.tensor, "placements") and held.tensor.numel() > 0
+def _is_plain(held: _Held) -> bool:
+    return bool(held.shape.numel()) and held.part["values"].shape == held.shape
 
 
 def _is_cut_once(part: torch.Size, whole: torch.Size) -> bool:

@@ -31,6 +31,8 @@ class Outcome:
     compared: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def cannot_tell(kind: str, text: str) -> Outcome:
@@ -40,31 +42,19 @@ def cannot_tell(kind: str, text: str) -> Outcome:
 class Steps:
     """`difference` is the first that any shows, at `failed_at`."""
 
-    def __init__(
-        self,
-        run: list[Findings],
-        reference: list[Findings],
-        has_own_arguments: bool,
-        is_cut_short: bool,
-    ) -> None:
-        """A run that a fault `is_cut_short` by may lack some ranks' findings of its last step."""
-        self._reference, self._has_own_arguments = _by_step(reference), has_own_arguments
-        self._taken = max((found.step for found in run), default=0)
-        ranks = len({found.rank for found in run})
-        self._found = {
-            step: evidence
-            for step, evidence in _by_step(run).items()
-            if step in self._reference and not (is_cut_short and len(evidence.ranks) < ranks)
-        }
-        for reading in filter(None, (found.reading for found in run)):
-            reading.has_own_arguments = has_own_arguments
+    def __init__(self, run: list[Findings], trained: list[set[str]], has_grown: bool) -> None:
+        """`has_grown` is whether the ranks' batch is larger than the script's in one process."""
+        self._found, self._trained = _by_step(run), trained
         self.dtype = tolerance.coarsest("float32", *(found.dtype for found in run))
-        self._twins: list[Measure] = []
+        self.scaled = _take_out_scaled_settings(run, has_grown)
+        self.twins: list[Measure] = []
+        self.doubt: Difference | None = None
+        """Why a twin was no measure of rounding."""
         self._judge()
 
     def _judge(self) -> None:
-        self._steps = copy.deepcopy(self._found) if self._twins else self._found
-        tolerance.allow_for_noise((measure for _, measure in self._measures()), self._twins)
+        self._steps = copy.deepcopy(self._found) if self.twins else self._found
+        tolerance.allow_for_noise((measure for _, measure in self._measures()), self.twins)
         self.difference, self.failed_at = None, 0
         for step, evidence in self._steps.items():
             if found := differences.first_difference(evidence) or self._left_out(step):
@@ -79,8 +69,7 @@ class Steps:
 
     def _left_out(self, step: int) -> Difference | None:
         stepped = {measure.name for measure in self._steps[step].measures("update")}
-        trained = (name for rank in self._reference[step].ranks for name in rank.facts["trained"])
-        if names := [name for name in dict.fromkeys(trained) if name not in stepped]:
+        if names := sorted(self._trained[step - 1] - stepped):
             return Difference(
                 "no optimizer", f"the reference trains {some(names)}, and no rank does"
             )
@@ -94,22 +83,29 @@ class Steps:
             not found or found.kind not in differences.NOISY or found.error > 1000 * found.allowed
         )
 
-    def allow_for(self, twin: list[Findings], ending: str) -> Difference | None:
-        """Returns why it is no measure of rounding, if it is none."""
+    def allow_for(self, twin: list[Findings], ending: str) -> None:
         steps = _by_step(twin)
         reasons = [
             f"step {n}: {how}"
             for n, each in steps.items()
             if (how := _unrepeatable(each, self.dtype))
         ]
-        if len(steps) < len(self._reference):
+        if len(steps) < len(self._found):
             reasons.append(f"its second run ended early. {ending}".strip())
         if reasons:
             text = f"the script differs from itself between two runs: {reasons[0]}"
-            return Difference("unrepeatable", text, is_fault=False)
-        self._twins += [measure for found in twin for measure in found.measures]
-        self._judge()
-        return None
+            self.doubt = Difference("unrepeatable", text, is_fault=False)
+        else:
+            self.twins += [measure for found in twin for measure in found.measures]
+            self._judge()
+
+    def activation(self) -> str:
+        """The module in which the first difference arises, if it is one of forward."""
+        found = self.difference and self.difference.measure
+        if not found or found.kind != "activation":
+            return ""
+        kind = (self._steps[self.failed_at].fact("types") or {}).get(found.module)
+        return f"{found.module or 'the model'}{f' ({kind})' if kind else ''}"
 
     def report(self) -> str:
         assert self.difference
@@ -132,14 +128,14 @@ class Steps:
         """Where no step shows a difference."""
         ranks = [rank for evidence in self._steps.values() for rank in evidence.ranks]
         flags = any(r.has_gradients for r in ranks), any(r.has_trained for r in ranks)
-        if found := self._other_length(most_steps) or differences.could_not_fail(*flags):
-            return Outcome("failed" if found.is_fault else "skipped", report(found))
+        if found := differences.could_not_fail(*flags):
+            return Outcome("skipped", report(found))
         rows, every = self.rows(), [measure for _, measure in self._measures()]
         kinds = {m.kind for m in every if m.kind == "loss" or not m.is_wrong}
         used = max(m.error / m.allowed for _, m in rows if 0 < m.allowed < math.inf)
-        noise = " and the reference's own noise allow" if self._twins else " allows"
+        noise = " and the reference's own noise allow" if self.twins else " allows"
         text = (
-            f"{count(len(rows), 'value')} in {count(self._taken, 'step')} agree with the "
+            f"{count(len(rows), 'value')} in {count(len(self._steps), 'step')} agree with the "
             f"reference; the worst is at {used:.0%} of what {self.dtype}{noise}"
         )
         outcome = Outcome("passed", text, rows, [kind for kind in KINDS if kind in kinds])
@@ -151,18 +147,38 @@ class Steps:
             outcome.not_compared.append(
                 "inputs and activations that are no part of the reference's, such as partial sums"
             )
-        if self._taken == most_steps:
+        if len(self._steps) == most_steps:
             outcome.not_compared.append(f"any steps after step {most_steps}; see --steps")
+        outcome.notes += self.scaled
         return outcome
 
-    def _other_length(self, most_steps: int) -> Difference | None:
-        taken, wanted = self._taken, len(self._reference)
-        ours, theirs = (
-            f"{'at least ' if n == most_steps else ''}{count(n, 'step')}" for n in (taken, wanted)
-        )
-        text = f"the ranks take {ours}, and the reference takes {theirs}"
-        is_fault = taken < wanted or not self._has_own_arguments
-        return Difference("steps", text, is_fault=is_fault) if taken != wanted else None
+
+def _take_out_scaled_settings(run: list[Findings], has_grown: bool) -> list[str]:
+    """A constant factor is the user's choice. With another batch, so is another schedule."""
+    settings: dict[str, list[Measure]] = {}
+    for measure in (m for found in run for m in found.measures if m.kind == "setting"):
+        settings.setdefault(measure.name, []).append(measure)
+    notes: dict[str, str] = {}
+    for name, own in settings.items():
+        ratios = [m.ratio or 1.0 for m in own if m.scale]
+        is_constant = all(math.isclose(ratio, ratios[0], rel_tol=1e-4) for ratio in ratios)
+        if (wrong := [m for m in own if m.is_wrong]) and (has_grown or is_constant):
+            _, ours, theirs = wrong[0].sample[0]
+            text = (
+                f"is {ours:.6g} on the ranks, and {theirs:.6g} in one process; the ranks' was used"
+            )
+            notes.setdefault(name.partition(" of ")[0], text)
+            for measure in own:
+                measure.error = 0.0
+    return [f"{what} {text}" for what, text in notes.items()]
+
+
+def other_length(taken: int, wanted: int, most: int, may_differ: bool) -> Outcome | None:
+    ours, theirs = (
+        f"{'at least ' if n == most else ''}{count(n, 'step')}" for n in (taken, wanted)
+    )
+    text = report(Difference("steps", f"the ranks take {ours}, and the reference takes {theirs}"))
+    return Outcome("skipped" if may_differ else "failed", text) if taken != wanted else None
 
 
 def _by_step(findings: list[Findings]) -> dict[int, Evidence]:

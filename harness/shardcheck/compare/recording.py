@@ -1,129 +1,237 @@
-"""Fills a record of each of a script's steps. The reference saves its own."""
+"""Fills a record of each of a script's steps, on its ranks and on its reference alike."""
 
-from pathlib import Path
+import shutil
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
 
-from shardcheck.compare.request import Observe
-from shardcheck.compat import patches, torch_state
+from shardcheck.compare.data import Capturing, Sources
+from shardcheck.compare.room import shortage
+from shardcheck.compare.store import Store
+from shardcheck.compat import patches, scalers, tensors, torch_state
 from shardcheck.compat.patches import Reason
-from shardcheck.oracle import shards
-from shardcheck.oracle.findings import Findings
-from shardcheck.oracle.masks import Replay
+from shardcheck.oracle import measures, shards
+from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.masks import Assembly
 from shardcheck.oracle.pytrees import tensors_in
-from shardcheck.oracle.record import Record, Reference, settings_of
+from shardcheck.oracle.record import Parts, Record, settings_of
 from shardcheck.oracle.recorder import Recorder, number
-from shardcheck.oracle.shards import Piece
 from shardcheck.oracle.tolerance import coarsest
+from shardcheck.protocol.messages import RankSpec, Report
+from shardcheck.protocol.wording import dimensions_named
 from shardcheck.scripts.hooks import Listener, Step, Update
+from shardcheck.scripts.invariants import facts_of
 from shardcheck.scripts.models import Held
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.translation.wrapping import stand_in
-from shardcheck.world import World
+
+_MOST_SKIPS = 50
 
 
 class Recording(Listener):
     """A step's draws count from the last optimizer's step, since no hook may see its forward."""
 
-    def __init__(self, world: World, reporter: Reporter, request: Observe) -> None:
-        self.world, self.reporter, self.request = world, reporter, request
-        self.recorder, self.record = Recorder(by_row=True), Record()
+    sources: Sources
+
+    def __init__(self, spec: RankSpec, reporter: Reporter, folder: str, name: str) -> None:
+        self.spec, self.reporter, self.store, self.name = spec, reporter, Store(folder), name
+        self.recorder, self.record, self.step = Recorder(), Record(), Step(0)
+        self.skips: list[bool] = []
+        """For each call of a scaler's `step`, whether it skipped the optimizer's."""
         self.recorder.install()
         kind = torch.Generator
-        on_host = stand_in(kind, lambda device="cpu": kind())
-        patches.replace(Reason.RANDOM, torch, "Generator", on_host)
-        self._prepare(1)
+        patches.replace(
+            Reason.RANDOM, torch, "Generator", stand_in(kind, lambda device="cpu": kind())
+        )
+        patches.wrap(Reason.RECORD, torch.amp.GradScaler, "step", self._scaled_step)
+        patches.convert(Reason.COMPILE, torch, "compile", fullgraph=self._allow_breaks)
+        for loss in ("cross_entropy", "nll_loss"):
+            patches.wrap(Reason.RECORD, functional, loss, self._count_targets)
 
-    def _prepare(self, number: int) -> None:
-        last = self.recorder.record
-        record = Record(draws=dict(last.draws), shuffles=last.shuffles[:], dtype=last.dtype)
-        record.masks = last.masks if number == 1 else []
-        self.recorder.begin(record, self.replay_for(number))
+    def _prepare(self, number: int, masks: list[Any] | None = None) -> None:
+        record = Record(masks=masks or [], dtype=self.recorder.record.dtype)
+        self.recorder.begin(record, self.masks_for(number))
 
-    def replay_for(self, number: int) -> Replay | None:
+    def masks_for(self, number: int) -> Assembly | None:
         return None
 
-    def name_of(self, module: str) -> str:
-        """In the reference."""
-        return module
+    def refuse(self, why: str) -> None:
+        self.reporter.abort(Report("skipped", why, skips_all=True))
 
-    def pieces(self, held: list[Held]) -> list[tuple[str, Piece]]:
-        """With the reference's names."""
-        return [(each.name, each.piece()) for each in held]
+    def _allow_breaks(self, fullgraph: bool) -> bool:
+        if fullgraph:
+            self.reporter.changed("torch.compile could break its graph, for dropout's masks")
+        return False
+
+    def _count_targets(
+        self, original: Callable[..., Any], input: Any, target: Any, *args: Any, **options: Any
+    ) -> Any:
+        is_plain = not torch.compiler.is_compiling() and type(target) is torch.Tensor
+        if is_plain and input.requires_grad and not target.is_floating_point():
+            counted = (target != options.get("ignore_index", -100)).sum()
+            self.recorder.record.facts.setdefault("targets", []).append(counted)
+        return original(input, target, *args, **options)
+
+    def _scaled_step(
+        self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **options: Any
+    ) -> Any:
+        """A fused optimizer would be given scaled gradients, and skip the step by itself."""
+        if not scaler.is_enabled():
+            self.skips.append(self.must_skip(False))
+        else:
+            self.skips.append(scalers.unscale(scaler, optimizer, self.must_skip))
+        if not self.skips[-1]:
+            return original(scaler, optimizer, *args, **options)
+        if len(self.skips) >= _MOST_SKIPS and all(self.skips[-_MOST_SKIPS:]):
+            self.refuse(
+                f"the scaler skipped {_MOST_SKIPS} steps in a row, as gradients were not finite"
+            )
+        self.reporter.note("steps that GradScaler skipped")
+        if (last := self.record) is self.recorder.record:
+            self._prepare(self.step.number)
+            self.record = self.recorder.record
+            self.record.shapes, self.record.start = last.shapes, last.start
+        return None
+
+    def must_skip(self, overflows: bool) -> bool:
+        return overflows
 
     def began(self, step: Step) -> None:
         if self.record is self.recorder.record:  # What came before was only a trial.
-            self._prepare(step.number)
-        if torch_state.precision()[0] != "highest":
+            self._prepare(step.number, self.record.masks)
+        if torch_state.turn_tf32_off():
             self.reporter.changed("TF32 was off, as it would hide errors of 0.1%")
-        torch_state.set_precision(("highest", False, []))
         self.step, self.record = step, self.recorder.record
+
+    def keep(self, parts: Parts, name: str, part: shards.LocalShard) -> None:
+        try:
+            parts[name] = [
+                part
+                if part["values"] is None
+                else part | {"values": self.store.keep(part["values"])}
+            ]
+        except OSError as error:
+            self.refuse(
+                f"a step does not fit in {self.store.folder.parent}: {error.strerror}. Set TMPDIR."
+            )
 
     def found(self, held: list[Held]) -> None:
         record = self.record
-        record.shapes |= {each.name: each.shape for each in held}
-        record.dtype = coarsest(
-            record.dtype, *(h.tensor.dtype for h in held if h.tensor.requires_grad)
-        )
-        for name, piece in self.pieces(held):
-            record.start.setdefault(name, []).append(piece.of(piece.owner))
+        trained = (each.tensor.dtype for each in held if each.tensor.requires_grad)
+        record.dtype = coarsest(record.dtype, *trained)
+        for each in held:
+            record.shapes[each.name] = each.shape
+            self.keep(record.start, each.name, each.piece().of(each.tensor))
 
     def read(self, stream: str, data: torch.Tensor) -> None:
-        self.record.inputs.setdefault(stream, []).append(shards.local_shard(data)["values"])
+        self.record.inputs.setdefault(stream, []).append(shards.local(data).clone())
 
-    def entered(self, module: nn.Module, name: str, args: Any) -> None:
-        self.recorder.entered(self.name_of(name), module, args, {})
+    def entered(self, module: nn.Module, name: str, args: Any) -> Any:
+        is_outermost = self.recorder.running is None and not tensors.in_backward()
+        for tensor in islice(tensors_in(args), is_outermost):
+            self.recorder.seeds.look_at(tensor.device, has_drawn=True)
+        if is_outermost and not self.record.calls:  # By now DDP has broadcast them.
+            self.start_buffers(dict(self._buffers()))
+        given = self.sources.enter(args, name) if is_outermost else args
+        self.recorder.entered(name, module, given, {})
+        return None if given is args else given
+
+    def start_buffers(self, buffers: dict[str, torch.Tensor]) -> None:
+        self.record.start_buffers = {name: buffer.clone() for name, buffer in buffers.items()}
+
+    def _buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for module, own in (entry for model in self.step.models for entry in model.names.items()):
+            for name, buffer in module.named_buffers(own, recurse=False):
+                if buffer.layout == torch.strided and not buffer.is_meta:
+                    yield name, shards.local(buffer)
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         self.record.dtype = coarsest(self.record.dtype, *(t.dtype for t in tensors_in(output)))
-        self.recorder.returned(self.name_of(name), module, (), output)
+        self.recorder.returned(name, module, (), output)
+        if self.recorder.running is None and not tensors.in_backward():
+            for tensor in islice(tensors_in(output), 1):
+                self.recorder.seeds.look_at(tensor.device)
 
     def before(self, update: Update) -> None:
         record, settings = self.record, settings_of(update.optimizer)
         record.reduces_in = coarsest(record.reduces_in, *self.step.dtypes)
         losses = map(number, record.losses)  # Now, as a DTensor's ranks must all ask.
         record.losses = [torch.tensor(loss, dtype=torch.float64, device="cpu") for loss in losses]
-        record.loss_terms = self.world.size**2 * len(record.losses)
+        record.loss_terms = self.spec.size**2 * len(record.losses)
         for tensor in update.groups:
             tensor.grad = shards.settled_gradient(tensor)
-        for name, piece in self.pieces(update.held):
-            record.settings[name] = settings[piece.owner]
-            record.gradients.setdefault(name, []).append(piece.gradient(piece.owner.grad))
+        for each in update.held:
+            record.settings[each.name] = settings[each.tensor]
+            self.keep(record.gradients, each.name, each.piece().gradient(each.tensor.grad))
 
     def after(self, update: Update) -> None:
-        for name, piece in self.pieces(update.held):
-            self.record.updated.setdefault(name, []).append(piece.of(piece.owner))
+        for each in update.held:
+            self.keep(self.record.updated, each.name, each.piece().of(each.tensor))
         if self.record is self.recorder.record:
-            self.record.buffers = self._buffers()
+            self.record.buffers = {name: buffer.clone() for name, buffer in self._buffers()}
             self._prepare(self.step.number + 1)
 
-    def _buffers(self) -> dict[str, torch.Tensor]:
-        modules = (entry for model in self.step.models for entry in model.names.items())
-        return {
-            name: shards.local(buffer).to("cpu", copy=True)
-            for module, own in modules
-            for name, buffer in module.named_buffers(self.name_of(own), recurse=False)
-            if buffer.layout == torch.strided and not buffer.is_meta
-        }
+    def ended(self) -> None:
+        record = self.record
+        record.facts["targets"] = sum(map(int, record.facts.get("targets", ())))
+        record.facts["own faults"] = list(measures.recomputation(record, self.spec.rank))
+        if self.recorder.seeds.has_other_draws:
+            text = "randomness that cannot be replayed: the model draws from the device's generator"
+            record.caveats.append(Difference("unreplayable", text, is_fault=False))
+        record.computed, record.recomputed, record.draws = {}, [], {}
+        for text in self.recorder.not_compared:
+            self.reporter.note(text)
+        for text in self.recorder.changed:
+            self.reporter.changed(text)
+        self.store.save(f"{self.name}{self.step.number}-{self.spec.rank}", record)
 
 
-class ReferenceRun(Recording):
-    """Says which parameters it trained, so that a run cannot pass by leaving one out."""
+class RanksRecording(Recording):
+    """The script runs as it is written. Nothing of its own is overwritten."""
+
+    def __init__(self, spec: RankSpec, reporter: Reporter, folder: str, steps: int) -> None:
+        super().__init__(spec, reporter, folder, "ranks")
+        self._steps = steps
+        self.store.save(f"seed-{spec.rank}", torch.initial_seed())
+        self.sources = self._capturing = Capturing(self.recorder, self.store)
+        self._prepare(1)
+
+    def found(self, held: list[Held]) -> None:
+        elements = sum(each.shape.numel() for each in self.step.held())
+        free = shutil.disk_usage(self.store.folder).free
+        if self.step.number == 1 and (why := shortage(elements, self._steps, free)):
+            self.refuse(why)
+        super().found(held)
+
+    def after(self, update: Update) -> None:
+        super().after(update)
+        is_torchs = type(update.optimizer).__module__.startswith("torch.")
+        has_dtensors = any(isinstance(tensor, DTensor) for tensor in update.groups)
+        if update.communicated and not (is_torchs or has_dtensors):
+            text = "the optimizer communicates, so gradients may not be reduced before its step"
+            self.record.caveats.append(Difference("reduced in the step", text, is_fault=False))
 
     def ended(self) -> None:
-        record, number = self.record, self.step.number
-        record.computed, record.recomputed, record.taken_as_whole = {}, [], {}
-        torch.save(record, Path(self.request.folder, f"{number}-{self.world.rank:05}.pt"))
-        parts = ((name, part["values"]) for name, own in record.gradients.items() for part in own)
-        trained = [name for name, values in parts if values is not None and values.any()]
-        self.reporter.send(Findings(self.world.rank, number, facts={"trained": trained}))
+        step, facts = self.step, self.record.facts
+        facts |= measures.facts_of(self.record) | facts_of(step) | dict(self._mesh_facts())
+        facts |= {"gather": step.gather, "seed": torch.initial_seed()}
+        facts["has a wrapper"] = any(model.data_parallel for model in step.models)
+        super().ended()
+        self.closed()
 
+    def closed(self) -> None:
+        self.store.save(f"data-{self.spec.rank}", (self._capturing.taken, self.skips))
 
-def load_reference(folder: str, step: int, rank: int) -> Reference:
-    """Empty past its last step. The folder is private, so its pickles are our own."""
-    paths = sorted(Path(folder).glob(f"{step}-*.pt"))
-    ranks = [torch.load(path, "cpu", mmap=True, weights_only=False) for path in paths] or [Record()]
-    first = rank % len(ranks)
-    return Reference(ranks[first:] + ranks[:first])
+    def _mesh_facts(self) -> Iterator[tuple[str, dict[str, int]]]:
+        sizes, place = {"the number of ranks": self.spec.size}, {}
+        held = (each.tensor for each in self.step.held())
+        for mesh in {t.device_mesh for t in held if isinstance(t, DTensor)}:
+            dimensions = mesh.mesh_dim_names or (), mesh.shape, mesh.get_coordinate() or ()
+            for name, size, at in zip(*dimensions, strict=False):
+                sizes[f"the size of {dimensions_named([name])}"], place[name] = size, at
+        yield from (("sizes", sizes), ("place", place))

@@ -2,19 +2,32 @@
 
 import math
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import count as numbers
 from typing import Any
 
-from shardcheck.compare.outcome import Outcome, Steps, cannot_tell
-from shardcheck.compare.request import RANK_MODULE, Observe
-from shardcheck.launch.fork_server import ForkServer
-from shardcheck.launch.scripts import ScriptRun, run_script
+from shardcheck.compare import judging
+from shardcheck.compare.outcome import Outcome, Steps, cannot_tell, other_length
+from shardcheck.compare.store import Store
+from shardcheck.launch.scripts import Launcher, ScriptRun
 from shardcheck.oracle.differences import CERTAIN, NOISY
+from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.rules import report
-from shardcheck.oracle.tolerance import jitter_for
-from shardcheck.protocol.messages import BackendInfo
-from shardcheck.protocol.scripts import RunScript
-from shardcheck.protocol.wording import count
+from shardcheck.oracle.tolerance import jitter_for, rounding
+from shardcheck.protection import protected
+from shardcheck.protocol.messages import BackendInfo, Message
+from shardcheck.protocol.scripts import TAKES_TURNS, RunScript, Stepped
+from shardcheck.protocol.wording import count, first_line
+
+_NO_TRACKERS = {
+    **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
+    **{"COMET_MODE": "offline", "COMET_START_ONLINE": "0", "NEPTUNE_MODE": "debug"},
+    **{"CLEARML_OFFLINE_MODE": "1", "MLFLOW_TRACKING_URI": "", "TRACKIO_SPACE_ID": ""},
+}
+_OF_THE_BATCH = ("input", "batch size", "share of samples", "lost mask", "other draws")
+_OF_THE_STEP = ("activation", "gradient", "slope", "clipping norm", *_OF_THE_BATCH)
+"""The differences from the joined step that the mean of one-process runs might not have."""
 
 
 @dataclass
@@ -30,102 +43,290 @@ class Side:
 
 
 @dataclass
-class Runs:
-    """None of them has anything switched off."""
+class _Followed:
+    """One run of the reference."""
 
-    server: ForkServer
+    run: ScriptRun
+    records: judging.Run
+    options: dict[str, Any]
+
+    def __bool__(self) -> bool:
+        return bool(self.records) and self.run.verdict.outcome == "passed"
+
+    def fact(self, name: str) -> Any:
+        return self.records[-1][0].facts[name]
+
+
+@dataclass
+class Runs:
+    """Each starts from the same files, and none has anything switched off."""
+
+    launcher: Launcher
     request: RunScript
     judged: Side
     reference: Side
-    timeout: float = math.inf
+    allows_writes: bool = False
+    say: Callable[[str], object] = lambda text: None
     _changed: list[str] = field(default_factory=list)
 
     def compare(self) -> Outcome:
-        self._ignored = [f"{check}, because of --ignore" for check in self.request.ignored]
-        if self.judged == self.reference:
-            return self._own_fault() or self._same_run("the reference is this very run")
-        if self.request.seed is not None:
-            if outcome := self._own_fault():
-                return outcome
-            # That run has checked them. Ranks that draw their data now draw the same, by our doing.
+        ignored = [f"{check}, because of --ignore" for check in self.request.ignored]
+        if self.request.seed is not None:  # It could hide a fault, so first go without.
+            unseeded = replace(
+                self, request=replace(self.request, seed=None), _changed=[]
+            ).compare()
+            if unseeded.outcome == "failed":
+                return unseeded
             self.request = replace(self.request, ignored=[*self.request.ignored, "batches"])
             self._changed.append("every rank was seeded, by --seed")
-        with tempfile.TemporaryDirectory(prefix="shardcheck-") as self._folder:
-            recorded = self._record()
-            if recorded.verdict.outcome == "passed" and recorded.findings:
-                return self._judge(recorded, self._observe(self.judged))
-        return self._own_fault() or self._without_reference(recorded)
+        with tempfile.TemporaryDirectory(prefix="shardcheck-") as folder:
+            self._store, self._names = Store(folder), numbers()
+            outcome = self._compare()
+        if outcome.outcome == "passed":
+            outcome.not_compared += [*self._ranks.notes.get("not checked", ()), *ignored]
+            outcome.changed += [*self._changed, *self._ranks.notes.get("changed", ())]
+        return outcome
 
-    def _observe(self, side: Side, **changes: Any) -> ScriptRun:
-        request = Observe(**vars(self.request) | changes, folder=self._folder)
-        request.arguments = side.arguments
-        return run_script(self.server, side.backend, side.size, request, self.timeout, RANK_MODULE)
+    def _run(self, what: str, side: Side, request: RunScript, is_fresh: bool = False) -> ScriptRun:
+        def show_progress(rank: int, message: Message) -> None:
+            if isinstance(message, Stepped) and not (rank or message.optimizer):
+                self.say(f"{what}: step {message.step} of {request.steps}")
 
-    def _record(self) -> ScriptRun:
+        self.say(f"{what}: starting")
+        launcher = replace(self.launcher, on_message=show_progress)
+        launcher.is_fresh &= is_fresh
+        launcher.may_resize &= is_fresh
+        shared = [str(self._store.folder), str(launcher.server.scratch)]  # type: ignore[attr-defined]
+        with protected(shared, self.allows_writes) as protection:
+            request = replace(request, arguments=side.arguments)
+            return launcher.run(side.backend, side.size, request, protection, _NO_TRACKERS)
+
+    def _compare(self) -> Outcome:
+        observes = {"folder": str(self._store.folder), "steps": self.request.steps}
+        run = self._run("the ranks", self.judged, replace(self.request, observes=observes), True)
+        self._ranks, self.judged = run, replace(self.judged, size=run.size)
+        records = judging.load(self._store, "ranks")
+        self._records = [step for step in records if not run.fault or len(step) == len(records[0])]
+        if run.verdict.outcome == "skipped" or not self._records:
+            text = "the script never steps: no torch.optim optimizer does"
+            outcome = _ending(run) or cannot_tell("never steps", text + _last_output(run))
+        elif self.judged == self.reference or not (run.collectives or self._differs_otherwise()):
+            why = (
+                "the reference is this very run"
+                if run.size == self.reference.size
+                else "the ranks never communicate, so each is the reference again"
+            )
+            text = f"{why}, on {self.reference.backend.name}, so the two could not have differed"
+            outcome = _ending(run) or cannot_tell("same run", text)
+        else:
+            outcome = self._against_the_reference()
+        outcome.warnings += run.notes.get("warning", ())
+        return outcome
+
+    def _differs_otherwise(self) -> bool:
+        return replace(self.judged, size=0) != replace(self.reference, size=0)
+
+    def _follow(self, what: str, **options: Any) -> _Followed:
         """A reference is never compiled, so that the compiler's faults cannot cancel out."""
-        recorded = self._observe(self.reference, is_reference=True, compiles=False)
-        if not recorded.findings and self.judged.size > self.reference.size:
+        name, seed = f"run{next(self._names)}.", self._store.load("seed")[0]
+        observes = {"folder": str(self._store.folder), "name": name, **options}
+        request = replace(self.request, observes=observes, compiles=False, seed=seed)
+        request.keeps_to_one_rank = self.reference.size == 1
+        run = self._run(what, self.reference, request)
+        return _Followed(run, judging.load(self._store, name), options)
+
+    def _joined(self, **options: Any) -> _Followed:
+        joined = self._follow("the reference", **options)
+        if joined.run.verdict.message == TAKES_TURNS:
+            joined = self._follow(
+                "the reference, on one batch after another", in_turn=True, **options
+            )
+        return joined
+
+    def _against_the_reference(self) -> Outcome:
+        joined, first = self._joined(), None
+        if not joined and self.reference.size == 1:
+            first = self._follow("the reference, on the first rank's batches", share=0)
+        if (
+            not (joined or first)
+            and not self.request.devices
+            and self.judged.size > self.reference.size
+        ):
             self.request = replace(
                 self.request, devices=self.judged.size
             )  # Some insist on several.
-            again = self._observe(self.reference, is_reference=True, compiles=False)
-            if again.findings:
-                self._changed.append(f"the reference was told of {self.judged.size} devices")
-                return again
-        return recorded
+            self._changed.append(f"the reference was told of {self.judged.size} devices")
+            outcome = self._against_the_reference()
+            return (
+                self._without_reference(joined)
+                if outcome.text.startswith("the script runs on")
+                else outcome
+            )
+        if not (joined or first):
+            return self._without_reference(joined)
+        steps = self._steps(joined) if joined else None
+        if steps and steps.difference and steps.difference.kind == "batch size":
+            # The data comes from no loader and is not uploaded, so take it as it enters the model.
+            again = self._joined(at_entry=True)
+            if again and not (entered := self._steps(again)).difference:
+                joined, steps = again, entered
+        if steps and not (steps.is_gross or steps.activation()):
+            self._allow_for_noise(steps, joined)
+        followed = joined or first
+        assert followed
+        changes = followed.run.notes.get("changed", ())
+        self._changed += [
+            text for text in changes if not text.startswith(('"cuda"', "torch.cuda", "pin_"))
+        ]
+        shares = len({*followed.fact("shares").values()})
+        may_interact = shares > 1 and self.reference.size == 1 and "in_turn" not in joined.options
+        if not steps or (
+            may_interact and steps.difference and steps.difference.kind in _OF_THE_STEP
+        ):
+            return self._against_the_mean(joined, steps, first, shares)
+        return self._verdict(steps, joined)
 
-    def _own_fault(self) -> Outcome | None:
-        """What needs no reference, of the script just as it is."""
-        side, request = self.judged, replace(self.request, seed=None, devices=0)
-        return _ending(run_script(self.server, side.backend, side.size, request, self.timeout))
+    def _steps(self, followed: _Followed) -> Steps:
+        self.say("comparing")
+        found = list(judging.against(self._records, followed.records))
+        return Steps(found, judging.trained(followed.records), followed.fact("has grown"))
 
-    def _same_run(self, why: str) -> Outcome:
-        text = f"{why}, on {self.reference.backend.name}, so the two could not have differed"
-        return cannot_tell("same run", text)
-
-    def _without_reference(self, recorded: ScriptRun) -> Outcome:
-        if recorded.verdict.outcome == "passed":
-            text = "the script never steps: no torch.optim optimizer steps in the reference"
-            return cannot_tell("never steps", text + _last_output(recorded))
-        text = f"the script runs on {self.judged}, but not as the reference, on {self.reference}"
-        return cannot_tell(
-            "no reference", f"{text}: {recorded.verdict.text}{_last_output(recorded)}"
-        )
-
-    def _judge(self, recorded: ScriptRun, run: ScriptRun) -> Outcome:
-        has_own_arguments = self.reference.arguments != self.judged.arguments
-        steps = Steps(
-            run.findings, recorded.findings, has_own_arguments, is_cut_short=bool(run.fault)
-        )
-        # The twins' noise is part of the tolerance. It only widens it, so a pass needs none.
-        for sign in (1, -1):
-            is_open = steps.difference and steps.difference.kind not in CERTAIN
+    def _allow_for_noise(self, steps: Steps, followed: _Followed) -> None:
+        """The twins' noise is part of the tolerance. It only widens it, so a pass needs none."""
+        for sign in () if steps.twins else (1, -1):
+            is_open = steps.difference and steps.difference.kind not in CERTAIN and not steps.doubt
             if is_open and not (sign < 0 and steps.is_gross):
-                twin = self._observe(
-                    self.reference, jitter=sign * jitter_for(steps.dtype), compiles=False
+                options = followed.options | {"jitter": sign * jitter_for(steps.dtype)}
+                twin = self._follow("the reference again, to measure its rounding", **options)
+                steps.allow_for(
+                    list(judging.against(twin.records, followed.records)), twin.run.verdict.message
                 )
-                if doubt := steps.allow_for(twin.findings, twin.verdict.message):
-                    return _ending(run) or Outcome("skipped", report(doubt))
-        found, invariants = steps.difference, run.invariants
-        # Ranks that disagree show more than a reference does, which may share rank 0's fault.
-        is_known = found and (
-            0 < invariants.fault_step < steps.failed_at or found.kind == invariants.kind
+
+    def _against_the_mean(
+        self, joined: _Followed, whole: Steps | None, first: _Followed | None, number: int
+    ) -> Outcome:
+        """That of one-process runs, each on one rank's batches."""
+        shares = [first] if first else []
+        for at in range(len(shares), number):
+            shares.append(self._follow(f"the reference, on share {at + 1} of {number}", share=at))
+            if not shares[-1]:
+                return (
+                    self._verdict(whole, joined) if whole else self._without_reference(shares[-1])
+                )
+        runs = [each.records for each in shares]
+
+        def mean(weights: list[list[float]]) -> Steps:
+            found = list(judging.against_the_mean(self._records, runs, weights))
+            return Steps(found, judging.trained(runs[0]), has_grown=True)
+
+        even = [[1 / number] * number] * len(self._records)
+        if whole is None or (whole.difference and whole.difference.kind in _OF_THE_BATCH):
+            return self._without_a_joined_step(mean, even, shares, whole, joined)
+        at = whole.failed_at - 1
+        weights, left = judging.fitted_weights(
+            joined.records[at][0], [run[at][0] for run in runs if run[at:]]
         )
-        if found and found.is_fault and not is_known:
-            # It takes two small batches to be sure that ranks read the same.
-            texts = [steps.report(), "" if found.kind in NOISY else invariants.fault]
-            return Outcome("failed", "\n\n".join(filter(None, texts)), steps.rows())
-        if outcome := _ending(run):
-            return outcome
-        if found:
-            return Outcome("skipped", steps.report())
-        is_alone = not run.collectives and self.judged.backend == self.reference.backend
-        if is_alone and not has_own_arguments:
-            return self._same_run("the ranks never communicate, so each is the reference again")
-        outcome = steps.conclusion(self.request.steps or 0)
-        outcome.not_compared += [*run.notes, *self._ignored]
-        outcome.changed += [*self._changed, *run.changes]
+        is_summed = sum(weights) > math.sqrt(number)
+        # A loss that is divided by the size of the whole batch is summed over the ranks.
+        steps = mean(
+            [[1.0] * number] * len(even) if is_summed and not joined.fact("has grown") else even
+        )
+        by_weights = not whole.activation() and left < max(1e-3, 3 * rounding(whole.dtype))
+        if steps.difference and not whole.activation():
+            return self._verdict(whole, joined)
+        if steps.difference:
+            self._allow_for_noise(whole, joined)
+            is_plainer = not whole.difference or (steps.activation() and not whole.doubt)
+            return self._verdict(whole, joined) if is_plainer else self._verdict(steps, shares[0])
+        if by_weights and max(weights) - min(weights) > max(1e-3, rounding(whole.dtype)) * max(
+            weights
+        ):
+            self._allow_for_noise(whole, joined)
+            return (
+                self._unequal_means(whole.failed_at, weights)
+                if whole.difference
+                else self._verdict(whole, joined)
+            )
+        note = f"the samples of a batch interact in {whole.activation() or 'the loss'}"
+        if by_weights:
+            note = "the loss grows with the size of a batch"
+        outcome = self._verdict(steps, shares[0])
+        outcome.notes.append(
+            f"{note}, so the step is the mean of each rank's own, and not one process's on all "
+            "their samples"
+        )
         return outcome
+
+    def _without_a_joined_step(
+        self,
+        mean: Callable[..., Steps],
+        even: list[list[float]],
+        shares: list[_Followed],
+        whole: Steps | None,
+        joined: _Followed,
+    ) -> Outcome:
+        """The numbers of targets in the loss then say how a joined step would weigh the ranks."""
+        counts = [
+            [step[0].facts["targets"] or 1 for step in steps]
+            for steps in zip(*(s.records for s in shares), strict=False)
+        ]
+        weights = [[n / sum(step) for n in step] for step in counts]
+        steps = mean(weights)
+        if steps.difference and weights != even[: len(weights)] and not mean(even).difference:
+            return self._unequal_means(steps.failed_at, weights[steps.failed_at - 1])
+        if whole and steps.difference and steps.difference.kind in _OF_THE_BATCH:
+            return self._verdict(whole, joined)
+        outcome = self._verdict(steps, shares[0])
+        why = first_line(joined.run.verdict.message) or "its inputs were not the ranks'"
+        if outcome.outcome == "passed" and shares[0].fact("has shrunk"):
+            text = (
+                "the script expects the whole batch in one process, so only a joined one can show "
+                "whether its loss has the right scale, and that did not work"
+            )
+            return cannot_tell("no joined step", f"{text}: {why}")
+        outcome.notes.append(
+            f"the reference ran each rank's batch by itself, since a joined one did not work: {why}"
+        )
+        return outcome
+
+    def _unequal_means(self, step: int, weights: list[float]) -> Outcome:
+        text = (
+            "the gradient is a mean of unequal means: each rank's loss counts equally, but one "
+            f"process would weigh them {' : '.join(f'{weight:.3g}' for weight in weights)}, as "
+            "when they have unequal numbers of tokens; a mean of their means is not the mean over "
+            "all"
+        )
+        return Outcome("failed", report(Difference("unequal means", text), when=f"step {step}"))
+
+    def _verdict(self, steps: Steps, followed: _Followed) -> Outcome:
+        self._allow_for_noise(steps, followed)
+        found, run = steps.difference, self._ranks
+        if found and steps.doubt:
+            return _ending(run) or Outcome("skipped", report(steps.doubt))
+        # Ranks that disagree show more than a reference does, which may share rank 0's fault.
+        own = run.invariants
+        is_known = found and (0 < own.fault_step < steps.failed_at or found.kind == own.kind)
+        if found and found.is_fault and not is_known:
+            texts = [
+                steps.report(),
+                "" if found.kind in NOISY and own.kind != "same batch" else own.fault,
+            ]
+            return Outcome("failed", "\n\n".join(filter(None, texts)), steps.rows())
+        if found or run.fault:
+            return _ending(run) or Outcome("skipped", steps.report())
+        taken, wanted, most = len(self._records), len(followed.records), self.request.steps or 0
+        if taken < wanted and followed.fact("has ended"):  # Its own loader would have had more.
+            wanted = taken
+        may_differ = taken > wanted and self.judged.arguments != self.reference.arguments
+        return other_length(taken, wanted, most, may_differ) or steps.conclusion(most)
+
+    def _without_reference(self, followed: _Followed) -> Outcome:
+        run = followed.run
+        why = run.verdict.text if run.verdict.outcome != "passed" else "it never steps there"
+        text = f"the script runs on {self.judged}, but not as the reference, on {self.reference}"
+        return _ending(self._ranks) or cannot_tell(
+            "no reference", f"{text}: {why}{_last_output(run)}"
+        )
 
 
 def _ending(run: ScriptRun) -> Outcome | None:

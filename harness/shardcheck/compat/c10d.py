@@ -1,5 +1,6 @@
 """Process groups and their ops. torch has no public list of groups, and no hook on making one."""
 
+import inspect
 import math
 import sys
 import traceback
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from shardcheck.compat import patches
@@ -64,6 +66,19 @@ def around_new_groups(
             return original(size, rank, ranks, *args, **kwargs)
 
     return patches.wrap(Reason.WAITS, c10d, "_new_process_group_helper", new_group)
+
+
+def convert_everywhere(reason: Reason, name: str, **converters: Callable[[Any], Any]) -> None:
+    """Modules have imported it by name. Where a vendor has put its own wrapper, that stays."""
+    original = getattr(c10d, name)
+    patches.convert(reason, c10d, name, **converters)
+    for module in (dist, device_mesh):
+        if (own := vars(module).get(name, getattr(c10d, name))) is getattr(c10d, name):
+            continue
+        if own is original:
+            patches.replace(reason, module, name, getattr(c10d, name))
+        else:
+            patches.convert(reason, module, name, inspect.signature(original), **converters)
 
 
 def argument_names(op: torch._ops.OpOverload) -> list[str]:

@@ -9,14 +9,28 @@ from torch.utils.data import IterableDataset, dataloader
 from shardcheck.compat import patches
 from shardcheck.compat.patches import Reason
 
+_Around = Callable[[Callable[[Any], Any], Any], Any]
 
-def on_batch_of_a_stream(note: Callable[[Any, int, Any], object]) -> ExitStack:
-    """From now on it gets the iterator, its number of workers, and each batch that they made."""
 
-    def fetch(original: Callable[[Any], Any], iterator: Any) -> Any:
-        batch = original(iterator)
-        if isinstance(iterator._dataset, IterableDataset):
-            note(iterator, iterator._num_workers, batch)
-        return batch
+def around_batches(around: _Around) -> ExitStack:
+    """From now on each batch comes from `around(fetch, iterator)`."""
+    return patches.wrap(Reason.DATA, dataloader._BaseDataLoaderIter, "__next__", around)
 
-    return patches.wrap(Reason.DATA, dataloader._MultiProcessingDataLoaderIter, "__next__", fetch)
+
+def around_indices(around: _Around) -> ExitStack:
+    """The same for each batch's indices, which are drawn ahead of it."""
+    return patches.wrap(Reason.DATA, dataloader._BaseDataLoaderIter, "_next_index", around)
+
+
+def workers_of_a_stream(iterator: Any) -> int:
+    return int(iterator._num_workers) if isinstance(iterator._dataset, IterableDataset) else 0
+
+
+def source_of(iterator: Any) -> tuple[Any, Any, int]:
+    """Its dataset, its sampler, and its batch size."""
+    batches = iterator._index_sampler
+    return (
+        iterator._dataset,
+        getattr(batches, "sampler", batches),
+        getattr(batches, "batch_size", 1),
+    )

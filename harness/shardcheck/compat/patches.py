@@ -31,6 +31,7 @@ class Reason(Enum):
     EMPTY = "a verdict must not depend on what new memory held"
     LAUNCH = "a script must start its group on the ranks that there are"
     COMPILE = "a backend may have no compiler, and a reference uses none"
+    TRACKERS = "an experiment tracker must not get the runs of a comparison"
     CUDA = 'code that names "cuda" or "nccl" must run on any backend'
     HARNESS = "another harness's tests must run on our ranks"
 
@@ -62,6 +63,8 @@ class _Patch:
         original: Any = self._original
         is_python = inspect.isfunction(original)
         self._wrapper = wraps(original)(dispatch) if is_python else _Builtin(original, dispatch)
+        if is_python:  # TorchScript would look for the original's globals among ours.
+            vars(self._wrapper)["__prepare_scriptable__"] = lambda: original
 
     def change(self, how: Callable[[_Layer], object], layer: _Layer) -> None:
         how(layer)
@@ -128,16 +131,27 @@ def wrap(reason: Reason, owner: Any, name: str, around: Callable[..., Any]) -> E
     return _install(owner, name, _Layer(reason, around, wraps=True))
 
 
-def convert(reason: Reason, owner: Any, name: str, **converters: Callable[[Any], Any]) -> ExitStack:
-    """Each named argument, or its default, passes through a converter."""
-    signature = inspect.signature(getattr(owner, name))
+def convert(
+    reason: Reason,
+    owner: Any,
+    name: str,
+    like: inspect.Signature | None = None,
+    /,
+    **converters: Callable[[Any], Any],
+) -> ExitStack:
+    """Each named argument, or its default, passes through a converter.
+
+    `like` is for a target that hides its signature, as one that takes `*args` does.
+    """
+    signature = like or inspect.signature(getattr(owner, name))
 
     def converted(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         bound = signature.bind(*args, **kwargs)
         for argument, converter in converters.items():
-            default = signature.parameters[argument].default
-            bound.arguments[argument] = converter(bound.arguments.get(argument, default))
+            given = bound.arguments.get(argument, signature.parameters[argument].default)
+            if (value := converter(given)) is not given:  # A vendor's wrapper may not know it.
+                bound.arguments[argument] = value
         return original(*bound.args, **bound.kwargs)
 
     return wrap(reason, owner, name, converted)

@@ -2,6 +2,7 @@
 
 import _thread
 import atexit
+import runpy
 import subprocess
 import threading
 import weakref
@@ -27,6 +28,11 @@ def forget_exit_handlers() -> None:
 def run_exit_handlers() -> None:
     """For a process that ends by `os._exit`, as a fork must."""
     atexit._run_exitfuncs()
+
+
+def run_module_as_main(name: str) -> None:
+    """As `python -m` does. The public function takes `__main__` away again when it returns."""
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
 def join_threads() -> None:

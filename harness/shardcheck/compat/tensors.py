@@ -26,6 +26,10 @@ def outside_modes() -> Iterator[None]:
         yield
 
 
+def has_function_modes() -> bool:
+    return bool(torch._C._len_torch_function_stack())
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Unlike the address, it tells apart storages that are empty or freed."""
     return tensor.untyped_storage()._cdata

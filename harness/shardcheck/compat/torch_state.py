@@ -83,6 +83,13 @@ def precision() -> tuple[Any, ...]:
     return (*old, [read_fine(*key) for key in _PRECISIONS] if read_fine else [])
 
 
+def turn_tf32_off() -> bool:
+    """By the old flags and the fine ones. Returns whether it was on for matrix products."""
+    matmul, _, fine = precision()
+    set_precision(("highest", False, ["ieee"] * len(fine)))
+    return matmul != "highest"
+
+
 def set_precision(flags: tuple[Any, ...]) -> None:
     matmul, cudnn, fine = flags
     if matmul is not None:

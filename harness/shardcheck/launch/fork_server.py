@@ -8,13 +8,13 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from shardcheck.launch.child import python_command
 from shardcheck.protocol.channel import Channel
-from shardcheck.protocol.messages import FromChild, ImportFailed, Inheritance, Message, Ready
+from shardcheck.protocol.messages import FromChild, ImportFailed, Inheritance, Message, Ready, Start
 
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -29,6 +29,7 @@ class ForkServer:
         self.lost = ""
         """Why it can start nothing more."""
         self.last_heard = time.monotonic()
+        self.inheritance: Callable[[Start], Inheritance | None] = lambda start: inheritance()
         self.inboxes: dict[str, deque[FromChild]] = {}
         """By job. One server serves many, so whoever reads its channel delivers to all."""
 
@@ -52,9 +53,6 @@ class ForkServer:
                 case FromChild(job) as message if job in self.inboxes:
                     self.inboxes[job].append(message)
 
-    def inheritance(self) -> Inheritance | None:
-        return inheritance()
-
     def log(self) -> str:
         """The end of its own output, where that can be had."""
         return ""
@@ -66,12 +64,13 @@ class ForkServer:
 class LocalForkServer(ForkServer):
     """Starts one on this machine, and does not wait for it."""
 
-    def __init__(self, preload: Sequence[str] = ()) -> None:
-        self._scratch = Path(tempfile.mkdtemp(prefix="shardcheck-"))
+    def __init__(self, preload: Sequence[str] = (), descriptors: Sequence[int] = ()) -> None:
+        """Its children may be given these descriptors as their standard streams."""
+        self.scratch = Path(tempfile.mkdtemp(prefix="shardcheck-"))
         ours, theirs = socket.socketpair()
         super().__init__(Channel(ours))
-        arguments = (theirs.fileno(), str(self._scratch), os.getpid(), preload)
-        with theirs, (self._scratch / "server.log").open("wb") as log:
+        arguments = (theirs.fileno(), str(self.scratch), os.getpid(), preload, descriptors)
+        with theirs, (self.scratch / "server.log").open("wb") as log:
             self._process = subprocess.Popen(
                 python_command("shardcheck.launch.server_main", "main", *arguments),
                 # One broken vendor package must not take `import torch` down for all backends.
@@ -79,13 +78,13 @@ class LocalForkServer(ForkServer):
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *descriptors],
                 start_new_session=True,  # Ctrl-C goes to the controller, which ends ranks in order.
             )
 
     def log(self) -> str:
         with suppress(OSError):
-            return (self._scratch / "server.log").read_text(errors="replace")[-4000:]
+            return (self.scratch / "server.log").read_text(errors="replace")[-4000:]
         return ""
 
     def close(self) -> None:
@@ -97,7 +96,7 @@ class LocalForkServer(ForkServer):
             self._process.wait(10)
         self._process.kill()
         self._process.wait()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 def inheritance() -> Inheritance:

@@ -24,17 +24,19 @@ class Job:
         module: str,
         arguments: Sequence[list[Any]],
         streams: bool = False,
+        spawn: bool = False,
     ) -> None:
         self.name = f"job{next(_numbers)}"
         self.servers = servers
         self.alive = set(range(len(servers)))
         self._inbox: deque[FromChild] = deque()
         # Forking a process that has loaded macOS's system frameworks is not safe.
-        spawn = sys.platform == "darwin" or os.environ.get("SHARDCHECK_SPAWN") == "1"
-        inherited = {server: server.inheritance() for server in {*servers}}
+        spawn |= sys.platform == "darwin" or os.environ.get("SHARDCHECK_SPAWN") == "1"
         for index, (server, own) in enumerate(zip(servers, arguments, strict=True)):
             server.inboxes[self.name] = self._inbox
-            server.send(Start(self.name, index, module, own, inherited[server], spawn, streams))
+            start = Start(self.name, index, module, own, None, spawn, streams)
+            start.inheritance = server.inheritance(start)
+            server.send(start)
 
     def send(self, request: Message, indices: Iterable[int] | None = None) -> None:
         """To those of these processes that are alive; by default to all."""

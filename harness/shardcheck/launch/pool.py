@@ -65,6 +65,8 @@ class Pool:
         """What it last ran, for the report of a rank that dies while idle."""
         self.last_stacks: list[str] = []
         """Where the ranks were when an exception here, such as a time-out's, ended a phase."""
+        self.kills_the_stuck = True
+        """That is the only abort that works on every collective library."""
         self._console = console
         self._may_exit: dict[int, list[str] | None] = {}
 
@@ -91,7 +93,8 @@ class Pool:
             self._watch(phase, is_decisive)
             if stuck := phase.working():
                 self._take_stacks(phase, stuck)
-                self.job.kill(stuck)  # The only abort that works on every collective library.
+                if self.kills_the_stuck:
+                    self.job.kill(stuck)
         return phase
 
     def debug(self, rank: int) -> None:

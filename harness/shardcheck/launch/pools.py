@@ -40,6 +40,17 @@ class Placement:
     def on(cls, server: ForkServer, size: int) -> "Placement":
         return cls([server] * size, [(rank, size) for rank in range(size)])
 
+    def for_each_local_rank(self) -> "Placement":
+        """Where each of these servers stands for a whole machine."""
+        places = [
+            (s, (at, size))
+            for s, (_, size) in zip(self.servers, self.local, strict=True)
+            for at in range(size)
+        ]
+        return replace(
+            self, servers=[server for server, _ in places], local=[at for _, at in places]
+        )
+
 
 class CannotStart(Exception):
     """The ranks did not all report that they were ready."""

@@ -38,6 +38,23 @@ def kill_adopted(spare: set[int]) -> None:
             os.waitpid(pid, 0)
 
 
+def send_signal(leader: int, number: int) -> None:
+    """One that asks for an end goes to its group. A loader's workers would die of another."""
+    with suppress(ProcessLookupError):
+        (os.kill if number in (signal.SIGUSR1, signal.SIGUSR2) else os.killpg)(leader, number)
+
+
+def open_for_writing(pid: int) -> dict[str, int]:
+    """The sizes of those files, of the process and its descendants."""
+    sizes = {}
+    with suppress(psutil.Error, OSError):
+        for process in (root := psutil.Process(pid), *root.children(recursive=True)):
+            for file in process.open_files():
+                if getattr(file, "mode", "w") != "r" and not file.path.startswith("/dev/"):
+                    sizes[file.path] = os.path.getsize(file.path)
+    return sizes
+
+
 def is_stopped(pid: int) -> bool:
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 

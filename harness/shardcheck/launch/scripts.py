@@ -1,19 +1,40 @@
 """Runs a training script on new ranks, as torchrun does, and watches it."""
 
 import math
-import sys
-from dataclasses import dataclass, field
-from functools import partial
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
+from shardcheck.launch import stopping
 from shardcheck.launch.fork_server import ForkServer
-from shardcheck.launch.pools import CannotStart, Placement, Pools
-from shardcheck.oracle.findings import Findings
+from shardcheck.launch.job import Job
+from shardcheck.launch.node import Node
+from shardcheck.launch.pool import Pool
+from shardcheck.launch.pools import Placement
 from shardcheck.oracle.invariants import Invariants
-from shardcheck.protocol.messages import BackendInfo, Message
-from shardcheck.protocol.scripts import RANK_MODULE, Noted, RunScript, Stepped
+from shardcheck.oracle.samples import Samples
+from shardcheck.protection import Protection
+from shardcheck.protocol.messages import (
+    BackendInfo,
+    Inheritance,
+    Message,
+    RankSpec,
+    Signal,
+    Start,
+)
+from shardcheck.protocol.scripts import (
+    RANK_MODULE,
+    Epoch,
+    Noted,
+    Resize,
+    RunScript,
+    Spawn,
+    Spawned,
+    Stepped,
+)
 from shardcheck.verdict.judge import Verdict, judge
 
-_START_TIMEOUT = 300.0
 _PATIENCE = 5.0
 """A script may mean to catch a time-out that is shorter."""
 
@@ -22,18 +43,15 @@ _PATIENCE = 5.0
 class ScriptRun:
     """How one run went."""
 
+    size: int
     invariants: Invariants
     verdict: Verdict = field(default_factory=lambda: Verdict("passed"))
     """On crashes and collectives."""
-    findings: list[Findings] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    changes: list[str] = field(default_factory=list)
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    """By heading: `not checked`, `changed` or `warning`."""
     collectives: int = 0
     output: str = ""
     """That of one rank, unless it was shown as it came."""
-
-    def has_taken(self, steps: int | None, size: int) -> bool:
-        return sum(found.step == steps for found in self.findings) == size
 
     @property
     def fault(self) -> str:
@@ -42,56 +60,163 @@ class ScriptRun:
         return "\nand then: ".join(filter(None, [self.invariants.fault, failure]))
 
 
-class _Passthrough:
-    """The console of a pool, which adds nothing to the script's output."""
+class _NoConsole:
+    """A script's ranks print for themselves."""
 
-    def printed(self, rank: int, stream: str, text: str) -> None:
-        file = getattr(sys, stream)
-        file.buffer.write(text.encode(errors="surrogateescape"))
-        file.buffer.flush()
-
+    def printed(self, rank: int, stream: str, text: str) -> None: ...
     def still_running(self, seconds: float, ranks: list[int], collectives: int) -> None: ...
     def prompt(self, text: str, wants_input: bool) -> str:
         return ""
 
 
-def run_script(
-    server: ForkServer,
-    backend: BackendInfo,
-    size: int,
-    request: RunScript,
-    timeout: float = math.inf,
-    rank_module: str = RANK_MODULE,
-) -> ScriptRun:
-    """A watched script's output is shown, and it is ended at the first fault of a step."""
-    run, is_watched = ScriptRun(Invariants(size, request.ignored)), rank_module == RANK_MODULE
+@dataclass
+class Launcher:
+    """Starts the runs of one command."""
 
-    def is_decisive(rank: int, message: Message) -> bool:
+    server: ForkServer
+    node: Node
+    timeout: float = math.inf
+    shutdown_timeout: float = 30.0
+    placement: Placement | None = None
+    """On several nodes."""
+    is_fresh: bool = True
+    """Whether each rank gets a new interpreter, as under torchrun, or is forked."""
+    may_resize: bool = False
+    """Whether the script's own number of ranks counts, as the user gave none."""
+    on_message: Callable[[int, Message], object] = lambda rank, message: None
+    signalled: tuple[int, float] | None = None
+    """The signal that has asked for an end, and when."""
+
+    def __post_init__(self) -> None:
+        self.server.inheritance = self.node.inheritance
+
+    def forward(self, number: int) -> None:
+        """On several nodes, each forwards to its own ranks, as torchrun does."""
+        self.server.send(Signal(number))
+        if number not in (signal.SIGUSR1, signal.SIGUSR2):
+            self.signalled = self.signalled or (number, time.monotonic())
+
+    def run(
+        self,
+        backend: BackendInfo,
+        size: int,
+        request: RunScript,
+        protection: Protection | None = None,
+        variables: dict[str, str] | None = None,
+        attempt: int = 0,
+    ) -> ScriptRun:
+        """Unless its files are under `protection`, it is ended with care."""
+
+        def inheritance(start: Start) -> Inheritance:
+            inherited = self.node.inheritance(start)
+            inherited.environment |= variables or {}
+            if backend.simulated:  # torch warns that it cannot time such a device, and the like.
+                inherited.environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+            return replace(inherited, protection=protection.address if protection else "")
+
+        self.server.inheritance = inheritance
+        return _Watch(
+            self, backend, size, replace(request, lacks=backend.lacks), protection, attempt
+        ).run()
+
+
+@dataclass
+class _Watch:
+    """Over one set of ranks."""
+
+    launcher: Launcher
+    backend: BackendInfo
+    size: int
+    request: RunScript
+    protection: Protection | None
+    attempt: int
+    _asked: Resize | Spawn | None = None
+
+    def run(self) -> ScriptRun:
+        launcher, request = self.launcher, self.request
+        self._run = run = ScriptRun(self.size, Invariants(self.size, request.ignored))
+        self._samples, self._finished = Samples(self.size), set[int]()
+        pool = self._start()
+        phase = pool.run(request, launcher.timeout, _PATIENCE, self._is_decisive)
+        while isinstance(asked := self._asked, Spawn):
+            self._asked, spawned = None, replace(request, spawned=asked.call)
+            children = replace(self, size=asked.size, request=spawned).run()
+            if children.fault or children.verdict.outcome != "passed" or request.steps:
+                self._end(pool, set(), is_done=False)
+                return children
+            self._run = run = children
+            phase = pool.run(Spawned(), launcher.timeout, _PATIENCE, self._is_decisive)
+        if isinstance(asked, Resize):
+            self._end(pool, set(phase.reports()), is_done=False)
+            return replace(self, size=asked.size, _asked=None).run()
+        if self.protection and self.protection.refused:
+            run.verdict = Verdict("skipped", _would_change(self.protection.refused[0]))
+        elif not (launcher.signalled or (run.invariants.fault and not request.observes)):
+            run.verdict = judge(phase)
+            run.invariants.finish()
+            if run.verdict.kind == "time_out":
+                run.verdict.evidence[-1] = "if it is only slow, raise --timeout"
+            if run.verdict.kind == "missing_partner" and len(self._finished) == self.size:
+                run.verdict = Verdict("passed")  # We stopped its partner.
+        run.collectives += pool.matcher.completed
+        run.output = next(filter(None, ("".join(r.output.values()) for r in phase.ranks)), "")
+        self._end(pool, set(phase.reports()), is_done=not (phase.working() or phase.failed_ranks))
+        return run
+
+    def _start(self) -> Pool:
+        launcher, size = self.launcher, self.size
+        placement = launcher.placement or Placement.on(launcher.server, size)
+        most_local = max(local_size for _, local_size in placement.local)
+        devices = list(range(min(most_local, self.backend.devices or most_local)))
+        store = launcher.node.store(self.attempt)
+        specs = [
+            [RankSpec(self.backend.name, rank, size, *local, devices, False, store)]
+            for rank, local in enumerate(placement.local)
+        ]
+        pool = Pool(
+            Job(placement.servers, RANK_MODULE, specs, spawn=launcher.is_fresh), _NoConsole()
+        )
+        pool.kills_the_stuck = False
+        return pool
+
+    def _is_decisive(self, rank: int, message: Message) -> bool:
+        launcher, run = self.launcher, self._run
+        launcher.on_message(rank, message)
         match message:
             case Stepped():
                 run.invariants.take(rank, message)
-            case Findings():
-                run.findings.append(message)
-            case Noted(text, is_a_change):
-                (run.changes if is_a_change else run.notes).append(text)
-        return is_watched and bool(run.invariants.fault)
+                self._finished |= {rank} if message.step == self.request.steps else set()
+            case Noted(heading, text):
+                run.notes.setdefault(heading, []).append(text)
+            case Epoch():
+                for text in self._samples.take(rank, message):
+                    self._is_decisive(rank, Noted("warning", text))
+            case Spawn() if not (rank or launcher.placement):
+                self._asked = message
+            case Resize() if launcher.may_resize:
+                self._asked = message
+        is_overdue = (
+            launcher.signalled
+            and time.monotonic() - launcher.signalled[1] > launcher.shutdown_timeout
+        )
+        is_faulty = run.invariants.fault and not (self.request.observes or launcher.signalled)
+        return bool(
+            self._asked or is_overdue or is_faulty or (self.protection and self.protection.refused)
+        )
 
-    streams = is_watched and request.steps is None
-    pools = Pools(partial(Placement.on, server), _Passthrough(), streams)
-    try:
-        pool = pools.start(rank_module, backend, size, _START_TIMEOUT, init_group=False)
-    except CannotStart as error:
-        run.verdict = Verdict("skipped", f"the ranks did not start: {error.verdict.text}")
-        return run
-    phase = pool.run(request, timeout, _PATIENCE, is_decisive)
-    if not (is_watched and run.invariants.fault):
-        run.verdict = judge(phase)
-        run.invariants.finish()
-        if run.verdict.kind == "time_out":
-            run.verdict.evidence[-1] = "if it is only slow, raise --timeout"
-        if run.verdict.kind == "missing_partner" and run.has_taken(request.steps, size):
-            run.verdict = Verdict("passed")  # We stopped its partner.
-    run.collectives = pool.matcher.completed
-    run.output = next(filter(None, ("".join(rank.output.values()) for rank in phase.ranks)), "")
-    pools.kill(pool)
-    return run
+    def _end(self, pool: Pool, ended: set[int], is_done: bool) -> None:
+        launcher = self.launcher
+        if self.protection:
+            pool.kill()
+        elif is_done:
+            stopping.release(pool, launcher.shutdown_timeout)
+        else:
+            waited = time.monotonic() - launcher.signalled[1] if launcher.signalled else 0
+            stopping.stop(pool, ended, launcher.shutdown_timeout - waited, bool(launcher.signalled))
+
+
+def _would_change(path: str) -> str:
+    return (
+        f"the script was stopped before it changed {path}, since this system gives no private view "
+        "of the files. Point the script at a new folder, or pass --allow-writes."
+    )

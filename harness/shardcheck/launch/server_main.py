@@ -17,7 +17,9 @@ from shardcheck.protocol.channel import Channel
 from shardcheck.protocol.messages import ImportFailed
 
 
-def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> NoReturn:
+def main(
+    descriptor: int, scratch: str, parent: int, preload: list[str], lent: list[int]
+) -> NoReturn:
     def leave(*_: object) -> NoReturn:
         run_exit_handlers()  # A module may keep a temporary folder until then, as torch 2.8 does.
         shutil.rmtree(scratch, ignore_errors=True)
@@ -27,6 +29,8 @@ def main(descriptor: int, scratch: str, parent: int, preload: list[str]) -> NoRe
         if os.getppid() != parent:
             leave()
 
+    for each in lent:
+        os.set_inheritable(each, False)
     signal.signal(signal.SIGTERM, leave)
     signal.signal(signal.SIGALRM, leave_if_orphaned)
     signal.setitimer(signal.ITIMER_REAL, 0.25, 0.25)

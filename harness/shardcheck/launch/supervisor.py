@@ -27,14 +27,18 @@ from shardcheck.protocol.messages import (
     Exited,
     FromChild,
     Kill,
+    ListWrites,
     Message,
     Poll,
     Printed,
     Ready,
     Report,
+    Signal,
+    Spare,
     Stacks,
     Start,
     ToChildren,
+    Writes,
 )
 
 
@@ -70,6 +74,7 @@ class Supervisor:
         self._children: dict[tuple[str, int], Child] = {}
         self._selector = selectors.PollSelector()
         self._wakeup = socket.socketpair()
+        self._spares = False
 
     def serve(self) -> None:
         """Until the controller closes its end or dies."""
@@ -93,7 +98,8 @@ class Supervisor:
                 processes.kill_group(child.pid)
             for child in self._children.values():
                 os.waitpid(child.pid, 0)
-            processes.kill_adopted(spare=set())
+            if not self._spares:
+                processes.kill_adopted(spare=set())
 
     def _stop_listening(self) -> None:
         with suppress(OSError):  # The controller may have closed its end already.
@@ -112,6 +118,8 @@ class Supervisor:
             match self._controller.inbox.popleft():
                 case Start() as start:
                     self._start(start)
+                case Signal() as request:
+                    self._serve(request, list(self._children.values()))
                 case ToChildren(job, indices, request):
                     found = (self._children.get((job, index)) for index in indices)
                     self._serve(request, [child for child in found if child])
@@ -124,6 +132,14 @@ class Supervisor:
                 for child in children:
                     job, index = child.start.job, child.start.index
                     self._controller.send(FromChild(job, index, Alive(), child.journal.take()))
+            case Signal(number):
+                for child in children:
+                    processes.send_signal(child.pid, number)
+            case ListWrites():
+                for child in children:
+                    self._pass_on(child, Writes(processes.open_for_writing(child.pid)))
+            case Spare():
+                self._spares = True
             case Kill():
                 for child in children:
                     processes.kill_group(child.pid)
@@ -228,9 +244,10 @@ class Supervisor:
 
     def _clean_up_after(self, child: Child, code: int) -> None:
         del self._children[child.start.job, child.start.index]
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)  # While the group has members, its id is ours.
-        processes.kill_adopted(spare={other.pid for other in self._children.values()})
+        if not self._spares:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)  # While it has members, its id is ours.
+            processes.kill_adopted(spare={other.pid for other in self._children.values()})
         child.channel.connection.setblocking(False)
         self._relay(child)
         exited = self._with_writings(

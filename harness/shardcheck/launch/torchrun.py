@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from shardcheck.launch.fork_server import ForkServer, inheritance
+from shardcheck.launch.fork_server import ForkServer
 from shardcheck.launch.pools import Placement
 from shardcheck.protocol.channel import Channel
 from shardcheck.protocol.messages import Finished, Hello, Start, StoreAddress
@@ -71,9 +71,8 @@ class RemoteForkServer(ForkServer):
         super().__init__(channel, f"{hello.machine} (rank {hello.rank})")
         self.hello = hello
         self.ready = True
-
-    def inheritance(self) -> None:
-        return None  # Its follower fills in its own, so no environment crosses the network.
+        # Its follower fills in its own, so no environment crosses the network.
+        self.inheritance = lambda start: None
 
 
 class Leader:
@@ -102,9 +101,9 @@ class Leader:
         store = StoreAddress(torchrun.address, torchrun.port, torchrun.prefix)
         self.placement = Placement([server, *self._remotes], local, store, address)
 
-    def dismiss(self, status: int) -> None:
+    def dismiss(self, status: int, text: str = "") -> None:
         for remote in self._remotes:
-            remote.send(Finished(status))
+            remote.send(Finished(status, text))
             remote.close()
 
 
@@ -124,9 +123,10 @@ def follow(torchrun: Torchrun, server: ForkServer, timeout: float) -> int:
                 while source.inbox:
                     message = source.inbox.popleft()
                     if isinstance(message, Finished):
+                        print(message.text, end="", flush=True)
                         return message.status
                     if isinstance(message, Start):
-                        message.inheritance = inheritance()
+                        message.inheritance = server.inheritance(message)
                     (server.channel if source is leader else leader).send(message)
     raise TorchrunError(f"rank {torchrun.rank} lost rank 0 or its own fork server")
 

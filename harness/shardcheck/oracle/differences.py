@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardcheck.oracle.findings import Difference, Evidence, Findings, Measure, Reading
+from shardcheck.oracle.findings import Difference, Evidence, Findings, Measure
 from shardcheck.oracle.replicas import disagreement
 from shardcheck.oracle.tolerance import coarsest, is_coarse, rounding, wrong_slope
 from shardcheck.protocol.wording import count, dimensions_named, first_line, meanings, some
 
-CERTAIN = ("recomputation", "masks", "mode", "dropout rate", "batch size", "shuffling")
+CERTAIN = ("recomputation", "masks", "mode", "dropout rate", "batch size", "initial value")
 """The kinds that neither rounding nor chance could explain."""
 NOISY = ("activation", "loss", "gradient", "slope", "clipping norm", "buffer", "update")
 """The kinds in which rounding shows."""
@@ -207,40 +207,22 @@ def _lasting(rank: Findings, evidence: Evidence) -> Iterator[Measure]:
 
 
 def _samples(evidence: Evidence) -> Iterator[Difference]:
-    # Ranks with the same batch, as under tensor parallelism, count once.
-    if not (
-        readings := list(
-            {r.reading.digest: r.reading for r in evidence.ranks if r.reading}.values()
-        )
-    ):
+    """Ranks with the same batch, as under tensor parallelism, count once."""
+    readings = list({r.reading.digest: r.reading for r in evidence.ranks if r.reading}.values())
+    if not readings:
         return
-    first, ours = readings[0], sum(reading.samples for reading in readings)
-    theirs, is_known = first.reference_samples, all(r.found is not None for r in readings)
-    has_others = any(reading.has_others for reading in readings)
-    reads_more = ours > theirs and (has_others or not is_known)
-    reads_less = ours < theirs and first.has_own_arguments
-    if (reads_more or reads_less) and sum(r.elements for r in readings) != first.reference_elements:
-        text = f"the ranks together read {count(ours, 'sample')}, and the reference {theirs}"
-        yield Difference("batch size", text, is_fault=False)
+    ours, theirs = sum(reading.samples for reading in readings), readings[0].reference_samples
     found = len({index for reading in readings for index in reading.found or ()})
-    if has_others or found < theirs:
-        yield from _other_order(readings)
-    if is_known and not has_others and (found < theirs or ours != theirs):
+    if any(reading.found is None or reading.has_others for reading in readings):
+        if ours != theirs and sum(r.elements for r in readings) != readings[0].reference_elements:
+            text = f"the ranks together read {count(ours, 'sample')}, and the reference {theirs}"
+            yield Difference("batch size", text, is_fault=False)
+    elif found < theirs or ours != theirs:
         text = (
             f"the inputs differ: the ranks together read {found} of the reference's "
             f"{count(theirs, 'sample')}{', some of them twice' if ours > found else ''}"
         )
         yield Difference("share of samples", text)
-    yield from _describe(evidence, evidence.wrong("input")[:1])
-
-
-def _other_order(readings: list[Reading]) -> Iterator[Difference]:
-    """Reasons for other samples that are no fault. Ranks that shuffle apart are one."""
-    first = readings[0]
-    shuffle_alike = all(reading.shuffles == first.shuffles for reading in readings)
-    if shuffle_alike and first.shuffles != first.reference_shuffles[: len(first.shuffles) or 1]:
-        text = "the ranks shuffle their samples in another order than the reference"
-        yield Difference("shuffling", text, is_fault=False)
-    if first.splits_a_stream:
-        text = "the runs read different samples, as the script splits a stream among its ranks"
-        yield Difference("stream", text, is_fault=False)
+    for wrong in _describe(evidence, evidence.wrong("input")[:1]):
+        # Where the ranks load the same batch and split it themselves, a wrong share is theirs.
+        yield replace(wrong, is_fault=bool(evidence.fact("one batch")))

@@ -82,12 +82,6 @@ class Reading(Message):
     found: list[int] | None = None
     """Those of the reference's that it has. None if the shapes differ, as with padding."""
     has_others: bool = False
-    shuffles: list[str] = field(default_factory=list)
-    """A digest of each permutation that the rank has drawn."""
-    reference_shuffles: list[str] = field(default_factory=list)
-    splits_a_stream: bool = False
-    has_own_arguments: bool = False
-    """Whether the reference does, and so may have been given too large a batch."""
 
 
 @dataclass

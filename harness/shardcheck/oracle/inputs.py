@@ -16,7 +16,6 @@ def measure_inputs(reference: Reference, record: Record) -> tuple[list[Measure],
             continue
         sizes = [sum(map(size, each)) for each in (calls, theirs) for size in (len, torch.numel)]
         readings.append(reading := Reading(checksum(*calls), *sizes))  # type: ignore[arg-type]
-        reading.shuffles, reading.reference_shuffles = record.shuffles, reference.own.shuffles
         if len({tensor.shape[1:] for tensor in (*calls, *theirs)}) > 1:
             continue
         part, whole = _joined(calls), _joined(theirs)

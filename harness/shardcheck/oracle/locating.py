@@ -39,11 +39,14 @@ def joined(calls: Sequence[torch.Tensor], run: list[int]) -> torch.Tensor:
     return calls[run[0]] if len(run) == 1 else torch.cat([calls[number] for number in run])
 
 
-def locate(part: torch.Tensor, whole: torch.Tensor, enough: float, reorders: bool) -> list[Place]:
+def locate(
+    part: torch.Tensor, whole: torch.Tensor, enough: float, reorders: bool, by_rows: bool = True
+) -> list[Place]:
     """The places where it fits best, if it can be a part at all. Blocks of zeros are all alike.
 
     Unless a block is near `enough`, its samples, rows or columns are looked for one by one. That is
-    tried for a part as large as the whole only if it `reorders`.
+    tried for a part as large as the whole only if it `reorders`. Rows are the last resort, as
+    those of an embedding are found in any batch.
     """
     if not 0 < part.numel() <= whole.numel():
         return []
@@ -56,7 +59,7 @@ def locate(part: torch.Tensor, whole: torch.Tensor, enough: float, reorders: boo
     places = [place(numbers[block]) for block in _blocks(part.shape, whole.shape)]
     may_be_scattered = part.ndim and whole.ndim and (reorders or part.shape != whole.shape)
     if may_be_scattered and not any(found.error <= enough for found in places):
-        for indices in _nearest(part, whole, numbers):
+        for indices in _nearest(part, whole, numbers, by_rows):
             places.append(place(indices.reshape(part.shape)))
             if places[-1].error <= enough:
                 break
@@ -83,12 +86,14 @@ def nearest_samples(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor | N
 
 
 def _nearest(
-    part: torch.Tensor, whole: torch.Tensor, numbers: torch.Tensor
+    part: torch.Tensor, whole: torch.Tensor, numbers: torch.Tensor, by_rows: bool
 ) -> Iterator[torch.Tensor]:
     # Samples first, as two may have one token in one place. A block is some heads, or less padding.
     for block in _blocks(part.shape[1:], whole.shape[1:]):
         if (samples := nearest_samples(part, whole[(slice(None), *block)])) is not None:
             yield numbers[(slice(None), *block)][samples]
+    if not by_rows:
+        return
     part, whole, numbers = (
         tensor.reshape(-1, tensor.size(-1)) for tensor in (part, whole, numbers)
     )

@@ -1,7 +1,9 @@
-"""Dropout on a part of an activation gets that part of the reference's mask."""
+"""Gives dropout the masks of the run that went first, where one has parts of the other's inputs."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 
 import torch
 
@@ -9,22 +11,17 @@ from shardcheck.oracle.locating import Place, joined, locate, ordinary, runs_of
 from shardcheck.oracle.record import Mask
 from shardcheck.oracle.tensors import checksum, largest
 from shardcheck.oracle.tolerance import rounding
+from shardcheck.world.journal import caller
 
 Dropout = Callable[[torch.Tensor], torch.Tensor]
 _EXACT = 1e-6
 """As a share of the input. Attention starts out nearly even, so a looser fit may be another's."""
 
 
-def new_mask(input: torch.Tensor, dropout: Dropout, seed: int, by_row: bool) -> torch.Tensor:
-    """With `by_row`, equal rows get one mask, since their values cannot tell which is whose."""
+def new_mask(input: torch.Tensor, dropout: Dropout, seed: int) -> torch.Tensor:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        kept = dropout(torch.ones(input.shape, dtype=torch.float32, device="cpu")) != 0
-    if not (by_row and input.ndim > 1 and input.numel()):
-        return kept
-    rows = ordinary(input).flatten(0, -2)
-    digests = (rows * torch.arange(1, rows.size(1) + 1, device="cpu").double().sin()).sum(1)
-    return kept.flatten(0, -2)[digests.unique(return_inverse=True)[1]].view(input.shape)
+        return dropout(torch.ones(input.shape, dtype=torch.float32, device="cpu")) != 0
 
 
 class Replay:
@@ -42,11 +39,11 @@ class Replay:
         """The mask, and a name for that part of it."""
         part, best = ordinary(input), None
         exact, close = _EXACT * largest(part), 10 * rounding(dtype) * largest(part)
-        for numbers in self._groups(module):
+        for numbers, by_rows in product(self._groups(module), (False, True)):
             inputs = [self._masks[number].input for number in numbers]
             for run in runs_of(inputs):
                 whole = ordinary(joined(inputs, run))
-                places = locate(part, whole, exact, reorders=True)
+                places = locate(part, whole, exact, True, by_rows)
                 if places and (not best or places[0].error < best[1][0].error):
                     best = [numbers[at] for at in run], places, whole.shape
                     if places[0].error <= exact:
@@ -78,6 +75,68 @@ class Replay:
             if len(equals) == count:
                 return equals[at]
         return min(equals, key=lambda place: self._uses[_name(run, place)])
+
+
+class Assembly:
+    """The other way round: the mask of a whole input is put together from the ranks' own."""
+
+    def __init__(self, ranks: dict[int, list[Mask]]) -> None:
+        self._left = {rank: list(masks) for rank, masks in ranks.items()}
+        self._within, self._calls = Replay([m for masks in ranks.values() for m in masks]), 0
+        self.parts: dict[int, dict[str, list[str]]] = {rank: {} for rank in ranks}
+        """For each rank and each part of an input: the line, and a digest of its mask."""
+
+    def rename(self, ranks: dict[int, list[Mask]]) -> None:
+        """The same masks, once it is known what the ranks' modules are called here."""
+        for rank, left in self._left.items():
+            self._left[rank] = [m for m in ranks[rank] if any(m.kept is each.kept for each in left)]
+
+    def find(self, module: str, input: torch.Tensor, dtype: str) -> tuple[torch.Tensor, str] | None:
+        whole, self._calls = ordinary(input), self._calls + 1
+        self._kept, self._covered = torch.zeros((2, *input.shape), dtype=torch.bool, device="cpu")
+        close = 10 * rounding(dtype) * largest(whole)
+        missed = [rank for rank in self._left if not self._take(rank, module, whole, close, False)]
+        if len(missed) == len(self._left) and any(
+            m.input.numel() > input.numel() for rank in missed for m in self._next(rank, module)
+        ):
+            return self._within.find(module, input, dtype)
+        # In the end any place will do, since a wrong value is a fault for the rest to find.
+        for (allowed, by_rows), rank in product(((close, True), (math.inf, False)), missed):
+            if not self._covered.all():
+                self._take(rank, module, whole, allowed, by_rows)
+        return (self._kept, "") if self._covered.all() else None
+
+    def _next(self, rank: int, module: str) -> list[Mask]:
+        """Of the same module or, since stages may rename theirs, of any."""
+        left = self._left[rank]
+        return [m for m in left if m.module == module][:1] or [
+            m for m in left if "this stage" in m.module
+        ][:1]
+
+    def _take(
+        self, rank: int, module: str, whole: torch.Tensor, allowed: float, by_rows: bool
+    ) -> bool:
+        """Its next mask, and then those of its further microbatches."""
+        has_taken = False
+        while masks := self._next(rank, module):
+            part = ordinary(masks[0].input)
+            is_alike = allowed < math.inf or part.shape[1:] == whole.shape[1:]
+            places = locate(part, whole, _EXACT * largest(part), True, by_rows) if is_alike else []
+            place = min(
+                places, key=lambda p: int(self._covered.take(p.indices).sum()), default=None
+            )
+            if not place or not place.error <= allowed:
+                break
+            is_new = not self._covered.take(place.indices).all()
+            if has_taken and not is_new:
+                break
+            has_taken, self._left[rank] = True, [m for m in self._left[rank] if m is not masks[0]]
+            if allowed < math.inf:
+                self.parts[rank][_name([self._calls], place)] = [caller(), checksum(masks[0].kept)]
+            if is_new:
+                self._kept.put_(place.indices, masks[0].kept)
+                self._covered.put_(place.indices, torch.ones_like(masks[0].kept))
+        return has_taken
 
 
 def _name(run: list[int], place: Place) -> str:

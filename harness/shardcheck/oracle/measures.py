@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Container, Iterator
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -17,13 +18,12 @@ from shardcheck.oracle.recorder import number, sample
 from shardcheck.oracle.tensors import (
     MASKED,
     Expected,
-    checksum,
     distance,
     largest,
     ratio,
     without_masks,
 )
-from shardcheck.oracle.tolerance import coarsest, rounding
+from shardcheck.oracle.tolerance import coarsest, is_coarse, rounding
 from shardcheck.protocol.journal import Call
 
 _Measures = Iterator[Measure | None]
@@ -34,7 +34,6 @@ def findings_of(reference: Reference, record: Record, rank: int, size: int, step
     dtype = coarsest(record.dtype, record.reduces_in, *(each.dtype for each in reference.ranks))
     found = Findings(rank, step, dtype=dtype, mask_seeds=record.mask_seeds, slack=reference.slack)
     inputs, found.reading = measure_inputs(reference, record)
-    found.batch = checksum(*(tensor for calls in record.inputs.values() for tensor in calls))
     measures = (
         *_initial_values(reference, record, step),
         *inputs,
@@ -49,8 +48,8 @@ def findings_of(reference: Reference, record: Record, rank: int, size: int, step
     for measure in filter(None, measures):
         measure.rank, measure.order = rank, first_use[measure.module]
         found.measures.append(measure)
-    found.faults = [*_modes(reference, record, rank), *_recomputation(record, rank)]
-    found.caveats = list(_other_draws(reference, record))
+    found.faults = [*_modes(reference, record, rank), *recomputation(record, rank)]
+    found.caveats = [*record.caveats, *reference.own.caveats, *_other_draws(reference, record)]
     found.facts["microbatches"] = microbatches(reference.own, record)
     found.facts["another optimizer"] = dict(_other_optimizers(reference, record))
     return found
@@ -160,10 +159,12 @@ def _gradients(reference: Reference, record: Record, size: int, found: Findings)
             expected = Expected(whole, allowed, found.dtype, True, scale=scales[name])
             if measure := _named(expected.measure("gradient", name, part), what, name):
                 yield measure
-                native = reference.native.get(name, whole)
-                taken = [shards.take(each, part["bounds"]) for each in (whole, native)]
-                if taken[0].shape == part["values"].shape:
-                    add_products(found.products, *taken, part["values"])
+                exact = native = shards.take(whole, part["bounds"])
+                if name in reference.native:
+                    native = shards.take(reference.native[name], part["bounds"])
+                if exact.shape == part["values"].shape:
+                    wide = torch.float64 if is_coarse(found.dtype) else torch.float32
+                    add_products(found.products, exact, native, part["values"], dtype=wide)
 
 
 def _one_sided(
@@ -178,15 +179,18 @@ def _one_sided(
     return Measure("gradient", name, math.inf, problem=problem) if is_wrong else None
 
 
-def add_products(products: list[float], *exact_native_own: torch.Tensor) -> None:
+def add_products(
+    products: list[float], *exact_native_own: torch.Tensor, dtype: torch.dtype = torch.float64
+) -> None:
     flat = {
         id(t): torch.view_as_real(t.resolve_conj()) if t.is_complex() else t
         for t in exact_native_own
     }
-    flat = {key: tensor.flatten().double() for key, tensor in flat.items()}
+    flat = {key: tensor.flatten().to(dtype) for key, tensor in flat.items()}
     e, n, o = (flat[id(tensor)] for tensor in exact_native_own)
-    for place, (a, b) in enumerate(((e, e), (e, n), (e, o), (n, n), (n, o), (o, o))):
-        products[place] += float(a @ b)
+    dot = cache(lambda a, b: float(a @ b))  # The first two are often one tensor.
+    for place, pair in enumerate(((e, e), (e, n), (e, o), (n, n), (n, o), (o, o))):
+        products[place] += dot(*pair)
 
 
 def _number(kind: str, name: str, ours: float, theirs: float, share: float, dtype: str) -> Any:
@@ -319,7 +323,7 @@ def _modes(reference: Reference, record: Record, rank: int) -> Iterator[Differen
             yield Difference("dropout rate", text, rank)
 
 
-def _recomputation(record: Record, rank: int) -> Iterator[Difference]:
+def recomputation(record: Record, rank: int) -> Iterator[Difference]:
     """It needs no reference, which would share the fault."""
     for key, again in record.recomputed:
         firsts = (t if t.shape == again.shape else sample(t) for t in record.computed[key][::-1])

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from shardcheck.oracle import shards
+from shardcheck.oracle.findings import Difference
 
 Parts = dict[str, list[shards.LocalShard]]
 """By the name of the unsharded parameter. A rank may hold none of one, or several parts."""
@@ -59,7 +60,8 @@ class Record:
     """The first dropout that has none in the reference: its line, and the activations before it."""
     draws: dict[str, int] = field(default_factory=dict)
     """How many other random numbers each line has drawn."""
-    shuffles: list[str] = field(default_factory=list)
+    caveats: list[Difference] = field(default_factory=list)
+    """Reasons why the two sides may differ with no fault."""
     computed: dict[tuple[str, torch.Size], list[torch.Tensor]] = field(default_factory=dict)
     recomputed: list[tuple[tuple[str, torch.Size], torch.Tensor]] = field(default_factory=list)
     """Both hold what forward computed, by title and shape: the first time, and during backward."""
@@ -74,9 +76,11 @@ class Record:
     """When they were taken, if not as the step found them."""
     norms: dict[str, list[float]] = field(default_factory=dict)
     """For each clipping, the norm and its limit."""
+    start_buffers: dict[str, torch.Tensor] = field(default_factory=dict)
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)
     updated: Parts = field(default_factory=dict)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
     dtype: str = "float32"
     """The coarsest that it computes in."""
     reduces_in: str = "float64"
@@ -137,7 +141,15 @@ def settings_of(optimizer: Any) -> dict[torch.Tensor, dict[str, Any]]:
         return float(value) if isinstance(value, torch.Tensor | int | float) else None
 
     found: dict[torch.Tensor, dict[str, Any]] = {}
-    ignored = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+    ignored = (
+        "params",
+        "param_names",
+        "initial_lr",
+        "foreach",
+        "fused",
+        "capturable",
+        "differentiable",
+    )
     for group in getattr(optimizer, "param_groups", ()):
         numbers = {key: plain(value) for key, value in group.items() if key not in ignored}
         found |= dict.fromkeys(group["params"], numbers | {"optimizer": type(optimizer).__name__})

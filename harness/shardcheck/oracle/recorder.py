@@ -18,11 +18,11 @@ from torch.nn import functional
 from shardcheck.compat import builtins, patches, pipelining, recurrent, tensors
 from shardcheck.compat.patches import Reason
 from shardcheck.oracle import randomness, shards
-from shardcheck.oracle.masks import Dropout, Replay, new_mask
+from shardcheck.oracle.masks import Assembly, Dropout, Replay, new_mask
 from shardcheck.oracle.modes import reads_mode
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.oracle.record import Activation, Mask, Record
-from shardcheck.oracle.tensors import checksum, distance
+from shardcheck.oracle.tensors import distance
 from shardcheck.world.journal import caller
 
 _MOST_ELEMENTS = 2**25
@@ -40,8 +40,10 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
 class Recorder:
     """Tensors stay on their device until they are compared: a read would hide a race."""
 
-    def __init__(self, by_row: bool = False) -> None:
-        self._by_row, self.seeds = by_row, randomness.MaskSeeds()
+    def __init__(self) -> None:
+        self.seeds = randomness.MaskSeeds()
+        self.on_draw: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, drawn: drawn
+        """Gets each other random tensor, but for initial values, and may replace it."""
         self._given: ChainMap[tuple[int, torch.Size], list[Mask]] = ChainMap()
         """The masks of this step and the last, by seed and shape, for their recomputation."""
         self.seeding: Callable[[], str] = str
@@ -49,7 +51,7 @@ class Recorder:
         self.not_compared, self.changed = dict[str, None](), dict[str, None]()
         self.begin(Record())
 
-    def begin(self, record: Record, replay: Replay | None = None) -> None:
+    def begin(self, record: Record, replay: Replay | Assembly | None = None) -> None:
         """With no `replay`, masks are drawn, and kept in the record."""
         self.record, self._replay, self._room = record, replay, _MOST_ELEMENTS
         self._given = ChainMap({}, self._given.maps[0])
@@ -59,11 +61,18 @@ class Recorder:
         self._roots: list[Any] | None = []
         """Where backward started. None once a loss has gone another way."""
 
+    @property
+    def running(self) -> str | None:
+        """The innermost module."""
+        return self._running[-1] if self._running else None
+
     def install(self) -> ExitStack:
         stack = ExitStack()
 
         def wrap(reason: Reason, owner: Any, name: str, around: _Call, *first: Any) -> None:
+            original = getattr(owner, name)
             stack.push(patches.wrap(reason, owner, name, partial(around, *first)))
+            builtins.script_as(getattr(owner, name), original)
 
         for owner, name, on_host in randomness.draws_on_the_host():
             wrap(Reason.RANDOM, owner, name, self._draw, name, on_host)
@@ -155,10 +164,10 @@ class Recorder:
             return original(*args, **options)
         self.seeds.rewind()
         drawn, record, line = on_host(original, *args, **options), self.record, caller()
-        if name == "randperm":
-            record.shuffles.append(checksum(drawn))
-        elif not (tensors.in_backward() or (name.endswith("_") and not self._running)):
-            record.draws[line] = record.draws.get(line, 0) + drawn.numel()  # Not initial values.
+        if self._running or tensors.in_backward() or not name.endswith("_"):  # Not initial values.
+            drawn = self.on_draw(name, drawn)
+            if not (tensors.in_backward() or name == "randperm"):
+                record.draws[line] = record.draws.get(line, 0) + drawn.numel()
         if (self._running or tensors.in_backward()) and not drawn.is_meta:
             self._computed(f"what is drawn at {line}", drawn)
         if isinstance(drawn, DTensor) or not (drawn.is_cpu or drawn.is_meta):
@@ -211,14 +220,14 @@ class Recorder:
             return min(earlier, key=lambda mask: distance(mask.input, sample(values))).kept
         found = None
         if self._replay and values.numel() and not tensors.in_backward():
-            self.changed["dropout was given the reference's masks"] = None
+            self.changed["dropout had the same masks in both runs"] = None
             if found := self._replay.find(module, values, record.dtype):
                 is_in_step = isinstance(input, DTensor) and not input.is_cpu
                 own = f"{seed} {'' if is_in_step else self.seeding()}"
                 record.mask_seeds.setdefault(found[1], [caller(), own])
             else:
                 record.lost_mask = record.lost_mask or (caller(), len(record.activations))
-        kept = found[0] if found else new_mask(values, dropout, seed, self._by_row)
+        kept = found[0] if found else new_mask(values, dropout, seed)
         self._computed("the mask of a dropout", kept)
         if not tensors.in_backward():
             given = self._given.maps[0].setdefault((seed, values.shape), [])

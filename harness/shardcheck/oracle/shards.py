@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import numpy
 import torch
 from torch.distributed.tensor import DTensor
 
 Runs = list[list[int]]
 """The indices held along one dimension, as the start and end of each unbroken run."""
-Bounds = list[Runs] | torch.Tensor
+Bounds = list[Runs] | range | torch.Tensor
 """The runs in each dimension or, for a part of any other form, each element's flat index."""
 LocalShard = dict[str, Any]
 """A rank's part of a tensor, as it travels between ranks: its `bounds` and its `values`."""
@@ -77,6 +78,8 @@ def _blocks(held: list[Runs]) -> Iterator[tuple[tuple[slice, ...], tuple[slice, 
 def take(whole: torch.Tensor, held: Bounds) -> torch.Tensor:
     if isinstance(held, torch.Tensor):
         return whole.take(held)
+    if isinstance(held, range):
+        return whole.reshape(-1)[held.start : held.stop]
     for dim, runs in enumerate(held):
         parts = [whole.narrow(dim, start, end - start) for start, end in runs or [[0, 0]]]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
@@ -84,8 +87,9 @@ def take(whole: torch.Tensor, held: Bounds) -> torch.Tensor:
 
 
 def whole_index(held: Bounds, local_index: list[int], shape: torch.Size) -> list[int]:
-    if isinstance(held, torch.Tensor):
-        return list(map(int, torch.unravel_index(held[tuple(local_index)], shape)))
+    if not isinstance(held, list):
+        flat = held[local_index[0]] if isinstance(held, range) else int(held[tuple(local_index)])
+        return list(map(int, numpy.unravel_index(flat, shape)))
 
     def along(runs: Runs, offset: int) -> int:
         (start, end), *later = runs
@@ -114,12 +118,16 @@ def assemble(shards: list[LocalShard], shape: torch.Size) -> torch.Tensor:
         return shards[0]["values"].clone()
     whole = torch.zeros(shape, dtype=shards[0]["values"].dtype, device="cpu")
     for shard in reversed(shards):
-        if isinstance(held := shard["bounds"], torch.Tensor):
-            whole.view(-1)[held] = shard["values"].to(whole.dtype)
+        if isinstance(held := shard["bounds"], torch.Tensor | range):
+            whole.view(-1)[_index(held)] = shard["values"].to(whole.dtype)
         else:
             for outer, inner in () if held is None else _blocks(held):
                 whole[outer] = shard["values"][inner]
     return whole
+
+
+def _index(flat: torch.Tensor | range) -> torch.Tensor | slice:
+    return slice(flat.start, flat.stop) if isinstance(flat, range) else flat
 
 
 def covered(shards: list[LocalShard], shape: torch.Size) -> torch.Tensor:
@@ -143,17 +151,22 @@ class Piece:
     """The elements of one unsharded parameter that one of this rank's parameters holds."""
 
     owner: torch.Tensor
-    indices: torch.Tensor | None = None
+    indices: torch.Tensor | range | None = None
     """Their flat indices in the whole. None if the owner's shape and placements say it."""
-    positions: torch.Tensor | None = None
+    positions: torch.Tensor | range | None = None
     """Their flat places in the owner, if it has padding or others' elements too."""
 
     def of(self, tensor: torch.Tensor) -> LocalShard:
-        shard = local_shard(tensor.to_dense() if tensor.is_sparse else tensor)
+        tensor = tensor.to_dense() if tensor.is_sparse else tensor
         if self.indices is None:
-            return shard
-        values = shard["values"] if self.positions is None else shard["values"].take(self.positions)
-        return {"bounds": self.indices, "values": values.reshape(self.indices.shape)}
+            return local_shard(tensor)
+        if isinstance(self.positions, range):
+            values = local_shard(take(local(tensor), self.positions))["values"]
+        else:
+            values = local_shard(tensor)["values"]
+            values = values if self.positions is None else values.take(self.positions)
+        shape = [-1] if isinstance(self.indices, range) else self.indices.shape
+        return {"bounds": self.indices, "values": values.reshape(shape)}
 
     def overwrite(self, tensor: torch.Tensor, whole: torch.Tensor) -> None:
         """Give a tensor that is laid out as the owner is its elements of `whole`."""
@@ -161,10 +174,10 @@ class Piece:
         if held is None:
             return
         own, values = local(tensor), take(whole, held).to(tensor.dtype)
-        if self.positions is not None:
-            flat = local_shard(tensor)["values"].view(-1)
-            values = flat.index_copy_(0, self.positions, values.flatten())
-        own.copy_(values.reshape(own.shape))
+        if self.positions is None:
+            own.copy_(values.reshape(own.shape))
+        else:
+            own.view(-1)[_index(self.positions)] = values.flatten().to(own.device)
 
     def gradient(self, gradient: torch.Tensor | None) -> LocalShard:
         if gradient is not None:

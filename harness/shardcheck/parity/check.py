@@ -88,7 +88,7 @@ def checking(world: World, name: str, steps: int) -> Iterator[None]:
         raise ValueError(f"steps must be 1 or more, not {steps}")
     with randomness.preserved(world.device), torch.enable_grad(), ExitStack() as stack:
         stack.callback(torch_state.set_precision, torch_state.precision())
-        torch_state.set_precision(("highest", False, []))  # TF32 would hide errors of 0.1%.
+        torch_state.turn_tf32_off()  # TF32 would hide errors of 0.1%.
         stack.enter_context(warnings.catch_warnings())
         # torch warns of every view; the check tells the harmful ones.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")

@@ -15,7 +15,7 @@ from shardcheck.plugin.items import Notes, notes_of
 from shardcheck.plugin.runtime import Collected, Runtime
 from shardcheck.protocol.wording import clip, first_line
 from shardcheck.results import gate
-from shardcheck.results.files import BAD, Result, Run, Writer
+from shardcheck.results.files import BAD, Result, ResultsError, Run, Writer
 
 _THE_RUN = "shardcheck::run"
 
@@ -38,17 +38,10 @@ class Outcomes:
     def pytest_sessionstart(self) -> None:
         torchrun = self._runtime.torchrun
         if not self._config.option.collectonly and not (torchrun and torchrun.rank):
-            paths = self._runtime.options.results
-            self._writers, new = list(map(Writer, paths)), [p for p in paths if not p.exists()]
             try:
-                self._save()  # At once, so that an earlier run's file cannot pass for this one's.
-            except OSError as error:
-                raise pytest.UsageError(
-                    f"--world-results: cannot write the file: {error}"
-                ) from None
-            # pytest finds its root by which arguments exist as files, and workers must find ours.
-            for path in new if self._config.pluginmanager.has_plugin("dsession") else ():
-                path.unlink()
+                self._writers = list(map(Writer, self._runtime.options.results))
+            except (OSError, ResultsError) as error:
+                raise pytest.UsageError(f"--world-results: {error}") from None
 
     def pytest_report_collectionfinish(self) -> list[str]:
         return self._announce()
@@ -69,9 +62,9 @@ class Outcomes:
         return summary.header(collected) if self._config.option.verbose >= 0 else []
 
     def _save(self) -> None:
-        if not self._writers:
-            return
         run, collected = self._run, self._runtime.collected or Collected()
+        if not (self._writers and (collected.planned or run.tests)):  # Earlier results then stay.
+            return
         run.versions = {name: version(name) for name in ("shardcheck", "pytest")}
         run.versions["python"] = platform.python_version()
         run.machine = {"platform": platform.platform(), "cores": os.cpu_count()}
@@ -79,8 +72,13 @@ class Outcomes:
         for info in run.backends:
             del info["expectations"], info["problem"], info["broken"], info["sizes"]
         run.planned, run.adopted = list(collected.planned.values()), collected.adopted
-        for writer in self._writers:
-            writer.write(run)
+        try:
+            for writer in self._writers:
+                writer.write(run)
+        except OSError as error:
+            pytest.exit(
+                f"--world-results: cannot write the file: {error}", pytest.ExitCode.USAGE_ERROR
+            )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         notes = notes_of(report)

@@ -41,6 +41,8 @@ class Call:
     owner: Owner = "test"
     left_by: str = ""
     """The earlier test that left the calling thread running."""
+    needs: str = ""
+    """The capability that this form of the call takes, if not every library has it."""
 
     def __str__(self) -> str:
         tensors = self.dtype + "".join(map(str, self.shapes))

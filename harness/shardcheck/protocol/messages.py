@@ -26,6 +26,10 @@ class Inheritance(Message):
     environment: dict[str, str]
     cwd: str
     path: list[str]
+    streams: list[int | str] = field(default_factory=list)
+    """Its standard streams, if not the usual: each a path, or one of the server's descriptors."""
+    protection: str = ""
+    """Of the files, which it must enter first."""
 
 
 @dataclass
@@ -51,7 +55,7 @@ class ToChildren(Message):
     job: str
     indices: list[int]
     request: Message
-    """The fork server acts on `Poll`, `DumpStacks` and `Kill`, and passes on any other."""
+    """The fork server acts on those from here to `Spare`, and passes on any other."""
 
 
 @dataclass
@@ -69,7 +73,31 @@ class Kill(Message):
     """Kill the child and its descendants."""
 
 
+@dataclass
+class Signal(Message):
+    """Send it to the child. Outside `ToChildren`, to every child."""
+
+    number: int
+
+
+@dataclass
+class ListWrites(Message):
+    """Answer with `Writes`."""
+
+
+@dataclass
+class Spare(Message):
+    """Let the child's descendants live on after it, as they would under torchrun."""
+
+
 # From the fork server to the controller.
+
+
+@dataclass
+class Writes(Message):
+    """The size of each file that the child or a descendant has open for writing."""
+
+    sizes: dict[str, int]
 
 
 @dataclass
@@ -396,3 +424,4 @@ class Finished(Message):
     """The leader's run is over."""
 
     status: int
+    text: str = ""

@@ -9,6 +9,7 @@ CHECKS = ("replicas", "finite", "optimizer", "batches")
 """Those that need no reference."""
 PRESUMED = "presumed"
 """Stands for the group of a plain tensor, whose replicas only its values can show."""
+TAKES_TURNS = "the reference takes as many microbatches as all ranks together"
 RANK_MODULE = "shardcheck.scripts.main"
 
 
@@ -27,6 +28,53 @@ class RunScript(Message):
     steps: int | None = None
     """It is stopped after this many."""
     compiles: bool = True
+    observes: dict[str, Any] | None = None
+    """The arguments of `compare`'s listener."""
+    lacks: dict[str, str] = field(default_factory=dict)
+    """As the probe found. Asking the device would start it before the script can set it up."""
+    spawned: str = ""
+    """The file with what to run in the script's place, for a rank that the script has asked for."""
+    keeps_to_one_rank: bool = False
+    """Whether to turn a number of ranks that the script names itself into 1."""
+
+
+@dataclass
+class Halt(Message):
+    """Go no further than the next optimizer step, as the run is about to be ended."""
+
+
+@dataclass
+class Spawn(Message):
+    """The script starts ranks of its own, as with `torch.multiprocessing.spawn`."""
+
+    size: int
+    call: str
+
+
+@dataclass
+class Spawned(Message):
+    """They have all ended well."""
+
+
+@dataclass
+class Resize(Message):
+    """The script names its own number of ranks, as a Lightning trainer does."""
+
+    size: int
+
+
+@dataclass
+class Epoch(Message):
+    """What one rank read in a loader's first whole pass."""
+
+    where: str
+    length: int
+    """The dataset's."""
+    batch_size: int
+    is_shared_out: bool
+    """Whether its sampler means the ranks to read every sample between them."""
+    indices: list[int]
+    digests: list[float]
 
 
 @dataclass
@@ -71,8 +119,7 @@ class Stepped(Message):
 
 @dataclass
 class Noted(Message):
-    """Something that was not checked, in words."""
+    """Something to tell the user, under the heading `not checked`, `changed` or `warning`."""
 
+    heading: str
     text: str
-    is_a_change: bool = False
-    """Then it is something that was changed in the program to run it."""

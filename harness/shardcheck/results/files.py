@@ -90,6 +90,7 @@ class Writer:
     """Keeps a results file up to date while its run goes on."""
 
     def __init__(self, path: Path) -> None:
+        require_ours(path, f'"format": "{FORMAT}"')
         self._path = path
         self._empty = True
 
@@ -111,6 +112,20 @@ class Writer:
             file.seek(-len(_CLOSING), os.SEEK_END)
             file.write(entry + _CLOSING)
         self._empty = False
+
+
+def require_ours(path: Path, mark: str) -> None:
+    """Before it is replaced. Each kind of file that we write has a mark near its start."""
+    if path.is_dir():
+        raise ResultsError(f"{path} is a folder. Name a file.")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            start = b"".join(file.read(400).split())
+        if "".join(mark.split()).encode() not in start:
+            raise ResultsError(
+                f"{path} holds something else than shardcheck would write there. Name another "
+                "file, or delete it."
+            )
 
 
 def read(path: Path) -> Run:

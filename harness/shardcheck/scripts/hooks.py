@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from shardcheck.compat import pipelining, tensors
+from shardcheck.oracle import shards
 from shardcheck.oracle.measures import users_gather
 from shardcheck.oracle.modes import reads_mode
 from shardcheck.oracle.pytrees import tensors_in
@@ -72,8 +73,8 @@ class Listener:
     def read(self, stream: str, data: torch.Tensor) -> None:
         """Data entered a model, at an argument that `stream` names."""
 
-    def entered(self, module: nn.Module, name: str, args: Any) -> None:
-        """As with `returned`, a checkpoint's recomputation counts too."""
+    def entered(self, module: nn.Module, name: str, args: Any) -> Any:
+        """As with `returned`, a checkpoint's recomputation counts too, and a result replaces."""
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         """Anything but None takes the output's place."""
@@ -81,6 +82,8 @@ class Listener:
     def before(self, update: Update) -> None: ...
     def after(self, update: Update) -> None: ...
     def ended(self) -> None: ...
+    def closed(self) -> None:
+        """The rank is about to report its end, good or bad."""
 
 
 class Training:
@@ -124,7 +127,7 @@ class Training:
             for listener in self._listeners:
                 listener.ended()
 
-    def _before_forward(self, module: nn.Module, args: Any) -> None:
+    def _before_forward(self, module: nn.Module, args: Any) -> Any:
         if torch.compiler.is_compiling():
             return
         if tensors.in_backward():
@@ -144,7 +147,7 @@ class Training:
             self._has_entered = next(module.parameters(recurse=False), None) is not None
         if module in self._model.names and reads_mode(module):
             self._step.modes[self._model.names[module]] = module.training
-        self._tell("entered", [self._model], module, args)
+        return self._tell("entered", [self._model], module, args)
 
     def _tell(self, event: str, models: list[Model], module: nn.Module, value: Any) -> Any:
         for model in models:
@@ -246,12 +249,24 @@ class Training:
                 self._finish()
         if not any(p.grad is not None for p in update.groups) and not self._is_open:
             return
+        if not self._counts[update.ordinal] and self._is_a_dummy(update):
+            return
         self._name_parameters(update)
         self._counts[update.ordinal] += 1
         with torch.no_grad():
             for listener in self._listeners:
                 listener.before(update)
         update.has_gradients = True
+
+    def _is_a_dummy(self, update: Update) -> bool:
+        """A first step on gradients that are set to zero by hand, to fill the optimizer's state."""
+        has_no_rate = all(
+            isinstance(g.get("lr"), int | float) and not g["lr"] for g in update.groups.values()
+        )
+        if self._is_open and not self._step.stepped and not has_no_rate:
+            return False
+        gradients = (shards.local(p.grad) for p in update.groups if p.grad is not None)
+        return not any(gradient.to_dense().any() for gradient in gradients)
 
     def _name_parameters(self, update: Update) -> None:
         def unnamed() -> set[torch.Tensor]:

@@ -4,7 +4,8 @@ import gc
 import hashlib
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,36 +19,49 @@ from shardcheck.compat.patches import Reason
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.modes import reads_mode
+from shardcheck.oracle.rules import report
 from shardcheck.oracle.tensors import checksum, fresh_memory_is_nan
 from shardcheck.parallelisms.ddp import facts_of_wrappers
 from shardcheck.protocol.scripts import PRESUMED, Holding, Stepped
 from shardcheck.scripts import habits
+from shardcheck.scripts.downloads import Downloads
 from shardcheck.scripts.hooks import Listener, Step, Update
 from shardcheck.scripts.models import Held
 from shardcheck.scripts.reporter import Reporter
+from shardcheck.translation import Devices
 from shardcheck.world.journal import caller
 
 _MOST_READS, _MOST_ELEMENTS = 32, 4096
 """Of a step's data, this much goes into its digest."""
 _LEAST_TOLERANCE = 1e-5
 """A device may add in any order, so replicas that compute the same differ by rounding."""
+_Fetch = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Invariants(Listener):
-    """Sends a summary of each optimizer step, for the controller to hold against the others'."""
+    """Sends a summary of each optimizer step, for the controller to hold against the others'.
 
-    def __init__(self, reporter: Reporter, ignored: list[str]) -> None:
-        self._reporter, self._ignored = reporter, ignored
+    It is sent once the device has delivered its numbers, which may be a step later.
+    """
+
+    def __init__(
+        self,
+        reporter: Reporter,
+        devices: Devices,
+        ignored: list[str],
+        check_device: Callable[[], None],
+    ) -> None:
+        self._reporter, self._devices, self._ignored = reporter, devices, ignored
+        self._check_device, self._downloads = check_device, Downloads()
         self._noise = _placeholders()
         self._emptied = [] if "finite" in ignored else _mark_empty_memory()
-        self._left_out: dict[str, list[float]] = {}
-        """The values, in the last step, of parameters that seem to be in no optimizer."""
         self._last_values: dict[str, list[float]] = {}
         self._step, self._bad_habits = Step(0), dict[str, Difference]()
         self._clearing: habits.Clearing | None = None
         if "batches" not in ignored:
-            habits.watch_epochs(lambda: self._step.number, self._note)
+            habits.watch_epochs(lambda: self._step.number, self._note, reporter.send)
             habits.watch_workers(self._note)
+            habits.watch_samples(lambda: self._step.number, reporter.send)
 
     def _note(self, found: Difference) -> None:
         self._bad_habits.setdefault(found.kind, found)
@@ -55,10 +69,13 @@ class Invariants(Listener):
     def began(self, step: Step) -> None:
         self._step, self._data, self._is_noise = step, list[torch.Tensor](), False
         self._last_read: Callable[[], object] = lambda: None
+        if not self._devices.is_capturing():
+            self._downloads.look()
 
     def read(self, stream: str, data: torch.Tensor) -> None:
         self._is_noise |= self._noise.get(id(data)) is data
-        if len(self._data) < _MOST_READS and data is not self._last_read():
+        is_new = len(self._data) < _MOST_READS and data is not self._last_read()
+        if is_new and not self._devices.is_capturing():
             self._last_read = weakref.ref(data)  # It is often passed down as it is.
             flat = shards.local(data).reshape(-1)
             # An odd stride, so that it does not stay in one column.
@@ -73,93 +90,128 @@ class Invariants(Listener):
             self._clearing.follow(output)
 
     def before(self, update: Update) -> None:
-        self._reporter.raise_device_faults()
-        step = self._step
+        self._check_device()
+        self._reporter.halt_if_asked()
+        self._conclude: Callable[[], None] | None = None
+        if self._devices.is_capturing():
+            return self._reporter.note("steps that are captured in a CUDA graph")
+        step, fetch = self._step, self._downloads.fetch
         is_first = not step.stepped and not tensors.in_backward()
         others = [h for h in step.held() if is_first and h.tensor not in update.groups]
         others = [held for held in others if held.tensor.requires_grad or step.number == 1]
-        holdings = _summarise(update.held, others, update)
-        faults = [*self._infinities(update, holdings), *self._omissions(update, others, holdings)]
-        faults += self._bad_habits.values()
+        mirrors = [each for model in step.models for each in model.mirrors if is_first]
+        holdings, fill = _summarise([*update.held, *others, *mirrors], update, fetch)
+        summary = Stepped(update.ordinal, update.number, caller(), holdings, facts=facts_of(step))
+        data = list(map(fetch, self._data)) if is_first and not self._is_noise else []
+        skips = getattr(update.optimizer, "found_inf", None)  # A scaler lets a fused one decide.
+        skips = fetch(skips) if isinstance(skips, torch.Tensor) else skips
+        buffers = _buffers(step, fetch) if self._emptied and step.number == 1 else {}
+        orphans, idle = self._orphans(update, others)
+        faults: list[Iterable[Difference]] = [self._bad_habits.values()]
         if self._clearing and not update.ordinal:
-            faults += self._clearing.faults()
+            faults.append(self._clearing.faults(fetch))
             self._clearing = None
-        self._summary = summary = Stepped(update.ordinal, update.number, caller(), holdings)
-        summary.fault, summary.facts = next(iter(faults), None), facts_of(step)
-        wrappers = (wrapper for model in step.models for wrapper in model.wrappers)
-        if any(map(ddp.is_under_join, wrappers)):
-            self._reporter.note("replicas and batches, as ranks may be out of step under Join")
-            summary.holdings = {}
-        elif is_first:
-            self._describe_batch(summary)
+        is_joined = any(ddp.is_under_join(each) for model in step.models for each in model.wrappers)
+        if is_first:
+            self._describe_step(summary)
+        stepped = [held.name for held in update.held]
+
+        def conclude() -> None:
+            fill()
+            for holding in holdings.values() if skips else ():
+                holding.gradient = None
+            found = (
+                []
+                if "finite" in self._ignored
+                else self._infinities(stepped, holdings, buffers, step.number == 1)
+            )
+            omissions = self._omissions(orphans, idle, bool(stepped), holdings)
+            summary.fault = next(chain(found, omissions, *faults), None)
+            if is_joined:
+                self._reporter.note("replicas and batches, as ranks may be out of step under Join")
+                summary.holdings, summary.modes = {}, {}
+            elif data:
+                summary.batch_elements = sum(map(len, data))
+                digests = " ".join(sorted(map(checksum, data)))
+                summary.batch = hashlib.sha256(digests.encode()).hexdigest()[:16]
+            summary.communicated = update.communicated
+            self._reporter.send(summary)
+
+        self._conclude = conclude
 
     def after(self, update: Update) -> None:
-        self._summary.communicated = update.communicated
-        self._reporter.send(self._summary)
+        if not self._conclude:
+            return
+        self._downloads.then(self._conclude)
         if (update.ordinal, update.number) == (0, 1) and "optimizer" not in self._ignored:
             trained = (
                 h for h in update.held if h.tensor.grad is not None and h.tensor.requires_grad
             )
             self._clearing = next(map(habits.Clearing, trained), None)
 
-    def _describe_batch(self, summary: Stepped) -> None:
+    def closed(self) -> None:
+        self._downloads.look(is_last=True)
+
+    def _describe_step(self, summary: Stepped) -> None:
         step = self._step
         summary.data_parallel = sorted({r for model in step.models for r in model.data_parallel})
-        summary.forward_ops, summary.modes = (
-            sorted(step.forward_ops),
-            _hidden_modes(step) | step.modes,
-        )
+        summary.forward_ops = sorted(step.forward_ops)
+        summary.modes = _hidden_modes(step) | step.modes
         if self._is_noise and len(summary.data_parallel) > 1:
             self._reporter.note("whether ranks read the same batch, as it is placeholder noise")
-        elif self._data and not self._is_noise:
-            summary.batch_elements = sum(map(len, self._data))
-            digests = " ".join(sorted(map(checksum, self._data)))
-            summary.batch = hashlib.sha256(digests.encode()).hexdigest()[:16]
 
-    def _infinities(self, update: Update, holdings: dict[str, Holding]) -> Iterator[Difference]:
-        # A scaler lets a fused optimizer skip the step by itself.
-        if "finite" in self._ignored or getattr(update.optimizer, "found_inf", None):
-            return
-        if self._emptied and self._step.number == 1:
-            yield from _never_initialised(self._step, holdings)
-        own = [(held, holdings[held.name]) for held in update.held if held.name in holdings]
-        suspects = [(h.name, h.tensor) for h, found in own if not _is_finite(found.value)]
-        suspects += [
-            (f"the gradient of {held.name}", held.tensor.grad)  # type: ignore[misc]
-            for held, found in reversed(own)
-            if not _is_finite(found.gradient or [])
-        ]
-        for name, tensor in suspects:
-            if wrong := int((~(values := _values(tensor)).isfinite()).sum()):
-                text = f"{name} is not finite in {wrong} of this rank's {values.numel()} elements"
-                yield Difference("not finite", text)
-                return
-
-    def _omissions(
-        self, update: Update, others: list[Held], holdings: dict[str, Holding]
+    def _infinities(
+        self,
+        stepped: list[str],
+        holdings: dict[str, Holding],
+        buffers: dict[str, torch.Tensor],
+        is_first: bool,
     ) -> Iterator[Difference]:
-        if "optimizer" in self._ignored or self._step.stepped:
-            return
+        """A sum is finite just if all of its terms are."""
+        gradients = [
+            n for n in stepped[::-1] if not math.isfinite((holdings[n].gradient or [0])[0])
+        ]
+        unset = [
+            name for name, each in holdings.items() if self._emptied and math.isnan(each.value[0])
+        ]
+        unset += [name for name, is_nan in buffers.items() if gradients and is_nan]
+        if unset and is_first:
+            text = f"{unset[0]}{_and_more(unset)} got no values after to_empty()"
+            yield Difference("never initialised", text)
+        values = [name for name in stepped if not math.isfinite(holdings[name].value[0])]
+        for name in (*values, *(f"the gradient of {name}" for name in gradients)):
+            yield Difference("not finite", f"{name} is not finite on this rank")
+
+    def _orphans(self, update: Update, others: list[Held]) -> tuple[list[str], int]:
+        """Parameters with a gradient and no optimizer, and how many this one holds in vain."""
+        if "optimizer" in self._ignored or self._step.stepped or update.number > 2:
+            return [], 0
         named = {held.tensor for held in update.held}
-        idle = [p for p in update.groups if p not in named and p.grad is None]
         models = (m for m in self._step.models if any(h.tensor in named for h in m.held))
         trained = {held for model in models for held in model.held}
         orphans = [h for h in others if h.tensor.grad is not None and (h in trained or not named)]
-        if orphans and update.number <= 2:
-            optimised = _optimised()
-            orphans = [held for held in orphans if held.tensor not in optimised]
-        else:
-            orphans = []
-        if orphans and idle and not named:
-            yield _stale(orphans, len(idle))
-        # The script may update them by other means, so see whether they stay as they are.
-        values = {name: holding.value for name, holding in holdings.items()}
-        has_moved = any(self._last_values.get(name, v) != v for name, v in values.items())
-        if has_moved and (
-            stuck := [h for h in orphans if self._left_out.get(h.name) == values[h.name]]
-        ):
-            yield _stale(stuck, len(idle))
-        self._left_out, self._last_values = {h.name: values[h.name] for h in orphans}, values
+        optimised = _optimised() if orphans else set()
+        idle = sum(p not in named and p.grad is None for p in update.groups)
+        return [held.name for held in orphans if held.tensor not in optimised], idle
+
+    def _omissions(
+        self, orphans: list[str], idle: int, has_any: bool, holdings: dict[str, Holding]
+    ) -> list[Difference]:
+        """The script may update them by other means, so see whether they stay as they are."""
+        last, self._last_values = self._last_values, {n: each.value for n, each in holdings.items()}
+        moved = {
+            name for name, value in self._last_values.items() if last.get(name, value) != value
+        }
+        if has_any or not idle:
+            orphans = [name for name in orphans if moved and name in last and name not in moved]
+        if not orphans:
+            return []
+        text = f"no optimizer holds {orphans[0]}{_and_more(orphans)}, though it gets a gradient"
+        if idle:
+            text = f"{text}, and the optimizer holds {idle} that are not the model's"
+            return [Difference("stale optimizer", text)]
+        self._reporter.warn(report(Difference("no optimizer", text)))
+        return []
 
 
 def facts_of(step: Step) -> dict[str, Any]:
@@ -180,14 +232,6 @@ def _hidden_modes(step: Step) -> dict[str, bool]:
         else names
     )
     return {names[m]: m.training for m in hidden if m in names and reads_mode(m)}
-
-
-def _stale(orphans: list[Held], idle: int) -> Difference:
-    text = f"no optimizer holds {orphans[0].name}{_and_more(orphans)}, though it gets a gradient"
-    if not idle:
-        return Difference("no optimizer", text)
-    text = f"{text}, and the optimizer holds {idle} that are not the model's"
-    return Difference("stale optimizer", text)
 
 
 def _optimised() -> set[torch.Tensor]:
@@ -225,23 +269,15 @@ def _mark_empty_memory() -> list[bool]:
     return used
 
 
-def _never_initialised(step: Step, holdings: dict[str, Holding]) -> Iterator[Difference]:
-    unset = [name for name, holding in holdings.items() if math.isnan(holding.value[0])]
-    if any(not _is_finite(holding.gradient or []) for holding in holdings.values()):
-        for module, name in (entry for model in step.models for entry in model.names.items()):
-            buffers = module.named_buffers(name, recurse=False)
-            unset += [name for name, buffer in buffers if _values(buffer).isnan().all()]
-    if unset:
-        text = f"{unset[0]}{_and_more(unset)} got no values after to_empty()"
-        yield Difference("never initialised", text)
+def _buffers(step: Step, fetch: _Fetch) -> dict[str, torch.Tensor]:
+    """Whether each is all NaN."""
+    modules = (entry for model in step.models for entry in model.names.items())
+    buffers = (each for module, name in modules for each in module.named_buffers(name, False))
+    return {name: fetch(_values(each).isnan().all()) for name, each in buffers if each.numel()}
 
 
 def _and_more(things: Sized) -> str:
     return f" and {len(things) - 1} more" * (len(things) > 1)
-
-
-def _is_finite(numbers: list[float]) -> bool:
-    return all(map(math.isfinite, numbers))
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
@@ -250,34 +286,44 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(local) if local.is_complex() else local
 
 
-def _summarise(stepped: list[Held], others: list[Held], update: Update) -> dict[str, Holding]:
-    """All sums and norms of one device reach the host in one copy."""
-    holdings: dict[str, Holding] = {}
+def _summarise(
+    held: list[Held], update: Update, fetch: _Fetch
+) -> tuple[dict[str, Holding], Callable[[], None]]:
+    """The function fills in their numbers. Those of one device reach the host in one copy."""
     pending: dict[torch.device, list[tuple[list[float], torch.Tensor]]] = {}
     seen: dict[torch.Tensor, Holding] = {}
+    rates: dict[int, Any] = {}
 
     def later(tensor: torch.Tensor) -> list[float]:
         values, numbers = _values(tensor), list[float]()
-        values = values if values.dtype == torch.float32 else values.float()
-        for number in (values.sum(), torch.linalg.vector_norm(values)):
-            pending.setdefault(values.device, []).append((numbers, number))
+        flat = (values if values.dtype == torch.float32 else values.float()).reshape(-1)
+        pending.setdefault(flat.device, []).extend([(numbers, flat.sum()), (numbers, flat @ flat)])
         return numbers
 
-    for held in (*stepped, *others):
-        tensor = held.tensor
-        if tensor not in seen:
+    for each in held:
+        if (tensor := each.tensor) not in seen:
             is_float = tensor.is_floating_point()
             tolerance = max(_LEAST_TOLERANCE, torch.finfo(tensor.dtype).eps if is_float else 0)
-            group = f"{PRESUMED} {list(tensor.shape)}" if held.group == PRESUMED else held.group
+            group = f"{PRESUMED} {list(tensor.shape)}" if each.group == PRESUMED else each.group
             seen[tensor] = holding = Holding(group, tensor.numel(), tolerance, later(tensor))
             if (settings := update.groups.get(tensor)) is not None:
-                holding.rate = float(settings.get("lr") or 0)
+                if id(settings) not in rates:
+                    rate = settings.get("lr", 0)
+                    rates[id(settings)] = fetch(rate) if isinstance(rate, torch.Tensor) else rate
+                holding.rate = rates[id(settings)]
                 holding.gradient = [0.0, 0.0] if tensor.grad is None else later(tensor.grad)
                 if getattr(tensor.grad, "placements", None) != getattr(tensor, "placements", None):
                     holding.is_partial = tensor.grad is not None
-        holdings[held.name] = seen[tensor]
-    for entries in pending.values():
-        fetched = torch.stack([number for _, number in entries]).tolist()
-        for (numbers, _), number in zip(entries, fetched, strict=True):
-            numbers.append(number)
-    return holdings
+    lists = [numbers for entries in pending.values() for numbers, _ in entries]
+    fetched = [fetch(torch.stack([n for _, n in entries])) for entries in pending.values()]
+
+    def fill() -> None:
+        for numbers, number in zip(
+            lists, (n for each in fetched for n in each.tolist()), strict=True
+        ):
+            numbers.append(math.sqrt(number) if numbers else number)
+        for holding in holdings.values():
+            holding.rate = holding.rate and float(holding.rate)
+
+    holdings = {each.name: seen[each.tensor] for each in held}
+    return holdings, fill

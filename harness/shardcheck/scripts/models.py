@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as hooks
 from torch.nn.parallel import DistributedDataParallel
 
-from shardcheck.compat import fsdp, fsdp1
+from shardcheck.compat import flat_optimizers, fsdp, fsdp1
 from shardcheck.compat.modules import clean_name
 from shardcheck.oracle import shards
 from shardcheck.oracle.shards import Piece
@@ -31,6 +31,8 @@ class Held:
     """The one that an optimizer should hold."""
     group: str = PRESUMED
     span: fsdp1.Span | None = None
+    working: torch.Tensor | None = None
+    """What forward computes with, if the optimizer steps a copy."""
 
     @property
     def shape(self) -> torch.Size:
@@ -41,8 +43,8 @@ class Held:
         if not self.span:
             return Piece(self.tensor)
         _, start, length, offset = self.span
-        places = torch.arange(length, device="cpu")
-        return Piece(self.tensor, places + start, None if offset is None else places + offset)
+        places = None if offset is None else range(offset, offset + length)
+        return Piece(self.tensor, range(start, start + length), places)
 
 
 @dataclass(eq=False)
@@ -51,6 +53,8 @@ class Model:
 
     names: dict[nn.Module, str]
     held: list[Held] = field(default_factory=list)
+    mirrors: list[Held] = field(default_factory=list)
+    """The replicated parameters of which an optimizer steps only a copy."""
     wrappers: list[DistributedDataParallel] = field(default_factory=list)
     units: list[fsdp.Unit] = field(default_factory=list)
     data_parallel: set[int] = field(default_factory=set)
@@ -180,6 +184,7 @@ def _held(top: nn.Module, model: Model) -> Iterable[Held]:
                 tensors[module][attribute], spans[module, attribute] = tensor, part
                 groups[tensor] = str(replicas)
     found: dict[object, Held] = {}
+    masters = flat_optimizers.masters(each for own in tensors.values() for each in own.values())
     for module, own in tensors.items():
         for attribute, tensor in own.items():
             span = spans.get((module, attribute))
@@ -189,7 +194,16 @@ def _held(top: nn.Module, model: Model) -> Iterable[Held]:
                 key = (module, attribute) if span and span.offset is not None else tensor
                 group = _mesh_group(tensor) or groups.get(tensor, PRESUMED)
                 found.setdefault(key, Held(name, tensor, group, span))
-    return found.values()
+    for held in found.values():
+        if not (master := masters.get(held.tensor)):
+            yield held
+            continue
+        model.data_parallel.update(master.ranks)
+        if master.working is held.tensor:
+            group = str(master.ranks) if master.ranks else PRESUMED
+            model.mirrors.append(Held(f"the model's {held.name}", held.tensor, group))
+        if master.tensor is not None:
+            yield Held(held.name, master.tensor, "", master.span, master.working)  # type: ignore[arg-type]
 
 
 def _mesh_group(tensor: torch.Tensor) -> str:

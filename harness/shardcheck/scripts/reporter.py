@@ -1,56 +1,59 @@
 """What a script's rank tells the controller."""
 
-import gc
-import io
 import os
+import select
+import signal
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
 
-from shardcheck.backend.interface import Backend
 from shardcheck.protocol.channel import Channel
-from shardcheck.protocol.messages import Message, Report
-from shardcheck.protocol.scripts import Noted
-from shardcheck.rank.process import exit_now
+from shardcheck.protocol.messages import Message, Report, Shutdown
+from shardcheck.protocol.scripts import Halt, Noted
 
 
 class Reporter:
     """It raises nothing into the script, which might catch it."""
 
-    def __init__(self, channel: Channel, backend: Backend) -> None:
-        self._channel, self._backend, self._pid = channel, backend, os.getpid()
-        self._noted: set[str] = set()
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self._pid, self._noted = channel, os.getpid(), set[str]()
+        self.before_the_end: list[Callable[[], object]] = []
+        self._has_ended = False
 
     def send(self, message: Message) -> None:
         if os.getpid() == self._pid:  # Not from a data loader's worker.
-            self._channel.send(message)
+            self.channel.send(message)
 
-    def note(self, what_is_not_checked: str, is_a_change: bool = False) -> None:
-        if what_is_not_checked not in self._noted:
-            self._noted.add(what_is_not_checked)
-            self.send(Noted(what_is_not_checked, is_a_change))
+    def note(self, text: str, heading: str = "not checked") -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self.send(Noted(heading, text))
 
     def changed(self, what: str) -> None:
-        self.note(what, is_a_change=True)
+        self.note(what, "changed")
 
-    def raise_device_faults(self, waits: bool = False) -> None:
-        try:
-            self._backend.finish_phase() if waits else self._backend.raise_faults()
-        except Exception as error:
-            text = f"{type(error).__name__}: {error}"
-            self.end(Report("failed", text, traceback=text.partition("\n")[2]))
+    def warn(self, what: str) -> None:
+        self.note(what, "warning")
 
-    def end(self, report: Report) -> NoReturn:
-        """Then stay, so that the other ranks see no error of our making."""
-        _flush_files()
+    def halt_if_asked(self) -> None:
+        """At an optimizer's step, where the script is in the middle of no save."""
+        has_word = os.getpid() == self._pid and select.select([self.channel], [], [], 0)[0]
+        if has_word and isinstance(self.channel.receive(), Halt):
+            self.abort(Report("passed"))
+
+    def end(self, report: Report) -> None:
+        """Then stay until all may go, so that the other ranks see no error of our making."""
+        if os.getpid() != self._pid or self._has_ended:
+            return
+        self._has_ended = True
+        for each in self.before_the_end:
+            each()
         self.send(report)
-        with suppress(EOFError):
-            self._channel.receive()
-        exit_now(0)
+        with suppress(EOFError, KeyboardInterrupt):
+            while not isinstance(self.channel.receive(), Shutdown):
+                pass
 
-
-def _flush_files() -> None:
-    """The interpreter would as it exits, which a forked process never does."""
-    for each in gc.get_objects():
-        if issubclass(type(each), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
-            with suppress(OSError, ValueError):
-                each.flush()
+    def abort(self, report: Report) -> None:
+        """From inside the script's own call. It then gets SIGTERM, which it may handle."""
+        if not self._has_ended:
+            self.end(report)
+            signal.raise_signal(signal.SIGTERM)

@@ -14,7 +14,9 @@ __all__ = ["Devices", "NoCounterpart", "translate"]
 def translate(devices: Devices, is_script: bool = False) -> None:
     """Call it once, after the backend is loaded and before the user's code is imported."""
     translate_tensors(devices, is_script)
-    answer_for_cuda(devices, harmless_answers(devices) if is_script else {})
+    answer_for_cuda(
+        devices, harmless_answers(devices) if is_script and devices.type != "cuda" else {}
+    )
     translate_libraries(devices)
     translate_groups(devices)
     translate_compilers(devices)

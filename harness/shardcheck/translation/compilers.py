@@ -1,4 +1,4 @@
-"""`torch.compile`. Another compiler in Inductor's place would pass what Inductor fails."""
+"""`torch.compile`. Only the backend's own compiler takes Inductor's place."""
 
 from typing import Any, NoReturn
 
@@ -14,7 +14,8 @@ def translate_compilers(devices: Devices) -> None:
         raise devices.no_counterpart("Inductor")
 
     def chosen(compiler: Any) -> Any:
-        return refuse if compiler in (None, "inductor") else compiler
+        own = devices.backend.compiler if devices.backend.has("codegen") else refuse
+        return own if compiler in (None, "inductor") else compiler
 
-    if not devices.backend.has("codegen"):
+    if not devices.backend.has("codegen") or devices.backend.compiler != "inductor":
         patches.convert(Reason.COMPILE, torch, "compile", backend=chosen)

@@ -43,6 +43,8 @@ def answer_for_cuda(devices: Devices, more_answers: dict[str, Any]) -> None:
     answers = (
         _plain_answers(devices) | _generators(counterparts) | more_answers | counterparts | counted
     )
+    name = "get_device_capability"  # XPU's and Gaudi's own do not return CUDA's pair.
+    answers[name] = (_plain_answers(devices) | more_answers)[name]
     for name, part in list(sys.modules.items()):
         if f"{name}.".startswith("torch.cuda.") and not name.startswith("torch.cuda.amp"):
             overlay(part, dict(_answers_of(part, answers, devices)))

@@ -8,6 +8,7 @@ import torch
 
 from shardcheck.backend.interface import Backend
 from shardcheck.protocol.journal import Call
+from shardcheck.world.journal import caller
 
 _Device = torch.device  # Before a stand-in takes that name.
 _NO_KERNEL = re.compile(r"^NotImplementedError: (?:Could not run '|\w+ cannot run )(\w+::\w+)")
@@ -32,8 +33,24 @@ class Devices:
         """The message of the last `NoCounterpart`, which other code may have wrapped."""
         self.changes: dict[str, None] = {}
         """What the code got in the place of what it asked for, in words."""
+        self.strays: dict[torch.device, str] = {}
+        """The other devices on which tensors were put, each with the first line that did."""
+        self.loaded: dict[torch.device, str] = {}
+        """The same for what was unpickled there, which counts once it is read."""
         self._lacks = backend.missing()
-        self._real_count = backend.device_count() or 1
+        # Where a process owns one card, its index is 0 on every rank.
+        self._real_count = 1 if backend.owns_one_device else backend.device_count() or 1
+
+    def note(self, made: Any) -> None:
+        """A tensor that the code has made, moved or read."""
+        if (device := made.device).type == self.type:
+            self.touched = True
+            if device != self.own and device not in self.strays:
+                self.strays[device] = self.loaded.get(device) or caller()
+
+    def is_capturing(self) -> bool:
+        """Whether work goes into a CUDA graph, and so has no results yet."""
+        return self.type == "cuda" and self.touched and torch.cuda.is_current_stream_capturing()
 
     def translate(self, device: Any) -> Any:
         """A name stays a name, and anything that is no device stays as it is."""
@@ -63,6 +80,9 @@ class Devices:
         for name in reductions:
             if name in call.options and f"reduce_{name.lower()}" in self._lacks:
                 raise self.no_counterpart(f"{call.op} with ReduceOp.{name}")
+        needs = "send_recv" if call.op in ("send", "recv") else call.needs
+        if needs in self._lacks:
+            raise self.no_counterpart(f"{call.op}, as {self._lacks[needs]},")
 
     def lack_behind(self, error: str) -> str:
         """The lack that caused this error, if any. A real device's missing kernel is a fault."""

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d, rpc
 
-from shardcheck.compat import patches
+from shardcheck.compat import c10d, patches
 from shardcheck.compat.patches import Reason
 from shardcheck.translation.cuda import missing
 from shardcheck.translation.devices import Devices
@@ -32,8 +33,9 @@ def translate_groups(devices: Devices) -> None:
         return ",".join(map(":".join, libraries.items()))
 
     def own_library(name: Any) -> Any:
-        """Left to itself, torch takes the device's usual library, which `cuda:gloo` is not."""
-        usual = dist.Backend.default_device_backend_map.get(devices.type)
+        """Left to itself, torch takes the library of the accelerator that it was built for."""
+        built_for = torch.accelerator.current_accelerator() or torch.device("cpu")
+        usual = dist.Backend.default_device_backend_map.get(built_for.type)
         return library("nccl" if name is None and usual != backend.collectives else name)
 
     def bound(device: Any) -> Any:
@@ -47,8 +49,7 @@ def translate_groups(devices: Devices) -> None:
         ("new_group", {"backend": library, "device_id": bound}),
         ("barrier", {"device_ids": indices}),
     ):
-        patches.convert(Reason.CUDA, distributed_c10d, name, **converters)
-        patches.replace(Reason.CUDA, dist, name, getattr(distributed_c10d, name))
+        c10d.convert_everywhere(Reason.CUDA, name, **converters)
     patches.convert(Reason.CUDA, device_mesh.DeviceMesh, "__init__", device_type=devices.translate)
 
     if devices.type != "cuda" and rpc.is_available():  # It maps no other device, and needs no map.

@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.nn.functional import all_reduce
 
 
 class Event:
@@ -60,6 +63,35 @@ def set_device(device: Any) -> None:
     """Only an index tells one of these devices from another."""
     if isinstance(device, int):
         _indices[-1] = device
+
+
+def sync_batch_norm(self: nn.SyncBatchNorm, input: torch.Tensor) -> torch.Tensor:
+    """The host has no kernels for it, so its statistics are summed with their gradients."""
+    if (
+        not (self.training and dist.is_initialized())
+        or dist.get_world_size(self.process_group) == 1
+    ):
+        return nn.BatchNorm1d.forward(self, input)  # type: ignore[arg-type]
+    columns = input.movedim(1, -1).reshape(-1, self.num_features).double()
+    terms = (
+        columns.sum(0),
+        columns.square().sum(0),
+        columns.new_full([self.num_features], len(columns)),
+    )
+    total, squares, count = all_reduce(
+        torch.stack(terms), group=self.process_group or dist.group.WORLD
+    )
+    mean, variance = total / count, squares / count - (total / count).square()
+    if self.running_mean is not None and self.running_var is not None:
+        steps = self.get_buffer("num_batches_tracked").add_(1)
+        share = 1 / float(steps) if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean.detach().to(self.running_mean), share)
+        self.running_var.lerp_(
+            (variance * count / (count - 1)).detach().to(self.running_var), share
+        )
+    output = (columns - mean) * (variance + self.eps).rsqrt()
+    output = output * self.weight + self.bias if self.affine else output
+    return output.to(input.dtype).view(input.movedim(1, -1).shape).movedim(-1, 1).contiguous()
 
 
 FUNCTIONS: dict[str, Any] = {

@@ -9,10 +9,12 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from shardcheck.compat import builtins, patches
+from shardcheck.compat import builtins, host_kernels, patches
 from shardcheck.compat.patches import Reason
+from shardcheck.translation import host
 from shardcheck.translation.devices import Devices
 from shardcheck.translation.wrapping import is_read_by_a_user, stand_in
+from shardcheck.world.journal import caller
 
 _FILLED = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
 _FACTORIES = (
@@ -53,11 +55,13 @@ def _translate_functions(devices: Devices) -> None:
         if "device" in kwargs:
             kwargs["device"] = devices.translate(kwargs["device"])
         made = original(*args, **kwargs)
-        if not devices.touched and builtins.holds_data(made):
-            devices.touched = made.device.type == devices.type
+        if not (devices.is_host and devices.touched) and builtins.holds_data(made):
+            devices.note(made)
         return made
 
     def move(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if devices.loaded and builtins.holds_data(tensor):
+            devices.note(tensor)
         return make(original, tensor, *map(devices.translate, args[:1]), *args[1:], **kwargs)
 
     def cuda(
@@ -89,6 +93,19 @@ def _translate_classes(devices: Devices) -> None:
         is_index = len(args) == 1 and type(args[0]) is int
         return translate(device(*map(translate, args)) if is_index else device(*args, **kwargs))
 
+    def restore(original: Callable[..., Any], storage: Any, location: str) -> Any:
+        restored = original(storage, translate(location))
+        if restored.device.type == devices.type and restored.device != devices.own:
+            if not devices.loaded:
+                _wrap(torch.Tensor, "copy_", copy)
+            devices.loaded.setdefault(restored.device, caller())
+        return restored
+
+    def copy(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        for source in filter(builtins.holds_data, args[:1]):
+            devices.note(source)
+        return original(tensor, *args, **kwargs)
+
     _replace(torch, "device", stand_in(device, new_device))
     builtins.script_as(torch.device, device)
     _replace(
@@ -96,7 +113,7 @@ def _translate_classes(devices: Devices) -> None:
     )
     _convert(torch.autocast, "__init__", device_type=translate)
     _convert(torch.amp.GradScaler, "__init__", device=translate)
-    _convert(torch.serialization, "default_restore_location", location=translate)
+    _wrap(torch.serialization, "default_restore_location", restore)
 
 
 def _translate_for_the_host() -> None:
@@ -106,3 +123,5 @@ def _translate_for_the_host() -> None:
         DistributedDataParallel, "__init__", device_ids=lambda _: None, output_device=lambda _: None
     )
     _convert(FullyShardedDataParallel, "__init__", device_id=lambda _: torch.device("cpu"))
+    _replace(nn.SyncBatchNorm, "forward", host.sync_batch_norm)
+    host_kernels.accept_what_cuda_does()

@@ -10,7 +10,7 @@ from pathlib import Path
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+)/(?!.*shardcheck_suites)")
 _HARNESS = f"{Path(__file__).parents[1]}{os.sep}"
-_OURS = "(adapters|compare|scripts|rank|launch|compat|translation|world/(?!world))"
+_OURS = "(adapters|compare|protection|scripts|rank|launch|compat|translation|world/(?!world))"
 _RUNNER = re.compile(rf"^<|/runpy.py$|-packages/(_pytest|pluggy)/|^{re.escape(_HARNESS)}{_OURS}")
 
 

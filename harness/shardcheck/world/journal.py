@@ -8,12 +8,13 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -59,6 +60,10 @@ class Journal:
         self.descriptor: int | None = None
         self._numbers = itertools.count()
         self._waits: dict[int, _Wait] = {}
+        self._held_back: deque[tuple[Event, Any, float]] = deque()
+        self._flushing = threading.RLock()
+        self.mark: Callable[[], Any] = lambda: None
+        """Where a wait holds up only the stream, this gives an event that is recorded there."""
         self.patience = math.inf
         """Seconds into a wait after which threads that never communicated no longer count."""
 
@@ -67,9 +72,24 @@ class Journal:
         os.register_at_fork(after_in_child=lambda: setattr(self, "descriptor", None))
         unlisted.add(python.start_unlisted_thread(self._recount_threads))
 
-    def write(self, event: Event) -> None:
-        if self.descriptor is not None:
+    def write(self, event: Event, marker: Any = None) -> None:
+        """With a `marker`, a device's event, this and all later ones wait until it has passed."""
+        if self.descriptor is None:
+            return
+        if not (marker or self._held_back):
             os.write(self.descriptor, encode(event))
+            return
+        self._held_back.append((event, marker, time.monotonic()))
+        self.flush(is_forced=False)
+
+    def flush(self, is_forced: bool = True) -> None:
+        with self._flushing:
+            while self._held_back and self.descriptor is not None:
+                event, marker, _ = self._held_back[0]
+                if marker and not is_forced and not marker.query():
+                    return
+                os.write(self.descriptor, encode(event))
+                self._held_back.popleft()
 
     def issue(self, call: Call) -> int:
         """Returns the number by which later events name the call."""
@@ -81,20 +101,23 @@ class Journal:
         return number
 
     @contextmanager
-    def waiting(self, number: int, timeout: float = math.inf) -> Iterator[None]:
+    def waiting(
+        self, number: int, timeout: float = math.inf, on_stream: bool = False
+    ) -> Iterator[None]:
+        """After a wait that is only `on_stream`, the host goes on, and blocks later in a read."""
         idle = {threading.get_ident()}
         if tensors.in_backward():  # We may be autograd's thread, for which the main one waits.
             idle.add(threading.main_thread().ident or 0)
         threads = len(busy_identities(idle)) if threading.active_count() > 1 else 0
-        self.write(Waiting(number, threads, timeout))
-        self._waits[number] = _Wait(time.monotonic(), idle, threads)
+        self.write(Waiting(number, threads + on_stream, timeout))
+        self._waits[number] = _Wait(time.monotonic(), idle, threads + on_stream)
         try:
             yield
         except BaseException:
             self.write(GaveUp(number))
             raise
         else:
-            self.write(Resumed(number))
+            self.write(Resumed(number), self.mark() if on_stream else None)
         finally:
             self._waits.pop(number, None)
 
@@ -102,12 +125,23 @@ class Journal:
         """An executor's worker or a callback may wake up after a wait has begun, or end."""
         while True:
             time.sleep(_RECOUNT_EVERY)
+            self._look_at_the_stream()
             for number, wait in self._waits.copy().items():
                 is_long = time.monotonic() - wait.began > self.patience
                 now = len(busy_identities(wait.idle | owners.silent() if is_long else wait.idle))
                 if now != wait.threads:
                     wait.threads = now
                     self.write(Threads(number, now))
+
+    def _look_at_the_stream(self) -> None:
+        """Once a wait has held it up for long, the host's going on can no longer help."""
+        with self._flushing:
+            self.flush(is_forced=False)
+            if self._held_back and self.descriptor is not None:
+                event, marker, since = self._held_back[0]
+                if time.monotonic() - since > self.patience:
+                    os.write(self.descriptor, encode(Threads(event.number, 0)))
+                    self._held_back[0] = event, marker, math.inf
 
     @contextmanager
     def blocking(self, op: str, group: str, members: list[int]) -> Iterator[None]:

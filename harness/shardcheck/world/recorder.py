@@ -7,6 +7,7 @@ costs other ops nothing.
 import math
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardcheck.backend.interface import Backend
 from shardcheck.compat import c10d, patches
 from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import storage_id
@@ -35,6 +37,7 @@ class Recorder:
         self._works: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._newest = threading.local()
         self._outputs: dict[int, int] = {}
+        self._stream_device, self._on_stream = "", deque[int](maxlen=4096)
         self._libraries = [torch.library.Library(n, "IMPL") for n in ("c10d", c10d.FUNCTIONAL_OPS)]
         for name in signatures.OPS:
             if hasattr(torch.ops.c10d, name):
@@ -43,6 +46,22 @@ class Recorder:
         # No op sees these two, and without them a rank that waits there would seem to be working.
         patches.replace(Reason.WAITS, dist.Work, "wait", self._wait(dist.Work.wait))
         c10d.around_new_groups(journal.blocking)
+
+    def follow_streams(self, backend: Backend) -> None:
+        """For a library such as NCCL, whose waits return at once, and hold up only the stream."""
+
+        def mark() -> Any:
+            if backend.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return None
+            (event := backend.event()).record()
+            return event
+
+        def capture(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            journal.flush()  # No event may be asked about during a capture.
+            return original(*args, **options)
+
+        journal.mark, self._stream_device = mark, backend.device_type
+        patches.wrap(Reason.WAITS, torch.cuda.CUDAGraph, "capture_begin", capture)
 
     def forget(self) -> None:
         self._newest.work = None
@@ -78,11 +97,14 @@ class Recorder:
             journal.write(Refused(number))
             raise
         add_to_open_traces(call)
+        tensors = signatures.flatten(next(iter(arguments.values())))
+        if tensors and tensors[0].device.type == self._stream_device:
+            self._on_stream.append(number)
         boxed = result[-1] if isinstance(result, tuple) else result
         self._newest.work = work = signatures.unbox_work(boxed)
         if work is not None:
             self._works[work] = number
-        for tensor in signatures.flatten(next(iter(arguments.values()))):
+        for tensor in tensors:
             if not tensor.is_sparse:
                 self._outputs[storage_id(tensor)] = number
         return result
@@ -92,7 +114,7 @@ class Recorder:
         number = self._outputs.pop(storage_id(arguments["tensor"]), None)
         if number is None:
             return run()
-        with journal.waiting(number):
+        with journal.waiting(number, on_stream=number in reversed(self._on_stream)):
             return run()
 
     def _wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,7 +124,9 @@ class Recorder:
             number = self._works.get(work)
             if number is None:
                 return original(work, *args, **kwargs)
-            with journal.waiting(number, _seconds(*args, *kwargs.values())):
+            with journal.waiting(
+                number, _seconds(*args, *kwargs.values()), number in reversed(self._on_stream)
+            ):
                 return original(work, *args, **kwargs)
 
         return wait

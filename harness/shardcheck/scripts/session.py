@@ -1,0 +1,126 @@
+"""What a script's rank sets up once the script has imported torch: its device, and our hooks."""
+
+import errno
+import random
+import warnings
+from importlib import import_module
+
+import numpy
+import torch
+
+from shardcheck.backend.registry import create
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
+from shardcheck.compat.tensors import print_freed_tensors_safely
+from shardcheck.protocol.channel import Endpoints
+from shardcheck.protocol.journal import Call
+from shardcheck.protocol.messages import RankSpec, Report
+from shardcheck.protocol.scripts import RunScript
+from shardcheck.rank.hints import hints_for
+from shardcheck.scripts.hooks import Listener, Training
+from shardcheck.scripts.invariants import Invariants
+from shardcheck.scripts.launchers import keep_to_our_ranks
+from shardcheck.scripts.memory import Memory
+from shardcheck.scripts.reductions import SumReductions
+from shardcheck.scripts.reporter import Reporter
+from shardcheck.translation import Devices, translate
+from shardcheck.world.journal import journal
+from shardcheck.world.recorder import Recorder
+
+_PATIENCE = 5.0
+"""Loggers and progress bars keep threads, which would otherwise put off a deadlock for ever."""
+_OF_THE_VIEW = (errno.EXDEV, errno.EROFS, errno.EOVERFLOW, errno.EBUSY)
+"""What an overlay answers where the files below it would not."""
+
+
+class Session:
+    """It lasts for the life of the process."""
+
+    def __init__(
+        self, endpoints: Endpoints, spec: RankSpec, request: RunScript, reporter: Reporter
+    ) -> None:
+        self._request, self._reporter = request, reporter
+        self._backend = backend = create(spec.backend)
+        backend.missing = lambda: request.lacks  # type: ignore[method-assign]
+        index = backend.select(spec.devices, spec.local_rank)
+        backend.load()
+        # CUDA must not start before the script has set it up, and the script chooses its card.
+        own = torch.device("cuda", index) if backend.device_type == "cuda" else backend.bind(index)
+        self._devices = devices = Devices(backend, own, max(request.devices, spec.local_size))
+        self._compile_only_where_it_can()
+        translate(devices, is_script=True)
+        keep_to_our_ranks(spec, request, reporter, endpoints.folder)
+        print_freed_tensors_safely()
+        self._seed()
+
+        # It is made first, so that its patches are innermost, and told last, as it changes values.
+        observers: list[Listener] = []
+        if request.observes:
+            make = import_module("shardcheck.compare.rank").listener
+            observers.append(make(spec, reporter, **request.observes))
+        checks = Invariants(reporter, devices, request.ignored, self._raise_device_faults)
+        listeners = [
+            SumReductions(backend, reporter),
+            checks,
+            Memory(devices, reporter),
+            *observers,
+        ]
+        self._training = Training(listeners, request.steps, self._stop)
+        self._recorder = Recorder(endpoints.journal)
+        self._recorder.vet, journal.patience = self._vet, _PATIENCE
+        if backend.collectives != "gloo":
+            self._recorder.follow_streams(backend)
+        reporter.before_the_end += [journal.flush, *(each.closed for each in listeners)]
+
+    def _compile_only_where_it_can(self) -> None:
+        def noted(disable: bool) -> bool:
+            if not disable and self._request.compiles:
+                self._reporter.changed(f"torch.compile was off, as {self._backend} has no compiler")
+            return True
+
+        if not (self._request.compiles and self._backend.has("codegen")):
+            patches.convert(Reason.COMPILE, torch, "compile", disable=noted)
+        warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
+
+    def _seed(self) -> None:
+        """Forked ranks would start with the same generators, and torchrun's do not."""
+        seed = self._request.seed
+        seed = random.SystemRandom().getrandbits(32) if seed is None else seed
+        random.seed(seed)
+        numpy.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        self._backend.seed(seed)
+
+    def _vet(self, call: Call) -> None:
+        self._raise_device_faults()
+        self._devices.refuse_what_is_lacking(call)
+        self._training.note_collective(call)
+
+    def _raise_device_faults(self, waits: bool = False) -> None:
+        try:
+            self._backend.finish_phase() if waits else self._backend.raise_faults()
+        except Exception as error:
+            text = f"{type(error).__name__}: {error}"
+            self._reporter.abort(Report("failed", text, traceback=text.partition("\n")[2]))
+
+    def finish(self) -> None:
+        devices = self._devices
+        self._training.end_step()
+        self._raise_device_faults(waits=devices.touched)
+        if not (devices.is_host or devices.touched or self._request.spawned):
+            self._reporter.note(f"anything on {self._backend}, as the script kept to the host")
+        for change in list(devices.changes):
+            self._reporter.changed(change)
+
+    def _stop(self) -> None:
+        self.finish()
+        self._reporter.abort(Report("passed"))
+
+    def obstacle(self, error: BaseException, text: str) -> str:
+        """Why the error is no fault of the script's, if it is none."""
+        if self._request.observes and getattr(error, "errno", None) in _OF_THE_VIEW:
+            return f"the private view of the files cannot do what the script asks ({error})"
+        return self._devices.lack_behind(text)
+
+    def hints(self, error: BaseException, message: str) -> list[str]:
+        return hints_for(error, message, {})
