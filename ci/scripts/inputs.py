@@ -9,7 +9,8 @@ import numpy
 
 WORDS = [f"{a}{b}" for a in "bcdfghklmnprstvz" for b in ("a", "e", "i", "o", "u", "an", "el")]
 METRIC = """
-import datasets, evaluate
+import datasets
+import evaluate
 
 class Glue(evaluate.Metric):
     def _info(self):
@@ -41,7 +42,8 @@ def tokens(folder: Path) -> None:
 
 def text(folder: Path) -> None:
     for name in ("input.txt", "data/wikitext-2.txt"):
-        write(folder / name, "\n".join(sentence() for _ in range(3000)))
+        write(folder / name, "\n".join(sentence() for _ in range(15_000)))
+    write(folder / "c4/data.json", "\n".join(json.dumps({"text": sentence()}) for _ in range(999)))
 
 
 def images(folder: Path) -> None:
@@ -58,7 +60,7 @@ def images(folder: Path) -> None:
 
 
 def _dataset(folder: Path, config: str, row: object) -> None:
-    splits = {"train": 400, "validation": 16, "test": 16}
+    splits = {"train": 600, "validation": 100, "test": 16}
     for split, count in splits.items():
         write(folder / f"{split}.jsonl", "\n".join(json.dumps(row(n)) for n in range(count)))
     files = "".join(f"  - split: {split}\n    path: {split}.jsonl\n" for split in splits)

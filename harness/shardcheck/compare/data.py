@@ -14,7 +14,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy
@@ -241,8 +241,8 @@ class Giving(Sources):
         super().__init__(recorder)
         self._shares, self._chosen, self._in_turn, self._refuse = shares, chosen, in_turn, refuse
         self._counts, self._given = Counter[str](), dict[str, torch.Tensor]()
-        self.has_grown = self.has_shrunk = self.has_ended = False
-        """Whether a batch was larger or smaller than the script's own, or the data ran out."""
+        self.has_grown = self.has_shrunk = self.has_padded = self.has_ended = False
+        """Whether a batch was larger or smaller than the script's own, was padded, or ran out."""
         self.unmet = False
         """Whether noise was drawn that the ranks have nothing to match."""
 
@@ -284,6 +284,9 @@ class Giving(Sources):
             return self._fitted(
                 kind, own, values, is_repeated=len(shares[0]) > 1, differ=len(shares) > 1
             )
+        self.has_padded |= (
+            len({t.shape[1:] for each in values for t in islice(tensors_in(each), 1)}) > 1
+        )
         try:
             given = join(values if len(shares) > 1 else values[:1])
         except CannotJoin as error:

@@ -189,6 +189,6 @@ class Following(Recording):
             )
         record.facts |= {"matches": self._matches, "shares": self._shares.of_rank}
         record.facts |= {"has grown": giving.has_grown, "has ended": giving.has_ended}
-        record.facts["has shrunk"] = giving.has_shrunk
+        record.facts |= {"has shrunk": giving.has_shrunk, "has padded": giving.has_padded}
         record.facts["one batch"] = self._shares.has_loader and self._shares.count == 1
         super().ended()

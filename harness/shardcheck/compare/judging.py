@@ -111,10 +111,10 @@ def _clipping(norm: float, limit: float) -> float:
     return min(limit / (norm + 1e-6), 1.0)
 
 
-def _unclipped(record: Record) -> tuple[dict[str, torch.Tensor], float]:
+def _unclipped(record: Record, *others: Record) -> tuple[dict[str, torch.Tensor], float]:
     """Its gradients, and the factor that undoes their clipping."""
-    own = Reference([record])
-    wholes = {name: own.whole("gradients", name) for name in record.gradients}
+    own = Reference([record, *others])
+    wholes = {name: own.whole("gradients", name) for name in own.shapes}
     factor = math.prod(_clipping(*each) for each in record.norms.values())
     return {name: whole for name, whole in wholes.items() if whole is not None}, 1 / factor
 
@@ -147,12 +147,20 @@ def _norm(gradients: dict[str, torch.Tensor]) -> float:
     return math.hypot(*(float(each.double().norm()) for each in gradients.values()))
 
 
-def fitted_weights(joined: Record, shares: list[Record]) -> tuple[list[float], float]:
-    """Those that bring the shares' gradients nearest to the joined step's, and what is left."""
-    runs = [_unclipped(record) for record in (*shares, joined)]
+def fitted_weights(whole: list[Record], shares: list[Record]) -> tuple[list[float], float]:
+    """Those that bring the shares' gradients nearest to those of a run, and what is left."""
+    runs = [*map(_unclipped, shares), _unclipped(*whole)]
     products = torch.zeros(len(runs), len(runs), dtype=torch.float64)
     for name, like in runs[-1][0].items():
-        rows = torch.stack([own.get(name, like * 0).real.flatten().double() * f for own, f in runs])
+        rows = torch.stack(
+            [
+                (own[name] if name in own and own[name].shape == like.shape else like * 0)
+                .real.flatten()
+                .double()
+                * f
+                for own, f in runs
+            ]
+        )
         products += rows @ rows.T
     weights = torch.linalg.pinv(products[:-1, :-1]) @ products[:-1, -1]
     left = 1 - weights @ products[:-1, -1] / products[-1, -1].clamp(min=1e-300)

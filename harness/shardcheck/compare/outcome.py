@@ -132,7 +132,8 @@ class Steps:
             return Outcome("skipped", report(found))
         rows, every = self.rows(), [measure for _, measure in self._measures()]
         kinds = {m.kind for m in every if m.kind == "loss" or not m.is_wrong}
-        used = max(m.error / m.allowed for _, m in rows if 0 < m.allowed < math.inf)
+        decisive = (m for _, m in rows if m.kind not in (*_EXPLANATORY, "loss"))
+        used = max(abs(m.error) / m.allowed for m in decisive if 0 < m.allowed < math.inf)
         noise = " and the reference's own noise allow" if self.twins else " allows"
         text = (
             f"{count(len(rows), 'value')} in {count(len(self._steps), 'step')} agree with the "

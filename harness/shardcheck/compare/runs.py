@@ -107,7 +107,12 @@ class Runs:
         self._ranks, self.judged = run, replace(self.judged, size=run.size)
         records = judging.load(self._store, "ranks")
         self._records = [step for step in records if not run.fault or len(step) == len(records[0])]
-        if run.verdict.outcome == "skipped" or not self._records:
+        is_void = run.invariants.kind in ("never initialised", "not finite", "stale optimizer")
+        if (
+            run.verdict.outcome == "skipped"
+            or not self._records
+            or (is_void and run.invariants.fault_step == 1)
+        ):
             text = "the script never steps: no torch.optim optimizer does"
             outcome = _ending(run) or cannot_tell("never steps", text + _last_output(run))
         elif self.judged == self.reference or not (run.collectives or self._differs_otherwise()):
@@ -220,11 +225,12 @@ class Runs:
             return Steps(found, judging.trained(runs[0]), has_grown=True)
 
         even = [[1 / number] * number] * len(self._records)
-        if whole is None or (whole.difference and whole.difference.kind in _OF_THE_BATCH):
+        is_other_batch = whole and whole.difference and whole.difference.kind in _OF_THE_BATCH
+        if whole is None or is_other_batch or (joined.fact("has padded") and whole.activation()):
             return self._without_a_joined_step(mean, even, shares, whole, joined)
         at = whole.failed_at - 1
         weights, left = judging.fitted_weights(
-            joined.records[at][0], [run[at][0] for run in runs if run[at:]]
+            [joined.records[at][0]], [run[at][0] for run in runs if run[at:]]
         )
         is_summed = sum(weights) > math.sqrt(number)
         # A loss that is divided by the size of the whole batch is summed over the ranks.
@@ -276,6 +282,15 @@ class Runs:
             return self._unequal_means(steps.failed_at, weights[steps.failed_at - 1])
         if whole and steps.difference and steps.difference.kind in _OF_THE_BATCH:
             return self._verdict(whole, joined)
+        if steps.difference and steps.difference.kind == "gradient":
+            at, unknown = steps.failed_at - 1, "no joined step can show whether those are right"
+            fitted, left = judging.fitted_weights(
+                [*self._records[at].values()], [each.records[at][0] for each in shares]
+            )
+            near = max(1e-3, 3 * rounding(steps.dtype))
+            if left < near and abs(sum(fitted) - 1) < near and not self._ranks.fault:
+                text = f"the ranks weigh their batches {_listed(fitted)}, and {unknown}"
+                return cannot_tell("no joined step", text)
         outcome = self._verdict(steps, shares[0])
         why = first_line(joined.run.verdict.message) or "its inputs were not the ranks'"
         if outcome.outcome == "passed" and shares[0].fact("has shrunk"):
@@ -292,7 +307,7 @@ class Runs:
     def _unequal_means(self, step: int, weights: list[float]) -> Outcome:
         text = (
             "the gradient is a mean of unequal means: each rank's loss counts equally, but one "
-            f"process would weigh them {' : '.join(f'{weight:.3g}' for weight in weights)}, as "
+            f"process would weigh them {_listed(weights)}, as "
             "when they have unequal numbers of tokens; a mean of their means is not the mean over "
             "all"
         )
@@ -327,6 +342,10 @@ class Runs:
         return _ending(self._ranks) or cannot_tell(
             "no reference", f"{text}: {why}{_last_output(run)}"
         )
+
+
+def _listed(weights: list[float]) -> str:
+    return " : ".join(f"{weight:.3g}" for weight in weights)
 
 
 def _ending(run: ScriptRun) -> Outcome | None:

@@ -9,6 +9,9 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.jit._builtins import _find_builtin, _register_builtin
 
+STARTED: dict[str, Any] = {"_lazy_init": lambda: None, "_lazy_call": lambda call, **_: call()}
+"""`torch.cuda`'s answers once CUDA has started. Megatron calls these."""
+
 
 def script_as(replacement: Any, original: Any) -> None:
     """TorchScript knows built-in functions by identity."""

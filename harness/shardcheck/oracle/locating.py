@@ -2,27 +2,40 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
-from typing import NamedTuple
 
 import torch
 
-from shardcheck.oracle.tensors import MASKED, largest
+from shardcheck.oracle import shards
+from shardcheck.oracle.tensors import MASKED, extreme
 
 _MOST_BLOCKS, _MOST_PAIRS, _MOST_CALLS = 256, 2**24, 32
 
 
-class Place(NamedTuple):
+@dataclass
+class Place:
     """Where a part fits."""
 
     error: float
-    indices: torch.Tensor
-    """The flat index in the whole of each of its elements."""
+    bounds: shards.Bounds
+    whole: torch.Size
+
+    @cached_property
+    def indices(self) -> torch.Tensor:
+        """The flat index in the whole of each of its elements."""
+        return shards.take(_numbers(self.whole), self.bounds)
+
+
+def _numbers(shape: torch.Size) -> torch.Tensor:
+    return torch.arange(shape.numel(), device="cpu").view(shape)
 
 
 def ordinary(tensor: torch.Tensor) -> torch.Tensor:
-    """In float64, with masks zeroed."""
-    return (wide := tensor.double()).where(~(wide.abs() >= MASKED), 0)
+    """In float32 or wider, with masks zeroed."""
+    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return wide if extreme(wide) < MASKED else wide.where(~(wide.abs() >= MASKED), 0)
 
 
 def runs_of(calls: Sequence[torch.Tensor]) -> Iterator[list[int]]:
@@ -50,16 +63,16 @@ def locate(
     """
     if not 0 < part.numel() <= whole.numel():
         return []
-    numbers = torch.arange(whole.numel(), device="cpu").view(whole.shape)
 
-    def place(indices: torch.Tensor) -> Place:
-        gaps = part - whole.take(indices)
-        return Place(math.inf if gaps.isnan().any() else largest(gaps), indices)
+    def place(bounds: shards.Bounds) -> Place:
+        error = extreme(part - shards.take(whole, bounds))
+        return Place(math.inf if math.isnan(error) else error, bounds, whole.shape)
 
-    places = [place(numbers[block]) for block in _blocks(part.shape, whole.shape)]
+    blocks = _blocks(part.shape, whole.shape)
+    places = [place([[[span.start, span.stop]] for span in block]) for block in blocks]
     may_be_scattered = part.ndim and whole.ndim and (reorders or part.shape != whole.shape)
     if may_be_scattered and not any(found.error <= enough for found in places):
-        for indices in _nearest(part, whole, numbers, by_rows):
+        for indices in _nearest(part, whole, _numbers(whole.shape), by_rows):
             places.append(place(indices.reshape(part.shape)))
             if places[-1].error <= enough:
                 break
@@ -82,7 +95,7 @@ def nearest_samples(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor | N
     if len(part) * len(whole) > _MOST_PAIRS:
         return None
     ours, theirs = (tensor.reshape(len(tensor), -1).nan_to_num() for tensor in (part, whole))
-    return torch.cdist(ours, theirs).argmin(1)
+    return torch.cdist(ours.double(), theirs.double()).argmin(1)
 
 
 def _nearest(

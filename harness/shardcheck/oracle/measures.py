@@ -230,8 +230,10 @@ def buffers(reference: Reference, record: Record) -> Iterator[Measure]:
 
 
 def _is_reordered(values: torch.Tensor, expected: Expected) -> bool:
+    if values.numel() != expected.values.numel():
+        return False
     ours, theirs = (x.real.flatten().double().sort().values for x in (values, expected.values))
-    return ours.shape == theirs.shape and distance(ours, theirs) <= expected.allowed
+    return distance(ours, theirs) <= expected.allowed
 
 
 def _updates(reference: Reference, record: Record, found: Findings) -> _Measures:
@@ -298,15 +300,16 @@ def activations(
 
 def _best_fit(
     part: torch.Tensor, calls: list[torch.Tensor], share: float
-) -> tuple[torch.Tensor, torch.Tensor] | None:
+) -> tuple[torch.Tensor, shards.Bounds] | None:
     fits: list[tuple[Place, torch.Tensor]] = []
     for run in runs_of(calls):
         whole = ordinary(joined(calls, run))
-        for place in locate(part, whole, enough := share * largest(whole), reorders=False)[:1]:
+        enough, by_rows = share * largest(whole), part.shape[1:] != whole.shape[1:]
+        for place in locate(part, whole, enough, False, by_rows)[:1]:
             if place.error <= enough:
-                return whole, place.indices
+                return whole, place.bounds
             fits = [min([*fits, (place, whole)], key=lambda fit: fit[0].error)]
-    return (fits[0][1], fits[0][0].indices) if fits else None
+    return (fits[0][1], fits[0][0].bounds) if fits else None
 
 
 def _modes(reference: Reference, record: Record, rank: int) -> Iterator[Difference]:

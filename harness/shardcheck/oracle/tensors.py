@@ -40,9 +40,9 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _extreme(tensor: torch.Tensor) -> float:
+def extreme(tensor: torch.Tensor) -> float:
     """The largest size of an element. Not finite if any is not, or the dtype is an unusual one."""
-    if tensor.dtype not in _PLAIN_FLOATS:
+    if tensor.dtype not in _PLAIN_FLOATS or not tensor.numel():
         return math.nan
     low, high = map(float, tensor.aminmax())
     return max(-low, high)
@@ -52,7 +52,7 @@ def largest(tensor: torch.Tensor) -> float:
     """Of the finite elements, so that an infinity never widens a tolerance."""
     if not tensor.numel():
         return 0.0
-    if math.isfinite(size := _extreme(tensor)):
+    if math.isfinite(size := extreme(tensor)):
         return size
     return float(_wide(tensor)[0].abs().nan_to_num_(0, 0).max())
 
@@ -115,7 +115,7 @@ class Expected:
             )
             return found
         is_plain = got.dtype in _PLAIN_FLOATS and expected.dtype in _PLAIN_FLOATS
-        found.error = _extreme(got - expected) if is_plain else math.nan
+        found.error = extreme(got - expected) if is_plain else math.nan
         if not found.error <= self.allowed * tolerance.current().factor:
             self._look_closely(found, shard, expected)
         return found

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -45,6 +46,11 @@ def answer_for_cuda(devices: Devices, more_answers: dict[str, Any]) -> None:
     )
     name = "get_device_capability"  # XPU's and Gaudi's own do not return CUDA's pair.
     answers[name] = (_plain_answers(devices) | more_answers)[name]
+    if "get_rng_state" in counterparts:  # Megatron switches generators through this list.
+        own = SimpleNamespace(
+            get_state=counterparts["get_rng_state"], set_state=counterparts["set_rng_state"]
+        )
+        overlay(torch.cuda, {"default_generators": (own,) * devices.count})
     for name, part in list(sys.modules.items()):
         if f"{name}.".startswith("torch.cuda.") and not name.startswith("torch.cuda.amp"):
             overlay(part, dict(_answers_of(part, answers, devices)))
@@ -89,6 +95,7 @@ def _plain_answers(devices: Devices) -> dict[str, Any]:
 
     return {
         "init": lambda: None,
+        **builtins.STARTED,
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "is_bf16_supported": lambda including_emulation=True: devices.backend.has("bf16"),

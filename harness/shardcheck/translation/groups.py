@@ -12,6 +12,13 @@ from shardcheck.translation.cuda import missing
 from shardcheck.translation.devices import Devices
 from shardcheck.translation.wrapping import overlay
 
+_FLAT_BUFFERS = {
+    **dict.fromkeys(
+        ("all_gather_into_tensor", "all_gather_single"), ("output_tensor", "input_tensor")
+    ),
+    **dict.fromkeys(("reduce_scatter_tensor", "reduce_scatter_single"), ("output", "input")),
+}
+
 
 def translate_groups(devices: Devices) -> None:
     backend = devices.backend
@@ -41,6 +48,9 @@ def translate_groups(devices: Devices) -> None:
     def bound(device: Any) -> Any:
         return None if devices.is_host else devices.translate(device)
 
+    def flat(tensor: Any) -> Any:
+        return tensor.view(-1) if tensor.ndim != 1 and tensor.is_contiguous() else tensor
+
     def indices(given: Any) -> Any:
         return None if devices.is_host else given and list(map(devices.translate, given))
 
@@ -50,6 +60,9 @@ def translate_groups(devices: Devices) -> None:
         ("barrier", {"device_ids": indices}),
     ):
         c10d.convert_everywhere(Reason.CUDA, name, **converters)
+    for name, arguments in _FLAT_BUFFERS.items() if devices.is_host else ():
+        if hasattr(distributed_c10d, name):  # NCCL takes them in any shape, and gloo does not.
+            c10d.convert_everywhere(Reason.CUDA, name, **dict.fromkeys(arguments, flat))
     patches.convert(Reason.CUDA, device_mesh.DeviceMesh, "__init__", device_type=devices.translate)
 
     if devices.type != "cuda" and rpc.is_available():  # It maps no other device, and needs no map.

@@ -36,6 +36,14 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
     def is_cuda(tensor: torch.Tensor) -> bool:
         return tensor.device.type == (devices.type if is_read_by_a_user() else "cuda")
 
+    def type_name(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Megatron knows a parameter's dtype by this name."""
+        found = original(tensor, *args, **kwargs)
+        is_ours = isinstance(found, str) and tensor.device.type == devices.type
+        return (
+            f"torch.cuda.{found.rpartition('.')[2]}" if is_ours and not tensor.is_sparse else found
+        )
+
     def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
         devices.changes["pin_memory() only copied"] = None
         return tensor.clone()
@@ -44,6 +52,8 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
     _translate_classes(devices)
     if devices.type != "cuda":
         _replace(torch.Tensor, "is_cuda", property(is_cuda))
+        if is_script:
+            _wrap(torch.Tensor, "type", type_name)
     if devices.is_host:
         _translate_for_the_host()
     if is_script and not devices.backend.has("pinned_memory"):
