@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -178,12 +179,27 @@ parameters = early if has("early-optimizer") else list(model.parameters())
 parameters = parameters[:-1] if has("forgotten") else parameters
 parameters = parameters[:-1] if has("forgotten-in-parallel") and size > 1 else parameters
 rate = 1e-2 * (size if has("scaled-rate") else 0 if has("no-rate") else 1)
-if has("zero"):
+if has("flat"):  # As DeepSpeed's ZeRO does, with its names.
+    whole = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    length = -(-len(whole) // size)
+    flat, start = nn.Parameter(whole[rank * length :][:length].clone()), -rank * length
+    for parameter in parameters:
+        first, last = max(start, 0), min(start + parameter.numel(), len(flat))
+        parameter._dp_group, parameter._hp_mapping = dist.group.WORLD, None
+        if first < last:
+            parameter._hp_mapping = SimpleNamespace(
+                lp_fragment_address=SimpleNamespace(start=first - start, numel=last - first),
+                hp_fragment_address=SimpleNamespace(start=first),
+                hp_fragment=flat[first:last],
+            )
+        start += parameter.numel()
+    optimizers = [torch.optim.AdamW([flat], lr=rate)]
+elif has("zero"):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     optimizers = [ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=rate)]
 else:
-    more = {"capturable": has("capturable")}
+    more = {"capturable": has("capturable"), "fused": has("scaler") or None}
     halves = [parameters[:3], parameters[3:]] if has("two-optimizers") else [parameters]
     optimizers = [torch.optim.AdamW(half, lr=rate, foreach=False, **more) for half in halves]
 if has("dummy-step"):
@@ -309,6 +325,8 @@ def backward(step, tokens, labels):
     for parameter in model.parameters() if layout == "manual" else ():
         dist.all_reduce(parameter.grad)
         parameter.grad /= 1 if has("sum") else size
+    if has("flat"):
+        flat.grad = torch.cat([p.grad.flatten() for p in parameters])[rank * length :][:length]
     for parameter in model.parameters() if has("own-scale") else ():
         parameter.grad /= 1 + rank
     if has("clip"):
@@ -344,6 +362,10 @@ for step, (tokens, labels) in zip(range(steps), loader, strict=False):
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
+    if has("flat"):
+        dist.all_gather_object(parts := [None] * size, flat.detach())
+        if not (has("stale") and rank):
+            nn.utils.vector_to_parameters(torch.cat(parts), parameters)
     if not (has("uncleared") or has("late-clearing")):
         model.zero_grad()
     if not (has("lone-scheduler") and rank):

@@ -147,7 +147,8 @@ class Invariants(Listener):
             trained = (
                 h for h in update.held if h.tensor.grad is not None and h.tensor.requires_grad
             )
-            self._clearing = next(map(habits.Clearing, trained), None)
+            own = (held for held in trained if held.working is None)  # Not an optimizer's copy.
+            self._clearing = next(map(habits.Clearing, own), None)
 
     def closed(self) -> None:
         self._downloads.look(is_last=True)
