@@ -505,8 +505,33 @@ def test_each_batch_of_a_streams_workers_is_seen():
         def __iter__(self):
             return iter([7])
 
+    def around(fetch, iterator):
+        batch = fetch(iterator)
+        seen.append((loaders.workers_of_a_stream(iterator), int(batch)))
+        return batch
+
     seen = []
-    with loaders.on_batch_of_a_stream(lambda _, workers, batch: seen.append((workers, int(batch)))):
+    with loaders.around_batches(around):
         for data in (Stream(), [1]):
             list(torch.utils.data.DataLoader(data, num_workers=2))
-    assert seen == [(2, 7)] * 2
+    assert seen == [(2, 7), (2, 7), (0, 1)]
+
+
+def test_a_loaders_indices_and_their_source_are_seen():
+    def around(draw, iterator):
+        seen.append((draw(iterator), *loaders.source_of(iterator)))
+        return seen[-1][0]
+
+    seen, loader = [], torch.utils.data.DataLoader([5, 6], batch_size=2)
+    with loaders.around_indices(around):
+        list(loader)
+    assert seen == [([0, 1], loader.dataset, loader.sampler, 2)]
+
+
+def test_dynamo_breaks_its_graph_where_it_would_try_a_patch():
+    @torch.compiler.allow_in_graph
+    def needs_values(x):
+        tensors.break_graph_if_fake(x)
+        return x + torch.compiler.disable(lambda: len(x.numpy()))()
+
+    assert torch.compile(lambda x: needs_values(x * 2), backend="eager")(torch.ones(1)) == 3

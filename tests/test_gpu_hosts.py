@@ -126,7 +126,7 @@ def test_cuda_does_not_start_before_the_script_starts_it(project):
 
 def test_the_host_gets_gloo_on_a_build_for_cuda(project):
     source = """
-torch.accelerator.current_accelerator = lambda **_: torch.device("cuda")
+torch.accelerator.current_accelerator = lambda **_: __import__("types").SimpleNamespace(type="cuda")
 dist.device_mesh.init_process_group()
 assert dist.get_backend() == "gloo"
 """

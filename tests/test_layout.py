@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted(path for top in ("harness", "backends") for path in (ROOT / top).rglob("*.py"))
 PUBLIC_ALL_THE_SAME = {
     "_asdict",
+    "_replace",
     "_exit",
     "_getframe",
     "_current_frames",

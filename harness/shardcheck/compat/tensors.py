@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -24,6 +25,12 @@ def outside_modes() -> Iterator[None]:
     has_modes = torch._C._len_torch_dispatch_stack()
     with _disable_current_modes() if has_modes else nullcontext(), torch._C.DisableTorchFunction():
         yield
+
+
+def break_graph_if_fake(tensor: torch.Tensor) -> None:
+    """Dynamo takes a patched function for torch's own, and tries it on tensors without values."""
+    if is_fake(tensor):
+        raise DataDependentOutputException(torch.ops.aten.dropout.default)
 
 
 def has_function_modes() -> bool:

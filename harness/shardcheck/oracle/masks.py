@@ -107,11 +107,11 @@ class Assembly:
         return (self._kept, "") if self._covered.all() else None
 
     def _next(self, rank: int, module: str) -> list[Mask]:
-        """Of the same module or, since stages may rename theirs, of any."""
+        """Of the same module, of a compiled one around it, or of a stage that renames its own."""
         left = self._left[rank]
-        return [m for m in left if m.module == module][:1] or [
-            m for m in left if "this stage" in m.module
-        ][:1]
+        own = [m for m in left if m.module == module]
+        around = [m for m in left if not m.module or module.startswith(f"{m.module}.")]
+        return (own or around or [m for m in left if "this stage" in m.module])[:1]
 
     def _take(
         self, rank: int, module: str, whole: torch.Tensor, allowed: float, by_rows: bool

@@ -203,6 +203,7 @@ class Recorder:
     def _kept(self, input: torch.Tensor, dropout: Dropout) -> torch.Tensor:
         if pipelining.is_inferring_shapes() or input.is_meta:
             return torch.ones_like(input, dtype=torch.bool)
+        tensors.break_graph_if_fake(input)
         with tensors.outside_modes(), torch.no_grad():
             if not isinstance(input, DTensor):
                 return self._mask(input, dropout).to(input.device)
