@@ -171,6 +171,7 @@ DIFFERENCES = {
     "manual sum batch-norm": ["2 times the reference's"],
     "manual sum windows in-turn": ["2 times the reference's"],
     "manual flat sum": ["the gradient of embed.weight", "2 times the reference's"],
+    "manual flat accumulate overwrites": ["it follows the last microbatch alone"],
     "ddp padded": ["a mean of unequal means"],
     "ddp summed": ["0.5 times the reference's"],
     "fsdp2 loads-on-rank-0": ["rank 1: the initial value of embed.weight"],

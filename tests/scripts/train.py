@@ -318,6 +318,8 @@ def backward(step, tokens, labels):
                 loss_of(logits, y[: len(logits)]) / pieces * (1.03 if has("3%") and size > 1 else 1)
             )
             loss = loss * (not has("no-signal")) + (size if has("offset") else 0)
+            if has("overwrites") and size > 1:
+                model.zero_grad()
             if has("late-clearing"):
                 for parameter in model.parameters() if step else ():
                     parameter.grad.data.zero_()

@@ -26,7 +26,10 @@ from shardcheck.scripts.reporter import Reporter
 
 
 class Following(Recording):
-    """With a `share`, it gets only that one of the data. With a `jitter`, it is a twin."""
+    """With a `share`, it gets only that one of the data. With a `jitter`, it is a twin.
+
+    `traced` is a parameter's name and some of its elements, to keep of each backward's gradient.
+    """
 
     def __init__(
         self,
@@ -38,6 +41,7 @@ class Following(Recording):
         in_turn: bool = False,
         at_entry: bool = False,
         jitter: float = 0.0,
+        traced: tuple[str, list[list[int]]] = ("", []),
     ) -> None:
         super().__init__(spec, reporter, folder, name)
         torch.set_num_threads(max((os.cpu_count() or 1) // spec.size, 1))
@@ -49,7 +53,7 @@ class Following(Recording):
         if spec.size > len(data):  # A share cannot be split, so it reads for itself.
             taken = {rank: {} for rank in data}
         self._shares = shares = Shares(taken)
-        self._their_skips = data[0][1]
+        self._their_skips, self._traced = data[0][1], traced
         chosen = list(range(shares.count)) if share is None else [share]
         if spec.size > 1:  # Each of its ranks stands for as many of theirs.
             ours = [r for r in shares.of_rank if r * spec.size // len(data) == spec.rank]
@@ -92,10 +96,16 @@ class Following(Recording):
         self._ranks = Reference([*ranks.values()] or [Record()])
         if number == 1:
             self._assembly.rename({rank: each.masks for rank, each in ranks.items()})
+            for each in (each for each in held if each.name == self._traced[0]):
+                (each.tensor if each.working is None else each.working).register_hook(self._trace)
         is_own_start = number > 1 or self._shows_a_fault(held)
         self._take_over("start", held)
         for each in () if is_own_start else held:
             self.keep(self.record.start, each.name, each.piece().of(each.tensor))
+
+    def _trace(self, gradient: torch.Tensor) -> None:
+        sample = [float(gradient[tuple(at)].real) for at in self._traced[1]]
+        self.record.facts.setdefault("traced", []).append(sample)
 
     def _shows_a_fault(self, held: list[Held]) -> bool:
         """Whether our own initial values are a measure: the first rank's are, from one seed."""

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -107,8 +108,9 @@ class Steps:
         kind = (self._steps[self.failed_at].fact("types") or {}).get(found.module)
         return f"{found.module or 'the model'}{f' ({kind})' if kind else ''}"
 
-    def report(self) -> str:
+    def report(self, try_microbatches: Callable[[Measure], list[list[float]]]) -> str:
         assert self.difference
+        self._steps[self.failed_at].try_microbatches = try_microbatches
         return report(self.difference, self._steps[self.failed_at], f"step {self.failed_at}")
 
     def rows(self) -> list[Row]:

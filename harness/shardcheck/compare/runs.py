@@ -4,15 +4,18 @@ import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count as numbers
 from typing import Any
+
+import torch
 
 from shardcheck.compare import judging
 from shardcheck.compare.outcome import Outcome, Steps, cannot_tell, other_length
 from shardcheck.compare.store import Store
 from shardcheck.launch.scripts import Launcher, ScriptRun
 from shardcheck.oracle.differences import CERTAIN, NOISY
-from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.findings import Difference, Measure
 from shardcheck.oracle.rules import report
 from shardcheck.oracle.tolerance import jitter_for, rounding
 from shardcheck.protection import protected
@@ -183,7 +186,7 @@ class Runs:
         self._changed += [
             text for text in changes if not text.startswith(('"cuda"', "torch.cuda", "pin_"))
         ]
-        shares = len({*followed.fact("shares").values()})
+        self._shares = shares = len({*followed.fact("shares").values()})
         may_interact = shares > 1 and self.reference.size == 1 and "in_turn" not in joined.options
         if not steps or (
             may_interact and steps.difference and steps.difference.kind in _OF_THE_STEP
@@ -316,6 +319,7 @@ class Runs:
     def _verdict(self, steps: Steps, followed: _Followed) -> Outcome:
         self._allow_for_noise(steps, followed)
         found, run = steps.difference, self._ranks
+        tries = partial(self._microbatches, steps.failed_at)
         if found and steps.doubt:
             return _ending(run) or Outcome("skipped", report(steps.doubt))
         # Ranks that disagree show more than a reference does, which may share rank 0's fault.
@@ -323,17 +327,28 @@ class Runs:
         is_known = found and (0 < own.fault_step < steps.failed_at or found.kind == own.kind)
         if found and found.is_fault and not is_known:
             texts = [
-                steps.report(),
+                steps.report(tries),
                 "" if found.kind in NOISY and own.kind != "same batch" else own.fault,
             ]
             return Outcome("failed", "\n\n".join(filter(None, texts)), steps.rows())
         if found or run.fault:
-            return _ending(run) or Outcome("skipped", steps.report())
+            return _ending(run) or Outcome("skipped", steps.report(tries))
         taken, wanted, most = len(self._records), len(followed.records), self.request.steps or 0
         if taken < wanted and followed.fact("has ended"):  # Its own loader would have had more.
             wanted = taken
         may_differ = taken > wanted and self.judged.arguments != self.reference.arguments
         return other_length(taken, wanted, most, may_differ) or steps.conclusion(most)
+
+    def _microbatches(self, step: int, measure: Measure) -> list[list[float]]:
+        """Each share runs by itself, since the script would cut a joined batch elsewhere."""
+        if len(self._records[step - 1][0].losses) < 2 or self.reference.size > 1:
+            return []
+        traced, samples = (measure.name, [at for at, *_ in measure.sample]), []
+        for share in range(self._shares):
+            run = self._follow("the reference again, by microbatch", share=share, traced=traced)
+            samples.append(run.records[step - 1][0].facts.get("traced", []) if run else [])
+        is_even = all(samples) and len({*map(len, samples)}) == 1
+        return torch.tensor(samples, dtype=torch.float64).mean(0).tolist() if is_even else []
 
     def _without_reference(self, followed: _Followed) -> Outcome:
         run = followed.run
