@@ -162,6 +162,11 @@ def test_watch_warns_of_what_is_often_a_mistake(commands, variant, words):
     assert_has("\n".join(run.notes["warning"]), words)
 
 
+def test_what_is_loaded_onto_another_device_and_never_read_gets_no_warning(commands):
+    run = commands.watch("sim ddp on-device-zero unread")
+    assert (run.fault, run.notes.get("warning")) == ("", None)
+
+
 def test_watch_never_makes_the_host_wait(commands):
     run = commands.watch("sim ddp no-reads epochs set-epoch --batch-size 2 --steps 20")
     assert (run.fault, run.invariants.steps, run.notes.get("warning")) == ("", 20, None)

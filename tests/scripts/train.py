@@ -160,7 +160,7 @@ if has("loads-on-rank-0") and rank == 0:
     nn.init.constant_(net.embed.weight, 0.5)
 if has("on-device-zero"):
     dist.broadcast_object_list(state := [net.state_dict()])  # As torch.load with no map_location.
-    net.load_state_dict(state[0])
+    net.load_state_dict(net.state_dict() if has("unread") else state[0])
 early = list(net.parameters())
 if has("trial"):
     net(torch.zeros(2, 6, dtype=torch.long, device="cuda"))

@@ -45,7 +45,8 @@ class Devices:
         """A tensor that the code has made, moved or read."""
         if (device := made.device).type == self.type:
             self.touched = True
-            if device != self.own and device not in self.strays:
+            # Unpickling makes an empty one first.
+            if device != self.own and device not in self.strays and made.numel():
                 self.strays[device] = self.loaded.get(device) or caller()
 
     def is_capturing(self) -> bool:
