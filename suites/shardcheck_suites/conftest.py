@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("shardcheck_suites.support")
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "smoke: a quick first check of a new device")
     config.addinivalue_line("markers", "slow: generates and compiles code")
+    config.addinivalue_line("markers", "large: large buffers, and long runs")
     config.addinivalue_line("filterwarnings", "ignore:FSDP2-wrapped module .* returned a view")
 
 

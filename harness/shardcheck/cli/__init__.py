@@ -9,7 +9,7 @@ import sys
 from functools import partial
 from importlib.metadata import entry_points, version
 
-from shardcheck.cli import backends, check, compare, coverage, draft, report, run, watch
+from shardcheck.cli import backends, bench, check, compare, coverage, draft, report, run, watch
 from shardcheck.cli.suites import CommandError
 from shardcheck.results.files import ResultsError
 
@@ -22,7 +22,7 @@ def main(arguments: list[str] | None = None) -> int:
         "--version", action="version", version=f"shardcheck {version('shardcheck')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    own = (backends, run, watch, compare, check, report, draft, coverage)
+    own = (backends, run, bench, watch, compare, check, report, draft, coverage)
     modules = {module.__name__.rpartition(".")[2]: module for module in own}
     modules |= {point.name: point.load() for point in entry_points(group="shardcheck.commands")}
     for name, module in modules.items():

@@ -162,7 +162,8 @@ def _reference_arguments(arguments: list[str], given: str | None) -> list[str]:
 def _results(outcome: "Outcome", test_id: str, backend: BackendInfo, size: int) -> Run:
     result = Result(test_id, backend.name, size, outcome.outcome)
     if outcome.outcome != "passed":
-        result.reason, result.detail = first_line(outcome.text), outcome.text
+        result.reason, result.cause = first_line(outcome.text), outcome.cause
+        result.detail = f"{outcome.text}\n\n{outcome.reproduction}".strip()
     shares = [m.error / m.scale for _, m in outcome.rows if m.scale > m.allowed]
     result.worst_error = max(filter(math.isfinite, shares), default=None)
     notes = [*outcome.notes, *outcome.not_compared] + [

@@ -52,7 +52,7 @@ def main(options: argparse.Namespace) -> int:
     if shortfalls := gate.shortfalls(floors, (result for _, result in matrix.results())):
         problems["too few tests"] = shortfalls
 
-    notices = problems | text.warnings(matrix)
+    notices = problems | text.warnings(matrix) | text.diagnoses(matrix)
     sections = notices | text.failures(matrix)
     if options.markdown == Path("-"):
         print(text.markdown(matrix, sections), end="")

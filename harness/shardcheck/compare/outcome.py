@@ -34,6 +34,9 @@ class Outcome:
     changed: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    cause: str = ""
+    """The operator that is wrong on the device, if one is."""
+    reproduction: str = ""
 
 
 def cannot_tell(kind: str, text: str) -> Outcome:

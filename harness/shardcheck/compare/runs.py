@@ -21,7 +21,10 @@ from shardcheck.oracle.tolerance import jitter_for, rounding
 from shardcheck.protection import protected
 from shardcheck.protocol.messages import BackendInfo, Message
 from shardcheck.protocol.scripts import TAKES_TURNS, RunScript, Stepped
+from shardcheck.protocol.triage import Triage
 from shardcheck.protocol.wording import count, first_line
+from shardcheck.triage import report as triage
+from shardcheck.triage.report import Evidence
 
 _NO_TRACKERS = {
     **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
@@ -71,6 +74,7 @@ class Runs:
     allows_writes: bool = False
     say: Callable[[str], object] = lambda text: None
     _changed: list[str] = field(default_factory=list)
+    _evidence: Evidence = field(default_factory=Evidence)
 
     def compare(self) -> Outcome:
         ignored = [f"{check}, because of --ignore" for check in self.request.ignored]
@@ -85,6 +89,8 @@ class Runs:
         with tempfile.TemporaryDirectory(prefix="shardcheck-") as folder:
             self._store, self._names = Store(folder), numbers()
             outcome = self._compare()
+            if outcome.outcome == "failed" and self.judged.backend.device_type != "cpu":
+                self._triage(outcome)
         if outcome.outcome == "passed":
             outcome.not_compared += [*self._ranks.notes.get("not checked", ()), *ignored]
             outcome.changed += [*self._changed, *self._ranks.notes.get("changed", ())]
@@ -92,6 +98,7 @@ class Runs:
 
     def _run(self, what: str, side: Side, request: RunScript, is_fresh: bool = False) -> ScriptRun:
         def show_progress(rank: int, message: Message) -> None:
+            self._evidence.take(rank, message)
             if isinstance(message, Stepped) and not (rank or message.optimizer):
                 self.say(f"{what}: step {message.step} of {request.steps}")
 
@@ -130,6 +137,22 @@ class Runs:
             outcome = self._against_the_reference()
         outcome.warnings += run.notes.get("warning", ())
         return outcome
+
+    def _triage(self, outcome: Outcome) -> None:
+        """The device may be at fault, and not the script."""
+        request = replace(self.request, triage=Triage())
+        run = self._run("the ranks again, with each operator checked", self.judged, request)
+        if found := self._evidence.first(run.fault):
+            lines, outcome.cause = triage.found(*found), found[1].cause
+            lines.append("  its reproduction is in the results, and on their page")
+            outcome.reproduction = found[1].reproduction
+        else:
+            is_alike = (
+                run.verdict.outcome == "passed" or run.verdict.where == self._ranks.verdict.where
+            )
+            meaning = "That points to the script, ordering or memory."
+            lines = self._evidence.nothing_found(meaning, "" if is_alike else run.verdict.message)
+        outcome.text = "\n".join([outcome.text, *lines])
 
     def _differs_otherwise(self) -> bool:
         return replace(self.judged, size=0) != replace(self.reference, size=0)

@@ -42,6 +42,11 @@ def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
     return sorted(ranks, key=ranks.__getitem__)
 
 
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    """Its keys are that group's alone."""
+    return c10d._world.pg_map[group][1]
+
+
 def name_new_groups_apart(store: dist.Store, serial: int) -> None:
     """Give the groups of this test names and store keys that no earlier test has used."""
     default = c10d._get_default_group()

@@ -27,6 +27,7 @@ class Reason(Enum):
     ONE_PROCESS = "the reference is what one process computes"
     RANDOM = "a run and its reference must get the same random numbers"
     RECORD = "torch has no hook there, and the record of a step needs it"
+    TRIAGE = "a dispatch mode sees neither another thread nor the end of a receive"
     DATA = "torch has no hook on what a script reads"
     EMPTY = "a verdict must not depend on what new memory held"
     LAUNCH = "a script must start its group on the ranks that there are"

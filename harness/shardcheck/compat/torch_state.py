@@ -83,6 +83,12 @@ def precision() -> tuple[Any, ...]:
     return (*old, [read_fine(*key) for key in _PRECISIONS] if read_fine else [])
 
 
+def uses_tf32(device_type: str, in_convolutions: bool) -> bool:
+    """A flag that cannot be read may be on."""
+    matmul, cudnn, _ = precision()
+    return device_type == "cuda" and cudnn is not False if in_convolutions else matmul != "highest"
+
+
 def turn_tf32_off() -> bool:
     """By the old flags and the fine ones. Returns whether it was on for matrix products."""
     matmul, _, fine = precision()

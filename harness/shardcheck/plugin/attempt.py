@@ -9,6 +9,7 @@ from shardcheck.plugin.forwarding import forward
 from shardcheck.plugin.items import Notes
 from shardcheck.plugin.sessions import PoolSession
 from shardcheck.protocol.messages import Message, Report
+from shardcheck.triage.report import Evidence
 from shardcheck.verdict.judge import Verdict, judge
 from shardcheck.verdict.matching import Matcher
 from shardcheck.verdict.phase import FAILURES, Phase
@@ -21,9 +22,15 @@ class Attempt:
     """A rerun of the test is another."""
 
     def __init__(
-        self, item: pytest.Item, session: PoolSession, timeout: float, logs: list[Path]
+        self,
+        item: pytest.Item,
+        session: PoolSession,
+        timeout: float,
+        logs: list[Path],
+        evidence: Evidence | None = None,
     ) -> None:
-        self.item, self.session = item, session
+        """One that collects `evidence` only explains another, so pytest hears nothing of it."""
+        self.item, self.session, self._evidence = item, session, evidence
         self.failed = False
         """Whether the pool has seen a failure, expected or not."""
         self.notes = Notes(leaks=[], snapshots=[])
@@ -42,6 +49,7 @@ class Attempt:
         return bool(self.failed or self.notes["leaks"] or self.session.pool.matcher.library_raised)
 
     def run(self, when: str, request: Message) -> Verdict:
+        self._is_ending = when == "teardown"
         if self.failed:
             return self._run_after_failure(when, request)
         # These stay so if we are interrupted.
@@ -73,13 +81,21 @@ class Attempt:
         return verdict if is_new and verdict.outcome == "failed" else Verdict("passed")
 
     def _run(self, when: str, request: Message, timeout: float) -> tuple[Phase, Verdict]:
-        phase = self.session.pool.run(request, timeout)
+        phase = self.session.pool.run(request, timeout, is_decisive=self._listen)
         phase.timeout, self._spent = self._timeout, self._spent + phase.seconds
-        forward(self.item, when, phase, self._logs)
+        if self._evidence is None:
+            forward(self.item, when, phase, self._logs)
+        elif when != "teardown":
+            self._evidence.note_the_end(phase)
         verdict = judge(phase)
         for report in phase.reports().values():
             self._note(report, keeps_snapshots=verdict.outcome != "failed")
         return phase, verdict
+
+    def _listen(self, rank: int, message: Message) -> bool:
+        if self._evidence and not self._is_ending:
+            self._evidence.take(rank, message)
+        return False
 
     def _note(self, report: Report, keeps_snapshots: bool) -> None:
         notes = self.notes

@@ -46,8 +46,10 @@ def _apply(entry: Expectation, item: pytest.Item) -> None:
     plan = item.stash[PLAN]
     if entry.sizes and plan.world.size not in entry.sizes:
         return
-    plan.expectations[str(entry)] = entry.kind
-    if entry.kind == "tolerance":
+    plan.expectations[str(entry)] = "cause" if entry.cause else entry.kind
+    if entry.cause or entry.kind == "flaky":
+        plan.allowances.append(entry)
+    elif entry.kind == "tolerance":
         plan.tolerance = entry.factor
     elif entry.kind == "skip":
         item.add_marker(pytest.mark.skip(reason=entry.reason))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import pytest
 
@@ -12,6 +12,9 @@ from shardcheck.protocol.marker import WorldId, WorldSpec
 from shardcheck.protocol.messages import Address, ListedTest
 from shardcheck.rank.address import address_of
 from shardcheck.rank.fixtures import is_ours
+
+if TYPE_CHECKING:
+    from shardcheck.results.expectations import Expectation
 
 _ARGUMENTS = [argument.name for argument in fields(WorldSpec)]
 MARKER = f"world({', '.join(_ARGUMENTS)}): run the test on several ranks"
@@ -39,6 +42,8 @@ class Plan:
     tolerance: float = 1.0
     expectations: dict[str, str] = field(default_factory=dict)
     """The kind of each entry that applies."""
+    allowances: list["Expectation"] = field(default_factory=list)
+    """Those of them that allow a failure only once its cause is known."""
 
     @property
     def pool(self) -> PoolKind:
@@ -46,7 +51,20 @@ class Plan:
         return PoolKind(WorldId(self.world.backend, size), bool(self.adopted))
 
 
-PLAN = pytest.StashKey[Plan]()
+@dataclass
+class Diagnosis:
+    """What running a failed test again has shown."""
+
+    test: str
+    cause: str = ""
+    flaky: tuple[int, int] | None = None
+    """Its failures and its runs, if one passed."""
+    lines: list[str] = field(default_factory=list)
+    allowed_by: str = ""
+    """The entry that expects it."""
+
+
+PLAN, DIAGNOSIS = pytest.StashKey[Plan](), pytest.StashKey[Diagnosis]()
 
 
 class Notes(TypedDict, total=False):
@@ -54,7 +72,8 @@ class Notes(TypedDict, total=False):
 
     test: tuple[str, str, int]
     """Its portable id, backend and size."""
-    cause: str
+    reason: str
+    diagnosis: dict[str, Any]
     raising_rank: int | None
     expectations: dict[str, str]
     leaks: list[str]

@@ -66,6 +66,7 @@ _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
 }
 _SWITCHES = {
     "fresh": "give every test new ranks",
+    "triage": "run a failed test again, to name the first wrong operator and to see if it is flaky",
     "adopt": "also run PyTorch's and DeepSpeed's test classes on our ranks, on each backend",
 }
 
@@ -101,6 +102,7 @@ class Options:
     split: tuple[int, int]
     fresh: bool
     adopt: bool
+    triage: bool
     typed: dict[str, str]
     """What was given on the command line."""
 

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections import Counter
 from dataclasses import asdict
 from datetime import datetime, timezone
 from importlib.metadata import version
@@ -11,13 +12,15 @@ from typing import Any
 import pytest
 
 from shardcheck.plugin import summary
-from shardcheck.plugin.items import Notes, notes_of
+from shardcheck.plugin.items import Diagnosis, Notes, notes_of
 from shardcheck.plugin.runtime import Collected, Runtime
 from shardcheck.protocol.wording import clip, first_line
 from shardcheck.results import gate
-from shardcheck.results.files import BAD, Result, ResultsError, Run, Writer
+from shardcheck.results.causes import flakiness
+from shardcheck.results.files import BAD, TIMINGS, Result, ResultsError, Run, Timing, Writer
 
 _THE_RUN = "shardcheck::run"
+_UNMET = "{}: no test of this run failed for that cause"
 
 
 class Outcomes:
@@ -32,6 +35,7 @@ class Outcomes:
         self._remarks: dict[str, list[str]] = {}
         self._still_needed: dict[str, bool] = {}
         self._uncollected: dict[str, str] = {}
+        self._reruns, self._reproductions = Counter[str](), dict[tuple[str, str], str]()
         self._errors: list[Result] = []
         self._announced = False
 
@@ -95,10 +99,16 @@ class Outcomes:
         if result is None:
             return
         if report.outcome == "rerun":
+            self._reruns[report.nodeid] += 1
             del self._open[report.nodeid]
             return
-        _update(result, report, notes["cause"])
+        _update(result, report, notes["reason"])
+        if diagnosis := notes.get("diagnosis"):
+            self._note_diagnosis(result, Diagnosis(**diagnosis))
         if report.when == "teardown":
+            self._note_reruns(result, self._reruns.pop(report.nodeid, 0))
+            if timings := dict(report.user_properties).get(TIMINGS):
+                self._run.timings += [Timing(**each) for each in timings]  # type: ignore[attr-defined]
             result.worst_error = notes.get("worst_error")
             result.touched_device = notes.get("touched_device")
             if result.passed_on_host:
@@ -119,9 +129,23 @@ class Outcomes:
         for writer in self._writers:
             writer.append(result)
 
+    def _note_diagnosis(self, result: Result, diagnosis: Diagnosis) -> None:
+        result.cause, result.flaky = diagnosis.cause, diagnosis.flaky and list(diagnosis.flaky)
+        self._still_needed[_UNMET.format(diagnosis.allowed_by)] = True
+        for line in (line for line in diagnosis.lines if line.startswith("  reproduction: ")):
+            self._reproductions[result.backend, result.cause] = line
+
+    def _note_reruns(self, result: Result, failures: int) -> None:
+        """Those of pytest-rerunfailures, which would show only the last."""
+        if failures and (result.flaky or result.outcome == "passed"):
+            result.flaky = [failures + number for number in result.flaky or (0, 1)]
+            result.reason = result.reason or flakiness(result)
+
     def _note_expectations(self, result: Result, notes: Notes) -> None:
         for entry, kind in notes["expectations"].items():
-            if kind == "xfail" and result.reason.startswith("[XPASS"):
+            if kind == "cause":
+                self._still_needed.setdefault(_UNMET.format(entry), False)
+            elif kind == "xfail" and result.reason.startswith("[XPASS"):
                 self._still_needed[f"{entry}: {result.id} now passes"] = False
             elif kind == "tolerance" and result.executed:
                 key = f"{entry}: its tests now pass at the usual tolerance"
@@ -199,7 +223,11 @@ class Outcomes:
             entry for entry, needed in self._still_needed.items() if not needed
         ]
         lines = summary.summary(collected, self._run.results(), self._leaks, stale)
-        if lines := lines + summary.remarks(self._remarks):
+        if (
+            lines := lines
+            + summary.remarks(self._remarks)
+            + summary.causes(self._run.tests, self._reproductions)
+        ):
             terminalreporter.write_sep("=", "shardcheck")
             terminalreporter.write_line("\n".join(lines))
         for error in self._runtime.errors:

@@ -1,12 +1,13 @@
 """From a verdict to the report that pytest's own protocol makes of the phase."""
 
 from collections.abc import Generator
+from dataclasses import asdict
 
 import pytest
 
 from shardcheck.plugin.attempt import ATTEMPT
 from shardcheck.plugin.failure import Failure
-from shardcheck.plugin.items import PLAN, Notes
+from shardcheck.plugin.items import DIAGNOSIS, PLAN, Notes
 from shardcheck.plugin.options import Options
 from shardcheck.verdict.judge import Verdict
 
@@ -61,12 +62,15 @@ class Reporting:
             report.longrepr = (path, int(line), f"Skipped: {verdict.message}")
         notes = Notes(
             test=(plan.id, plan.world.backend, plan.world.size),
-            cause=verdict.message if verdict else "",
+            reason=verdict.message if verdict else "",
             raising_rank=verdict.raising_rank if verdict else None,
             expectations=plan.expectations,
         )
         if attempt and call.when == "teardown":
             notes |= attempt.notes
+        if diagnosis := item.stash.get(DIAGNOSIS, None):
+            notes["diagnosis"] = asdict(diagnosis)
+            del item.stash[DIAGNOSIS]
         report.world = notes  # type: ignore[attr-defined]
         return report
 

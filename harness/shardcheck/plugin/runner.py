@@ -5,6 +5,7 @@ The rest of pytest's protocol is untouched, so skip marks, reruns and reporters 
 
 import itertools
 from collections.abc import Generator
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,14 +14,19 @@ from shardcheck.launch.pools import CannotStart
 from shardcheck.plugin.attempt import ATTEMPT, Attempt
 from shardcheck.plugin.console import Terminal
 from shardcheck.plugin.debugging import PostMortems
-from shardcheck.plugin.items import PLAN
+from shardcheck.plugin.items import DIAGNOSIS, PLAN
 from shardcheck.plugin.options import is_set
 from shardcheck.plugin.reporting import Reporting, raise_as_outcome
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.plugin.schedule import Schedule
 from shardcheck.plugin.sessions import PoolSession, Sessions
+from shardcheck.plugin.triage import Triager
 from shardcheck.protocol.messages import Address, Release, RunTest, SetUp, TearDown
+from shardcheck.protocol.triage import Triage
+from shardcheck.triage.report import Evidence
 from shardcheck.verdict.judge import Verdict
+
+_SLOWER_WHEN_CHECKED = 3
 
 
 def run_on_ranks(runtime: Runtime, items: list[pytest.Item]) -> None:
@@ -48,6 +54,8 @@ class Runner:
         self._attempt: Attempt | None = None
         self._serials = itertools.count(1)
         self._interrupted = False
+        self._triager = Triager(runtime, self._rerun)
+        self._early_teardown: Verdict | None = None
 
     def set_up(self, item: pytest.Item) -> None:
         self._end_attempt()
@@ -56,7 +64,7 @@ class Runner:
             verdict = self._set_up(item)
         except CannotStart as error:
             verdict = error.verdict
-        self._conclude(item, verdict)
+        self._conclude(item, self._explained(item, verdict))
 
     def _set_up(self, item: pytest.Item) -> Verdict:
         plan, following = item.stash[PLAN], self._schedule.next_on_pool(item)
@@ -76,17 +84,59 @@ class Runner:
         return (plan.spec.timeout or its_harnesses or options.timeout) * options.timeout_scale
 
     def call(self, item: pytest.Item) -> None:
-        self._conclude(item, item.stash[ATTEMPT].run("call", RunTest()))
+        self._conclude(item, self._explained(item, item.stash[ATTEMPT].run("call", RunTest())))
+
+    def _explained(self, item: pytest.Item, verdict: Verdict) -> Verdict:
+        """It stays a failure, unless an expectation allows what its reruns show."""
+        if verdict.outcome != "failed" or not self._triager.wants(item):
+            return verdict
+        self._early_teardown = self._tear_down(item)  # A rerun needs its files and its devices.
+        self._sessions.pools.kill(item.stash[ATTEMPT].session.pool)
+        try:
+            diagnosis = item.stash[DIAGNOSIS] = self._triager.diagnose(item, verdict)
+        except pytest.fail.Exception as error:  # From pytest-timeout.
+            return replace(verdict, evidence=[*verdict.evidence, f"triage: cut short by {error}"])
+        for entry in item.stash[PLAN].allowances:
+            if entry.allows(diagnosis.cause, bool(diagnosis.flaky)):
+                diagnosis.allowed_by = str(entry)
+                return Verdict("xfailed", entry.reason)
+        return replace(verdict, evidence=[*verdict.evidence, *diagnosis.lines])
+
+    def _rerun(self, item: pytest.Item, triage: Triage | None, evidence: Evidence) -> Verdict:
+        """On new ranks, which then end."""
+        plan, timeout = item.stash[PLAN], self._timeout(item)
+        try:
+            session = self._sessions.ready_for(item, None, new=True)
+        except CannotStart as error:
+            return error.verdict
+        try:
+            if triage:
+                session.pool.run(triage, self._runtime.start_timeout)
+                timeout = (
+                    max(timeout * _SLOWER_WHEN_CHECKED, 20) if not triage.announces else timeout
+                )
+            attempt = Attempt(item, session, timeout, [], evidence)
+            request = SetUp(
+                plan.address, None, next(self._serials), plan.tolerance, plan.world.size
+            )
+            if (verdict := attempt.run("setup", request)).outcome == "passed":
+                verdict = attempt.run("call", RunTest())
+            if session.pool.job.alive:
+                attempt.run("teardown", TearDown(False, attempt.failed))
+            return verdict
+        finally:
+            self._sessions.pools.kill(session.pool)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
         try:
             yield
         finally:
-            if PLAN in item.stash:
-                self._tear_down(item)
+            early, self._early_teardown = self._early_teardown, None
+            if PLAN in item.stash and (verdict := early or self._tear_down(item)):
+                self._conclude(item, verdict)
 
-    def _tear_down(self, item: pytest.Item) -> None:
+    def _tear_down(self, item: pytest.Item) -> Verdict | None:
         attempt, following = item.stash.get(ATTEMPT, None), self._schedule.next_on_pool(item)
         if item.session.shouldfail or item.session.shouldstop:
             following = None
@@ -103,7 +153,8 @@ class Runner:
                 session.kept_for = None  # Now, so that what fails in them has a test to fail.
                 released = attempt.run("teardown", Release(None))
                 verdict = released if verdict.outcome == "passed" else verdict
-            self._conclude(item, verdict)
+            return verdict
+        return None
 
     def _release_after_skip(self, item: pytest.Item, following: pytest.Item | None) -> None:
         """It was skipped here, but the ranks may have kept fixtures for it."""

@@ -6,8 +6,11 @@ from importlib.metadata import version
 from shardcheck.plugin.runtime import Collected
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.wording import count, first_line, table
+from shardcheck.results.causes import by_cause, flakiness
 from shardcheck.results.files import OUTCOMES, Result
 from shardcheck.results.matrix import label
+
+_MOST_CAUSES = 20
 
 
 def describe(info: BackendInfo) -> str:
@@ -52,6 +55,20 @@ def summary(
         listed = ", ".join(what[:5]) + ", ..." * (len(what) > 5)
         lines.append(f"LEAK: {test} {listed}; its ranks were replaced")
     return lines + [f"STALE: {entry}" for entry in stale]
+
+
+def causes(results: list[Result], reproductions: dict[tuple[str, str], str]) -> list[str]:
+    lines = [f"FLAKY: {label(r)} on {r.backend}: {flakiness(r)}" for r in results if r.flaky]
+    for backend in dict.fromkeys(result.backend for result in results):
+        groups = by_cause(r for r in results if r.backend == backend and r.size)
+        if any(len(group) > 1 or group[0].cause for group in groups.values()):
+            lines.append(f"{backend} failed, by cause:")
+            for cause, group in list(groups.items())[:_MOST_CAUSES]:
+                lines.append(f"  {cause}: {count(len(group), 'test')}")
+                lines += [f"  {line}"] if (line := reproductions.get((backend, cause))) else []
+            if len(groups) > _MOST_CAUSES:
+                lines.append(f"  and {count(len(groups) - _MOST_CAUSES, 'more cause')}")
+    return lines
 
 
 def remarks(tests_by_remark: dict[str, list[str]]) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardcheck.protocol.messages import Message
+from shardcheck.protocol.triage import Triage
 
 CHECKS = ("replicas", "finite", "optimizer", "batches")
 """Those that need no reference."""
@@ -30,6 +31,7 @@ class RunScript(Message):
     compiles: bool = True
     observes: dict[str, Any] | None = None
     """The arguments of `compare`'s listener."""
+    triage: Triage | None = None
     lacks: dict[str, str] = field(default_factory=dict)
     """As the probe found. Asking the device would start it before the script can set it up."""
     spawned: str = ""

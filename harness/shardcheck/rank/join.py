@@ -34,7 +34,7 @@ def take_device(spec: RankSpec, folder: str) -> tuple[World, dist.Store]:
     torch.empty(1, device=device)  # Or the first mesh would choose a device itself.
 
     store = _connect(spec, folder)
-    exchange = Exchange(store, spec.rank, spec.size)
+    exchange = Exchange(store, spec.rank, range(spec.size))
     return World(spec.rank, spec.size, spec.local_rank, device, backend, exchange), store
 
 

@@ -30,6 +30,7 @@ from shardcheck.protocol.messages import (
     TearDown,
 )
 from shardcheck.protocol.role import on_adopting_rank
+from shardcheck.protocol.triage import Triage
 from shardcheck.rank import debugger, reports, snapshots
 from shardcheck.rank.collector import Collector, NotCollected
 from shardcheck.rank.fixtures import SHARED_FOLDER, WORLD
@@ -63,6 +64,7 @@ class RankSession:
         self._ending, self._teardown = TearDown(False, False), Report("passed")
         self._kept_for: pytest.Item | None = None
         self._failed_subtest: Report | None = None
+        self._checker: Any = None
         self._warnings: list[RecordedWarning] = []
         self._snapshots: list[Snapshot] = []
         snapshots.intercept(self._snapshots)
@@ -96,6 +98,12 @@ class RankSession:
         match request:
             case Collect(paths):
                 return self._collect(paths)
+            case Triage():
+                from shardcheck.triage.checker import Checker
+
+                self._checker = Checker(self._world.backend, request, self._channel.send)
+                self._checker.start()
+                return Report("passed")
             case SetUp():
                 return self._run(request)
             case Release(next_test):
@@ -110,6 +118,8 @@ class RankSession:
         return request
 
     def _send(self, report: Report) -> None:
+        if self._checker:
+            self._checker.report()
         report.threads = len(busy_threads())
         self._channel.send(report)
 

@@ -13,20 +13,22 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
-from shardcheck.protocol.wording import unknown
-from shardcheck.results.files import BAD, Run
+from shardcheck.protocol.wording import count, unknown
+from shardcheck.results.causes import by_cause
+from shardcheck.results.files import Result, Run
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-VERSION = 1
+VERSION = 2
 _MOST_BYTES, _MOST = 8 * 2**20, 10**9
 _DEEP_KEY = re.compile(
     r"""(?:^|[\[{,])[ \t]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){100}""", re.M
 )
-_KINDS = ("xfail", "skip", "tolerance")
+_CAUSE = re.compile(r"\w+\.\w+( (is wrong|raises|never returns)( in \w+)?)?")
+_KINDS = ("xfail", "skip", "tolerance", "flaky")
 _KEYS = ("tests", "reason", "torch", "sizes", "backends")
 
 
@@ -47,9 +49,19 @@ class Expectation:
     sizes: tuple[int, ...]
     backends: tuple[str, ...]
     factor: float
+    cause: str = ""
+    """An operator, or the start of what triage says of it."""
 
     def __str__(self) -> str:
-        return f"{self.origin} ({self.pattern})"
+        return f"{self.origin} ({self.cause or self.pattern})"
+
+    @property
+    def operator(self) -> str:
+        return self.cause.partition(" ")[0]
+
+    def allows(self, cause: str, is_flaky: bool) -> bool:
+        has_cause = f"{cause.replace('`', '')} ".startswith(f"{self.cause} ")
+        return (has_cause or not self.cause) and (is_flaky or self.kind != "flaky")
 
     def applies(self, backend: str, torch_version: str) -> bool:
         release = Version(torch_version).base_version  # 2.9.0a0+git1234 counts as 2.9.0.
@@ -106,7 +118,7 @@ def load(path: Path) -> list[Expectation]:
             f"{path} has version {version}, and this shardcheck reads up to {VERSION}. "
             "Upgrade shardcheck."
         )
-    if version != VERSION or type(version) is not int:
+    if version not in range(1, VERSION + 1) or type(version) is not int:
         raise ExpectationsError(f"{path} must start with the line: version = {VERSION}")
     found = []
     for kind, entries in document.items():
@@ -122,10 +134,15 @@ def load(path: Path) -> list[Expectation]:
 
 
 def _parse(origin: str, kind: str, entry: dict[str, Any]) -> list[Expectation]:
-    keys = (*_KEYS, "factor") if kind == "tolerance" else _KEYS
+    keys = (*_KEYS, *{"tolerance": ["factor"], "skip": []}.get(kind, ["cause"]))
     for key in entry.keys() - keys:
         raise ValueError(unknown("key", key, keys))
+    cause = " ".join(str(entry.get("cause", "")).replace("`", "").replace("::", ".").split())
+    if "cause" in entry and not _CAUSE.fullmatch(cause):
+        example = '"aten.silu_backward" or "aten.silu_backward is wrong in bfloat16"'
+        raise ValueError(f"`cause` must look like {example}, not {_brief(entry['cause'])}")
     patterns = _listed(entry, "tests", str, '"fsdp2/test_init.py::test_meta*"')
+    patterns = patterns or (("*",) if cause else ())
     if not patterns:
         raise ValueError("it needs `tests`: a pattern of test ids, or a list of them")
     reason = entry.get("reason")
@@ -150,7 +167,15 @@ def _parse(origin: str, kind: str, entry: dict[str, Any]) -> list[Expectation]:
     backends = tuple(name.strip().lower() for name in _listed(entry, "backends", str, '["cuda"]'))
     return [
         Expectation(
-            origin, kind, _forward_slashes(p), reason.strip(), versions, sizes, backends, factor
+            origin,
+            kind,
+            _forward_slashes(p),
+            reason.strip(),
+            versions,
+            sizes,
+            backends,
+            factor,
+            cause,
         )
         for p in patterns
     ]
@@ -177,26 +202,44 @@ def _listed(entry: dict[str, Any], key: str, kind: type, example: str) -> tuple[
 
 
 def draft(runs: Iterable[Run]) -> str:
-    """An expectations file with an entry for each failure of these runs."""
+    """An expectations file with an entry for each cause of these runs' failures, largest first."""
     import tomli_w  # Pipelines install only pytest and packaging for `shardcheck report`.
 
-    sizes: dict[tuple[str, str, str, str], set[int]] = {}
+    columns: dict[tuple[str, str], list[Result]] = {}
     for run in runs:
-        for test in run.tests:
-            if test.outcome in BAD and test.size and not test.reason.startswith("[XPASS"):
-                release = ".".join(run.torch_version(test.backend).split(".")[:2])
-                entry = test.id, test.backend, release, test.reason
-                sizes.setdefault(entry, set()).add(test.size)
-    entries = [
-        {"tests": _printable(test_id), "backends": [backend], "sizes": sorted(failed)}
-        | ({"torch": f"=={release}.*"} if re.fullmatch(r"\d+\.\d+", release) else {})
-        | {"reason": _printable(reason or "it failed")}
-        for (test_id, backend, release, reason), failed in sorted(sizes.items())
-    ]
+        for test in (t for t in run.tests if t.size and not t.reason.startswith("[XPASS")):
+            release = ".".join(run.torch_version(test.backend).split(".")[:2])
+            columns.setdefault((test.backend, release), []).append(test)
+    entries = []
+    for (backend, release), tests in sorted(columns.items()):
+        where: dict[str, Any] = {"backends": [backend]}
+        where |= {"torch": f"=={release}.*"} if re.fullmatch(r"\d+\.\d+", release) else {}
+        for kind, is_flaky in (("xfail", False), ("flaky", True)):
+            for cause, group in by_cause(t for t in tests if bool(t.flaky) == is_flaky).items():
+                reason = {"reason": _printable(cause)}
+                entries += [(len(group), kind, which | where | reason) for which in _naming(group)]
     # With no failure it has no key `xfail`, after which an entry could not be added.
-    document = {"version": VERSION} | ({"xfail": entries} if entries else {})
-    heading = "# Drafted from a run. Confirm each cause, and rewrite its reason.\n"
-    return heading + tomli_w.dumps(document)
+    text = (
+        f"# Drafted from a run. Confirm each cause, and rewrite its reason.\nversion = {VERSION}\n"
+    )
+    for number, kind, entry in sorted(entries, key=lambda entry: -entry[0]):
+        text += (
+            f"\n# This cause failed {count(number, 'test')}.\n[[{kind}]]\n{tomli_w.dumps(entry)}"
+        )
+    return text
+
+
+def _naming(group: list[Result]) -> list[dict[str, Any]]:
+    """By their operator. Or else by their ids, in one entry for each set of sizes that failed."""
+    if _CAUSE.fullmatch(cause := group[0].cause.replace("`", "")):
+        return [{"cause": cause}]
+    sizes: dict[str, set[int]] = {}
+    for test in group:
+        sizes.setdefault(_printable(test.id), set()).add(test.size)
+    tests: dict[tuple[int, ...], list[str]] = {}
+    for test_id, failed in sorted(sizes.items()):
+        tests.setdefault(tuple(sorted(failed)), []).append(test_id)
+    return [{"tests": ids, "sizes": list(failed)} for failed, ids in tests.items()]
 
 
 def _printable(text: str) -> str:

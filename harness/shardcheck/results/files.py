@@ -1,17 +1,29 @@
 """The results file: versioned JSON that is whole after every test."""
 
 import json
+import math
 import os
+import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "shardcheck-results", 3
+FORMAT, VERSION = "shardcheck-results", 4
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed", "not run")
 ON_HOST = "passed on the host"
 """How reports show a pass that never touched its backend's device."""
+FLAKY = "flaky"
+"""And one that came only when the test ran again."""
+TIMINGS = "shardcheck timings"
+"""The property under which a test records them."""
 BAD = ("failed", "error")
 _CLOSING = b"\n]}\n"
+_ADDED: dict[int, dict[str, dict[str, Any]]] = {
+    2: {"run": {"adopted": []}, "test": {"touched_device": None}},
+    3: {"run": {"errors": []}, "test": {}},
+    4: {"run": {"timings": []}, "test": {"cause": "", "flaky": None}},
+}
+"""The fields that came with each version, and their values in an earlier file."""
 
 
 class ResultsError(Exception):
@@ -34,6 +46,10 @@ class Result:
     detail: str = ""
     touched_device: bool | None = None
     """Known only of an adopted test on an accelerator."""
+    cause: str = ""
+    """The operator that triage found wrong, and how."""
+    flaky: list[int] | None = None
+    """Its failures and its runs, if it both failed and passed."""
 
     @property
     def passed_on_host(self) -> bool:
@@ -41,6 +57,8 @@ class Result:
 
     @property
     def shown(self) -> str:
+        if self.flaky and self.outcome == "passed":
+            return FLAKY
         return ON_HOST if self.passed_on_host else self.outcome
 
     @property
@@ -61,6 +79,25 @@ class Errors:
 
 
 @dataclass
+class Timing:
+    """What `shardcheck bench` measured of one collective, at one number of bytes."""
+
+    backend: str
+    size: int
+    collective: str
+    dtype: str
+    bytes: int
+    bus_bytes: float
+    """What each link must carry, by nccl-tests' formulas."""
+    seconds: list[float]
+    """For one call, in each round."""
+
+    @property
+    def latency(self) -> float:
+        return statistics.median(self.seconds)
+
+
+@dataclass
 class Run:
     """The content of one results file."""
 
@@ -74,6 +111,7 @@ class Run:
     adopted: list[str] = field(default_factory=list)
     """The files that hold adopted tests."""
     errors: list[Errors] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
     tests: list[Result] = field(default_factory=list)
 
     def torch_version(self, backend: str) -> str:
@@ -97,7 +135,7 @@ class Writer:
     def write(self, run: Run) -> None:
         head = {"format": FORMAT, "version": VERSION, **vars(run)}
         del head["tests"]
-        head["errors"] = list(map(vars, run.errors))
+        head["errors"], head["timings"] = list(map(vars, run.errors)), list(map(vars, run.timings))
         tests = ",\n".join(json.dumps(asdict(test)) for test in run.tests)
         self._path.parent.mkdir(parents=True, exist_ok=True)
         draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
@@ -147,31 +185,29 @@ def read(path: Path) -> Run:
         )
     try:
         _require(type(version) is int and version >= 1, f"its version is {version!r}")
-        data = _from_version_1(data) if version == 1 else data
-        return _parse(data | {"errors": []} if version in (1, 2) else data)
+        _require(isinstance(data["tests"], list), "tests is not a list")
+        for added in (added for since, added in _ADDED.items() if version < since):
+            data |= added["run"]
+            for test in data["tests"]:
+                test.update(added["test"])
+        return _parse(data)
     except KeyError as error:
         raise ResultsError(f"{path} is damaged: {error} is missing") from None
     except (TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ResultsError(f"{path} is damaged: {error}") from None
 
 
-def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
-    _require(isinstance(data["tests"], list), "tests is not a list")
-    for test in data["tests"]:
-        test["touched_device"] = None
-    return data | {"adopted": []}
-
-
 def _parse(data: dict[str, Any]) -> Run:
     run = Run(**{name: data[name] for name in vars(Run())})
-    _require(isinstance(data["tests"], list), "tests is not a list")
     run.tests = [Result(*map(test.__getitem__, Result.__slots__)) for test in data["tests"]]
     for test in run.tests:
         texts = type(test.id) is type(test.backend) is type(test.reason) is type(test.detail) is str
         numbers = type(test.size) is int and _is_number(test.seconds)
         error = test.worst_error is None or _is_number(test.worst_error)
         touched = test.touched_device is None or type(test.touched_device) is bool
-        if not (texts and numbers and error and touched and test.outcome in OUTCOMES):
+        counts = test.flaky is None or [*map(type, test.flaky)] == [int, int]
+        texts &= type(test.cause) is str
+        if not (texts and numbers and error and touched and counts and test.outcome in OUTCOMES):
             raise ValueError(f"the entry for {test.id!r} is not valid")
     for test_id, backend, size in run.planned:
         _require(
@@ -187,6 +223,12 @@ def _parse(data: dict[str, Any]) -> Run:
         for step, kind, name, error, allowed in errors.tensors:
             numbers = type(step) is int and _is_number(error or 0) and _is_number(allowed)
             _require(numbers and type(kind) is type(name) is str, "errors is not valid")
+    run.timings = [Timing(**timing) for timing in data["timings"]]
+    for each in run.timings:
+        texts = {*map(type, (each.backend, each.collective, each.dtype))} == {str}
+        amounts = [each.size, each.bytes, *each.seconds]
+        numbers = all(_is_number(n) and 0 < n < math.inf for n in amounts) and len(amounts) > 2
+        _require(texts and numbers and _is_number(each.bus_bytes), "timings is not valid")
     for info in run.backends:
         _require(
             isinstance(info["name"], str) and isinstance(info["versions"], dict), "bad backend"

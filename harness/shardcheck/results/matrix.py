@@ -6,15 +6,19 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from shardcheck.results.files import BAD, ON_HOST, OUTCOMES, Errors, Result, Run
+from shardcheck.protocol.wording import count
+from shardcheck.results.files import BAD, FLAKY, ON_HOST, OUTCOMES, Errors, Result, Run, Timing
+from shardcheck.results.timings import slowdowns
 
 Test = tuple[str, int]
 """An id and a world size."""
-SHOWN = (OUTCOMES[0], ON_HOST, *OUTCOMES[1:])
+SHOWN = (OUTCOMES[0], ON_HOST, FLAKY, *OUTCOMES[1:])
 # Where two machines ran one test, a failure outranks a pass, and a pass outranks a skip.
 _RANK = {
     o: n
-    for n, o in enumerate(("not run", "skipped", ON_HOST, "passed", "xpassed", "xfailed", *BAD))
+    for n, o in enumerate(
+        ("not run", "skipped", ON_HOST, "passed", "xpassed", FLAKY, "xfailed", *BAD)
+    )
 }
 
 
@@ -50,10 +54,14 @@ class Matrix:
         self.hardware: dict[Column, set[str]] = defaultdict(set)
         self.unfinished = 0
         self.errors: list[Errors] = []
+        self.timings: list[Timing] = []
+        self._outcomes: dict[tuple[Column, Test], Counter[str]] = {}
+        """Of the tests that more than one run has."""
         self._adopted: set[str] = set()
         for run in runs:
             self._adopted.update(run.adopted)
             self.errors += run.errors
+            self.timings += run.timings
             self.unfinished += not run.complete
             column_of = cache(lambda backend, run=run: Column(backend, run.torch_version(backend)))
             for info in run.backends:
@@ -61,7 +69,10 @@ class Matrix:
                 self.hardware[column_of(info["name"])].add(str(info.get("device_name", "")))
             for result in run.results():
                 column, test = columns[column_of(result.backend)], (result.id, result.size)
-                known = column.get(test)
+                if known := column.get(test):
+                    seen = Counter([known.shown])
+                    seen = self._outcomes.setdefault((column_of(result.backend), test), seen)
+                    seen[result.shown] += 1
                 if known is None or _RANK[result.shown] > _RANK[known.shown]:
                     column[test] = result
         self.columns = {column: columns[column] for column in sorted(columns, key=_by_release)}
@@ -93,6 +104,15 @@ class Matrix:
         for column, results in self.columns.items():
             yield from ((column, result) for result in results.values())
 
+    def changes(self) -> list[str]:
+        """The tests that ran more than once in a column, with different outcomes."""
+        return [
+            f"{label(self.columns[column][test])} on {column}: "
+            + ", ".join(f"{outcome} in {count(number, 'run')}" for outcome, number in seen.items())
+            for (column, test), seen in self._outcomes.items()
+            if len(seen.keys() - {"not run", "skipped"}) > 1
+        ]
+
     def setbacks(self, baseline: "Matrix") -> dict[str, list[str]]:
         """What ran in the baseline and does worse now. A new torch is compared with the old."""
         found: dict[str, list[str]] = defaultdict(list)
@@ -104,15 +124,23 @@ class Matrix:
             ]
             for column in [old] if old in self.columns else newer or [old]:
                 now = self.outcome(column, (before.id, before.size))
+                result = self.columns.get(column, {}).get((before.id, before.size))
+                is_flaky = result and result.flaky  # An expectation has allowed that.
                 kind = {"skipped": "newly skipped", "not run": "no longer run"}.get(now)
                 if now == ON_HOST and not before.passed_on_host:
                     kind = "no longer on the device"
-                if now in BAD or (now == "xfailed" and before.outcome != "xfailed"):
+                if now == FLAKY and not before.flaky:
+                    kind = "newly flaky"
+                if now in BAD or (
+                    now == "xfailed" and before.outcome != "xfailed" and not is_flaky
+                ):
                     kind = "regressions"
                 if kind:
                     found[kind].append(
                         f"{label(before)} on {column}: was {before.shown}, now {now}"
                     )
+        if slower := slowdowns(self.timings, baseline.timings):
+            found["slower"] = list(slower.values())
         return found
 
 

@@ -14,9 +14,10 @@ def page(matrix: Matrix, sections: Sections) -> str:
         notes, errors = {}, {}
         for index, test in enumerate(matrix.tests):
             if result := results.get(test):
-                if result.reason or result.detail:
+                reason = "; ".join(filter(None, [result.cause, result.reason]))
+                if reason or result.detail:
                     notes[index] = [
-                        texts.setdefault(t, len(texts)) for t in (result.reason, result.detail)
+                        texts.setdefault(t, len(texts)) for t in (reason, result.detail)
                     ]
                 if result.worst_error:
                     errors[index] = f"{result.worst_error:.1e}"
@@ -38,6 +39,7 @@ def page(matrix: Matrix, sections: Sections) -> str:
         "texts": list(texts),
         "sections": sections,
         "errors": list(map(vars, matrix.errors)),
+        "timings": [vars(each) | {"latency": each.latency} for each in matrix.timings],
     }
     template, plot = (
         files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -47,3 +47,44 @@ for (const { id, backend, size, tensors, not_compared } of data.errors) {
   }
   $("plots").append(...not_compared.map((what) => make("small", {}, `not compared: ${what}`)));
 }
+
+// For each collective: bus bandwidth and latency by size, a line for each run, on logarithmic axes.
+function curves(lines, value, unit) {
+  const W = 600, H = 220, points = lines.flat().filter((timing) => value(timing) > 0);
+  const svg = shape("svg", { viewBox: `0 0 ${W} ${H}`, role: "img", "aria-label": `${unit} by size` });
+  if (!points.length) return svg;
+  const range = (values) => [Math.floor(Math.min(...values)), Math.floor(Math.max(...values)) + 1];
+  const [left, right] = range(points.map((timing) => Math.log2(timing.bytes)));
+  const [low, high] = range(points.map((timing) => Math.log10(value(timing))));
+  const x = (power) => LEFT + (W - LEFT - 20) * (power - left) / (right - left);
+  const y = (power) => H - 24 - (H - 48) * (power - low) / (high - low);
+  svg.append(shape("text", { x: LEFT, y: 14 }, unit));
+  for (let power = low; power <= high; power++)
+    svg.append(shape("line", { x1: LEFT, x2: W - 20, y1: y(power), y2: y(power) }),
+      shape("text", { x: LEFT - 6, y: y(power) + 4, "text-anchor": "end" }, `${+(10 ** power).toPrecision(1)}`));
+  for (let power = left; power <= right; power += 4)
+    svg.append(shape("text", { x: x(power), y: H - 6, "text-anchor": "middle" },
+      `${2 ** (power % 10)} ${["B", "KiB", "MiB", "GiB", "TiB"][Math.floor(power / 10)]}`));
+  lines.forEach((line, index) => {
+    const shown = line.filter((timing) => value(timing) > 0);
+    const place = (timing) => [x(Math.log2(timing.bytes)), y(Math.log10(value(timing)))];
+    svg.append(shape("g", { color: hue(index) },
+      shape("polyline", { points: shown.map(place).join(" "), fill: "none", stroke: "currentColor" }),
+      ...shown.map((timing) => shape("circle", { cx: place(timing)[0], cy: place(timing)[1], r: 3 },
+        shape("title", {}, `${timing.bytes} bytes: ${value(timing).toPrecision(3)} ${unit}`)))));
+  });
+  return svg;
+}
+
+const hue = (index) => `hsl(${210 + 137 * index} 70% 50%)`;
+for (const collective of new Set(data.timings.map((timing) => timing.collective))) {
+  const lines = [], nameOf = (timing) => `${timing.size} of ${timing.backend}, ${timing.dtype}`;
+  for (const timing of data.timings.filter((each) => each.collective === collective)) {
+    const last = lines.at(-1)?.at(-1);
+    last && nameOf(last) === nameOf(timing) && last.bytes < timing.bytes ? lines.at(-1).push(timing) : lines.push([timing]);
+  }
+  $("plots").append(make("h2", {}, collective),
+    make("p", {}, ...lines.map((line, index) => make("span", { style: `color: ${hue(index)}` }, `${nameOf(line[0])}. `))),
+    make("div", { className: "pair" }, curves(lines, (t) => t.bus_bytes / t.latency / 1e9, "bus bandwidth, GB/s"),
+      curves(lines, (t) => t.latency * 1e6, "latency, us")));
+}

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from shardcheck.protocol.wording import count, first_line, table
+from shardcheck.results.causes import by_cause, flakiness
 from shardcheck.results.files import BAD
 from shardcheck.results.matrix import SHOWN, Matrix, label
 
@@ -24,6 +25,22 @@ def failures(matrix: Matrix) -> Sections:
         if result.outcome in BAD
     ]
     return {"failures": found} if found else {}
+
+
+def diagnoses(matrix: Matrix) -> Sections:
+    sections: Sections = {"changed outcome": matrix.changes(), "flaky": []}
+    causes = [
+        (len(group), f"{cause}: {count(len(group), 'test')} on {column}")
+        for column, results in matrix.columns.items()
+        for cause, group in by_cause(results.values()).items()
+    ]
+    for column, result in matrix.results():
+        if result.flaky:
+            sections["flaky"].append(f"{label(result)} on {column}: {flakiness(result)}")
+    largest_first = [text for _, text in sorted(causes, key=lambda cause: -cause[0])]
+    return {
+        title: lines for title, lines in ({"causes": largest_first} | sections).items() if lines
+    }
 
 
 def warnings(matrix: Matrix) -> Sections:

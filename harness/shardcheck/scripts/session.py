@@ -71,6 +71,11 @@ class Session:
         if backend.collectives != "gloo":
             self._recorder.follow_streams(backend)
         reporter.before_the_end += [journal.flush, *(each.closed for each in listeners)]
+        if request.triage:
+            from shardcheck.triage.checker import Checker
+
+            (checker := Checker(backend, request.triage, reporter.send)).start()
+            reporter.before_the_end.append(checker.report)
 
     def _compile_only_where_it_can(self) -> None:
         def noted(disable: bool) -> bool:

@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from shardcheck.compat import c10d
 from shardcheck.world.journal import journal
 
 _ALIGNMENT = 16
@@ -16,20 +18,27 @@ _ALIGNMENT = 16
 class Exchange:
     """A gloo connection of shardcheck's own, which `torch.distributed` does not know of."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._store, self._rank, self._size = store, rank, size
+    def __init__(
+        self, store: dist.Store, rank: int, members: Sequence[int], name: str = "exchange"
+    ) -> None:
+        self._store, self._rank, self._size = store, rank, len(members)
+        self._members, self._name = list(members), name
         self._gloo: Any = None
         self._narrower: dict[int, Exchange] = {}
 
+    @classmethod
+    def within(cls, group: dist.ProcessGroup, members: list[int]) -> "Exchange":
+        return cls(c10d.store_of(group), group.rank(), members, f"exchange {group.group_name}")
+
     def narrowed(self, size: int) -> "Exchange":
         store = dist.PrefixStore(f"narrowed{size}", self._store)
-        return self._narrower.setdefault(size, Exchange(store, self._rank, size))
+        return self._narrower.setdefault(size, Exchange(store, self._rank, range(size)))
 
     def __call__(self, value: Any) -> list[Any]:
         data = _encode(value)
         if self._size == 1:
             return [_decode(data)]
-        with journal.blocking("world.exchange", "exchange", list(range(self._size))):
+        with journal.blocking("world.exchange", self._name, self._members):
             if self._gloo is None:
                 store = dist.PrefixStore("exchange", self._store)
                 self._gloo = dist.ProcessGroupGloo(store, self._rank, self._size, timedelta(days=1))

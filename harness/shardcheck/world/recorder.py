@@ -8,7 +8,8 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -38,14 +39,19 @@ class Recorder:
         self._newest = threading.local()
         self._outputs: dict[int, int] = {}
         self._stream_device, self._on_stream = "", deque[int](maxlen=4096)
-        self._libraries = [torch.library.Library(n, "IMPL") for n in ("c10d", c10d.FUNCTIONAL_OPS)]
-        for name in signatures.OPS:
-            if hasattr(torch.ops.c10d, name):
-                self._intercept(self._libraries[0], name, self._collective)
-        self._intercept(self._libraries[1], "wait_tensor", self._functional_wait)
+        self.register_kernels()
+        _recorders.add(self)
         # No op sees these two, and without them a rank that waits there would seem to be working.
         patches.replace(Reason.WAITS, dist.Work, "wait", self._wait(dist.Work.wait))
         c10d.around_new_groups(journal.blocking)
+
+    def register_kernels(self) -> None:
+        """They last as long as `libraries` holds them."""
+        self.libraries = [torch.library.Library(n, "IMPL") for n in ("c10d", c10d.FUNCTIONAL_OPS)]
+        for name in signatures.OPS:
+            if hasattr(torch.ops.c10d, name):
+                self._intercept(self.libraries[0], name, self._collective)
+        self._intercept(self.libraries[1], "wait_tensor", self._functional_wait)
 
     def follow_streams(self, backend: Backend) -> None:
         """For a library such as NCCL, whose waits return at once, and hold up only the stream."""
@@ -100,8 +106,7 @@ class Recorder:
         tensors = signatures.flatten(next(iter(arguments.values())))
         if tensors and tensors[0].device.type == self._stream_device:
             self._on_stream.append(number)
-        boxed = result[-1] if isinstance(result, tuple) else result
-        self._newest.work = work = signatures.unbox_work(boxed)
+        self._newest.work = work = signatures.work_of(result)
         if work is not None:
             self._works[work] = number
         for tensor in tensors:
@@ -130,6 +135,21 @@ class Recorder:
                 return original(work, *args, **kwargs)
 
         return wait
+
+
+_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """All ranks must pause at the same call. A hang in the block is found by the time-out only."""
+    for recorder in _recorders:
+        recorder.libraries.clear()
+    try:
+        yield
+    finally:
+        for recorder in _recorders:
+            recorder.register_kernels()
 
 
 def _seconds(timeout: object = None, *_: object) -> float:

@@ -79,8 +79,9 @@ def flatten(value: Any) -> list[torch.Tensor]:
     return [tensor for item in value for tensor in flatten(item)]
 
 
-def unbox_work(boxed: Any) -> Any:
+def work_of(result: Any) -> Any:
     """None for a library that gives no handle for a synchronous call."""
+    boxed = result[-1] if isinstance(result, tuple) else result
     return None if boxed is None else dist.Work.unbox(boxed)
 
 

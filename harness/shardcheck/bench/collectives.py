@@ -1,0 +1,18 @@
+"""The collectives, and their bytes and bus bandwidth as nccl-tests defines those."""
+
+WHOLE = ("all_reduce", "reduce", "broadcast", "send_recv")
+IN_PIECES = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
+"""Their largest buffer has a piece for each rank."""
+COLLECTIVES = (*WHOLE, *IN_PIECES)
+SETTINGS = "SHARDCHECK_BENCH"
+"""The variable in which the command gives the ranks its options."""
+
+
+def pieces(collective: str, ranks: int) -> int:
+    return ranks if collective in IN_PIECES else 1
+
+
+def bus_factor(collective: str, ranks: int) -> float:
+    if collective == "all_reduce":
+        return 2 * (ranks - 1) / ranks
+    return (ranks - 1) / ranks if collective in IN_PIECES else 1.0

@@ -1,0 +1,1 @@
+"""Finds the first operator or collective that is wrong on a device, and writes its reproduction."""
