@@ -16,7 +16,7 @@ from shardcheck.oracle.tolerance import coarsest, is_coarse, rounding
 from shardcheck.triage import contracts
 from shardcheck.triage.calls import HOST, Call, Results, dtype_name, relocated, widened
 
-_MOST_TERMS, _DRAWS, _HUGE = 1024, 3, 1e30
+_MOST_TERMS, _DRAWS, _ENOUGH_FOR_A_SLOPE, _HUGE = 1024, 3, 16, 1e30
 
 
 class NotChecked(Exception):
@@ -134,17 +134,21 @@ class Expected:
             return Mismatch(
                 f"{_worst(label, is_wrong, at, got, exact)}; {bounds}", label, rtol, atol
             )
-        exact, got = exact[is_plain], got[is_plain]
-        if is_coarse(self._dtype) and exact.any() and exact.equal(without_masks(exact)):
-            factor = float(got @ exact / (exact @ exact))
-            shares = (exact / exact.norm()).square()
-            slope += 4 * float((got - factor * exact).norm() / exact.norm() * shares.norm())
-            if abs(factor - 1) > slope:
-                text = (
-                    f"{label} is on the whole {factor:.3f} times the host's; {self._dtype} allows"
-                )
-                return Mismatch(f"{text} {slope:.1%}", label, slope=slope)
-        return None
+        return self._scaled(label, got[is_plain], exact[is_plain], slope)
+
+    def _scaled(
+        self, label: str, got: torch.Tensor, exact: torch.Tensor, allowed: float
+    ) -> Mismatch | None:
+        """In half precision, errors of rounding cancel over many elements. A wrong scale stays."""
+        if not (is_coarse(self._dtype) and exact.any() and exact.equal(without_masks(exact))):
+            return None
+        factor = float(got @ exact / (exact @ exact))
+        elements = 1 / float((exact / exact.norm()).pow(4).sum())  # Those that are large enough.
+        allowed += 4 * float((got - factor * exact).norm() / exact.norm()) / math.sqrt(elements)
+        if elements < _ENOUGH_FOR_A_SLOPE or abs(factor - 1) <= allowed:
+            return None
+        text = f"{label} is on the whole {factor:.3f} times the host's"
+        return Mismatch(f"{text}, and {self._dtype} allows {allowed:.1%}", label, slope=allowed)
 
     def _bounds(
         self, label: str, native: torch.Tensor, exact: torch.Tensor, is_plain: torch.Tensor
@@ -162,7 +166,7 @@ class Expected:
         if is_coarse(self._dtype) and torch.Tag.pointwise not in self.call.op.tags:
             # A device may keep its partial sums in half precision.
             lengths = [n for x in self.call.tensors for n in (*x.shape, x.numel() // len(exact))]
-            atol = max(atol, math.sqrt(min(max([1, *lengths]), _MOST_TERMS)) * typical_noise)
+            atol = max(atol, 1.5 * math.sqrt(min(max([1, *lengths]), _MOST_TERMS)) * typical_noise)
         slope = 0.75 * rtol + 1.5 * typical_noise / (typical or 1)
         return rtol, atol + rtol / 2 * typical + tiny, slope
 

@@ -30,13 +30,7 @@ from shardcheck_suites.support.training import (
 partial_groups = since("2.13", "support for list units of which only some modules run")
 
 
-@pytest.mark.covers(
-    "test_fully_shard_training.py::TestFullyShard1DTrainingCompose::test_train_parity_with_activation_checkpointing"
-)
-@pytest.mark.parametrize("reshard", [True, False])
-@pytest.mark.parametrize("how", ["composable", "utils", "wrapper"])
-@pytest.mark.parametrize("grouping", ["blocks", "tied_list", "lists"])
-def test_checkpointed_blocks(world, reshard, how, grouping):
+def grouped(reshard, how, grouping):
     def shard(model, mesh):
         recompute(model, how)
         unit = partial(fully_shard, mesh=mesh, reshard_after_forward=reshard)
@@ -52,6 +46,33 @@ def test_checkpointed_blocks(world, reshard, how, grouping):
             if grouping == "tied_list":
                 unit([model.embed, model.head])
         unit(model)
+
+    return shard
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShard1DTrainingCompose::test_train_parity_with_activation_checkpointing"
+)
+@pytest.mark.parametrize("reshard", [True, False])
+@pytest.mark.parametrize("how", ["composable", "utils", "wrapper"])
+@pytest.mark.parametrize("grouping", ["blocks", "tied_list", "lists"])
+def test_checkpointed_blocks(world, reshard, how, grouping):
+    model = partial(Transformer, depth=3, tied=grouping != "lists")
+
+    train(world, model, grouped(reshard, how, grouping), steps=2)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShard1DTrainingCompose::test_train_parity_with_activation_checkpointing"
+)
+@pytest.mark.world(needs="compile")
+@pytest.mark.parametrize("reshard", [True, False])
+@pytest.mark.parametrize("how", ["utils", "wrapper"])
+@pytest.mark.parametrize("grouping", ["blocks", "tied_list", "lists"])
+def test_checkpointed_blocks_under_a_compiled_root(world, reshard, how, grouping):
+    def shard(model, mesh):
+        grouped(reshard, how, grouping)(model, mesh)
+        model.compile(backend="aot_eager")
 
     train(world, partial(Transformer, depth=3, tied=grouping != "lists"), shard, steps=2)
 
@@ -101,9 +122,10 @@ def head_in_a_list(reshard=True, policy=None, body_policy=None, how="none"):
     return shard
 
 
-def chunked_loss(model, batch, after_chunk=lambda: None):
+def chunked_loss(model, batch, after_chunk=lambda: None, after_forward=lambda: None):
     """Run the head alone on detached chunks, then send their gradients through the rest."""
     hidden = model(batch, with_head=False)
+    after_forward()
     chunks = [chunk.detach().requires_grad_() for chunk in hidden.chunk(2)]
     total = 0
     for chunk in chunks:
@@ -181,14 +203,20 @@ def test_chunked_heads_accumulate_over_microbatches(world, reshard):
 @pytest.mark.parametrize("reshard", [True, False])
 def test_a_head_can_stay_gathered_between_chunks(world, tied, reshard):
     def loss(model, batch):
+        def look():
+            states.append(is_sharded(model.head))
+
+        def stop_resharding():
+            look()
+            model.head.set_reshard_after_forward(False)
+            model.head.set_reshard_after_backward(False)
+
         states = []
-        model.head.set_reshard_after_forward(False)
-        model.head.set_reshard_after_backward(False)
-        total, finish = chunked_loss(model, batch, lambda: states.append(is_sharded(model.head)))
+        total, finish = chunked_loss(model, batch, look, stop_resharding)
         model.head.set_reshard_after_forward(reshard)
         model.head.set_reshard_after_backward(True)
         model.head.reshard()
-        assert states == [False, False]
+        assert states == [reshard and bool(units(model)), False, False]
         assert is_sharded(model.head) == bool(units(model))
         finish()
         return total

@@ -9,7 +9,7 @@ from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_modul
 
 from shardcheck import assert_gradients_match, assert_matches
 from shardcheck_suites.support import internals
-from shardcheck_suites.support.models import MLP, Stack
+from shardcheck_suites.support.models import MLP, Stack, Transformer
 from shardcheck_suites.support.releases import known_bug, since
 from shardcheck_suites.support.training import (
     BF16,
@@ -45,6 +45,18 @@ def test_a_compiled_root_trains(world, variant):
             internals.gather_asynchronously(model)
 
     train(world, partial(Stack, depth=1), shard, steps=2)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShard1DTrainingCore::test_train_parity_multi_group"
+)
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("reshard", [True, False, 2])
+def test_a_compiled_root_trains_however_units_reshard(world, reshard):
+    def shard(model, mesh):
+        shard_blocks(model, mesh, reshard_after_forward=reshard).compile(backend="aot_eager")
+
+    train(world, Transformer, shard, steps=2)
 
 
 @pytest.mark.slow

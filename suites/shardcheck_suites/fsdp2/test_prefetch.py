@@ -351,35 +351,62 @@ def test_units_inside_checkpoints_are_gathered_once_in_backward(world, explicit)
                 )
             model.blocks[0].set_modules_to_backward_prefetch([model.embed])
 
-    trace = train(world, partial(Transformer, depth=3), shard, steps=2).traces[-1]
+    model = train(world, partial(Transformer, depth=3), shard, steps=2).model
+    names = {
+        module: name.replace("._checkpoint_wrapped_module", "")
+        for name, module in model.named_modules()
+    }
+    loss = model.loss(model.example().to(world.device))
 
-    gathers = outline(halves(trace)[1].of("all_gather"))
+    with (
+        record_collectives() as trace,
+        internals.after_each_reshard(lambda module: trace.note(f"free {names[module]}")),
+    ):
+        loss.backward()
+
+    events = outline(call for call in trace if call.op != "reduce_scatter")
     if explicit:
         assert_expected_inline(
-            gathers,
+            events,
             """\
 all_gather norm, head
 all_gather blocks.2
+-- free norm
 all_gather blocks.1
 all_gather blocks.1.feed.up
 all_gather blocks.2.feed.up
+-- free blocks.2.feed.up
+-- free blocks.2
 all_gather blocks.0
 all_gather blocks.0.feed.up
+-- free blocks.1.feed.up
+-- free blocks.1
 all_gather embed, position
+-- free blocks.0.feed.up
+-- free blocks.0
+-- free embed
 """,
         )
     else:
         assert_expected_inline(
-            gathers,
+            events,
             """\
 all_gather norm, head
 all_gather blocks.2
+-- free norm
 all_gather blocks.2.feed.up
 all_gather blocks.1
+-- free blocks.2.feed.up
+-- free blocks.2
 all_gather blocks.1.feed.up
 all_gather blocks.0
+-- free blocks.1.feed.up
+-- free blocks.1
 all_gather blocks.0.feed.up
 all_gather embed, position
+-- free blocks.0.feed.up
+-- free blocks.0
+-- free embed
 """,
         )
 

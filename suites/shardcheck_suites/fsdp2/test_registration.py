@@ -239,3 +239,26 @@ def test_one_unit_with_uneven_and_empty_shards_after_forward_and_afterwards(worl
     assert is_sharded(model)
     assert_parameters_match(model, reference, exact=True)
     assert_gradients_match(model, reference)
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShardRegisteredParams::test_param_registration_after_forward"
+)
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("reshard", [True, False, 2, None])
+@pytest.mark.parametrize("depth", [0, 2], ids=["one_unit", "nested"])
+def test_uneven_and_empty_shards_keep_their_values_through_forward_and_reshard(
+    world, reshard, depth
+):
+    model, batch, reference = with_reference(world, Stack(3, 9, depth))
+    shard_blocks(model, world.mesh(), reshard_after_forward=reshard)
+
+    model(batch)
+
+    assert is_sharded(model.stem) == bool(reshard)
+    assert [is_sharded(block) for block in model.blocks] == [reshard is not False] * depth
+    assert_parameters_match(model, reference, exact=True)
+    for unit in units(model):
+        unit.reshard()
+    assert is_sharded(model)
+    assert_parameters_match(model, reference, exact=True)

@@ -74,6 +74,25 @@ def run_ahead(
         assert_matches(ours.to(dtype), theirs, name)
 
 
+def delay_collectives(world, model, delayed):
+    for name in ("all_gather", "reduce_scatter"):
+        if delayed in (name, "all"):
+            getattr(comms, f"before_{name}")(model, lambda *_: delay(world))
+
+
+def delayed_step(world, delayed):
+    def run(model, batch):
+        loss = model.loss(batch)
+        if delayed in ("forward", "all") and units(model):
+            delay(world)
+        loss.backward()
+        if delayed in ("optimizer", "all") and units(model):
+            delay(world)
+        return loss.detach()
+
+    return run
+
+
 @pytest.mark.covers(
     "test_fully_shard_training.py::TestFullyShard1DTrainingCore::test_train_parity_multi_group",
     "test_fully_shard_training.py::TestFullyShard1DTrainingCore::test_train_parity_multi_group_unshard_async_op",
@@ -100,23 +119,9 @@ def test_a_slow_stream_changes_nothing(world, variant, delayed):
         shard_blocks(model, mesh, reshard_after_forward=True, **offloads)
         if variant == "asynchronous":
             internals.gather_asynchronously(model)
-        for name in (
-            {"all_gather", "reduce_scatter"}
-            if delayed == "all"
-            else {delayed} - {"forward", "optimizer"}
-        ):
-            getattr(comms, f"before_{name}")(model, lambda *_: delay(world))
+        delay_collectives(world, model, delayed)
 
-    def run(model, batch):
-        loss = model.loss(batch)
-        if delayed in ("forward", "all") and units(model):
-            delay(world)
-        loss.backward()
-        if delayed in ("optimizer", "all") and units(model):
-            delay(world)
-        return loss.detach()
-
-    run_ahead(world, Stack, shard, run)
+    run_ahead(world, Stack, shard, delayed_step(world, delayed))
 
 
 def accumulate(method):
@@ -470,3 +475,23 @@ def test_slow_collectives_change_nothing_however_units_reshard(world, reshard):
         comms.before_reduce_scatter(model, lambda *_: delay(world))
 
     run_ahead(world, Stack, shard, after_step=lambda _: delay(world))
+
+
+@pytest.mark.covers(
+    "test_fully_shard_training.py::TestFullyShard1DTrainingCore::test_train_parity_multi_group"
+)
+@feature("set_custom_all_gather")
+@pytest.mark.world(size=4)
+@pytest.mark.parametrize("reshard", [True, False, 2])
+@pytest.mark.parametrize("delayed", ["forward", "all_gather", "reduce_scatter", "optimizer", "all"])
+@pytest.mark.parametrize(
+    "root", ["eager", pytest.param("compiled", marks=pytest.mark.world(needs="compile"))]
+)
+def test_each_delay_changes_nothing_however_units_reshard(world, reshard, delayed, root):
+    def shard(model, mesh):
+        shard_blocks(model, mesh, reshard_after_forward=reshard)
+        delay_collectives(world, model, delayed)
+        if root == "compiled":
+            model.compile(backend="aot_eager")
+
+    run_ahead(world, partial(Stack, depth=2), shard, delayed_step(world, delayed))

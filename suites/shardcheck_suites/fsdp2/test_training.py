@@ -339,4 +339,4 @@ def test_buffers_stay_whole_and_per_rank(world):
 @since("2.9", "special case for a group of one")
 @pytest.mark.world(size=1)
 def test_a_group_of_one_sums_where_others_average(world):
-    assert internals.default_reduce_op(world.group) == torch.distributed.ReduceOp.SUM
+    assert internals.default_reduce_ops(world.group) == (torch.distributed.ReduceOp.SUM,) * 2

@@ -72,8 +72,9 @@ def group_of(module: Any) -> Any:
     return state_of(module)._fsdp_param_group
 
 
-def default_reduce_op(group: Any) -> Any:
-    return _fsdp_collectives._get_gradient_divide_factors(group, None, torch.float32)[2]
+def default_reduce_ops(group: Any) -> tuple[Any, ...]:
+    """For the reduce-scatter, and for the all-reduce."""
+    return _fsdp_collectives._get_gradient_divide_factors(group, None, torch.float32)[2:]
 
 
 def roots_among(root: Any) -> list[tuple[Any, bool]]:
