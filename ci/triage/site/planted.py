@@ -1,10 +1,13 @@
-"""A copy of `sim` with one fault, which the variable PLANTED names. It is a vendor's package."""
+"""A vendor's package: a copy of `sim` with the one fault that the variable PLANTED names.
 
-import functools
+With PLANTED_LOG in its place, nothing is wrong, and that file lists the tests that meet each fault.
+"""
+
 import itertools
 import os
 import warnings
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -13,7 +16,8 @@ from planted_faults import FAULTS, Fault
 
 import shardcheck_sim.registration  # noqa: F401
 
-_calls, _libraries = itertools.count(1), []
+_ABOVE, _SIM = torch.DispatchKey.BackendSelect, torch.DispatchKey.PrivateUse1
+_calls, _libraries, _noted = itertools.count(1), [], set()
 
 
 def _first_tensor(value: Any) -> torch.Tensor:
@@ -22,59 +26,49 @@ def _first_tensor(value: Any) -> torch.Tensor:
     return value
 
 
-def _spoil(fault: Fault, arguments: tuple[Any, ...], result: Any) -> None:
-    """On the host's side of the memory, so that no kernel of the device is involved."""
-    tensor = _first_tensor(arguments if result is None else result)
-    if tensor.numel() and fault.when(_first_tensor(arguments)) and not next(_calls) % fault.every:
-        tensor.copy_(fault.change(tensor.cpu()))
-
-
-def _kernel(fault: Fault, op: Any) -> Callable[..., Any]:
-    original = torch.library.get_kernel(op, "PrivateUse1")
-
-    @torch.compiler.disable
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if fault.change is None and fault.when(_first_tensor(args)):
-            raise NotImplementedError(f"Could not run '{op.name()}' on this device")
-        result = original.call_boxed(keys, *args, **kwargs)
-        if fault.change and op.namespace == "c10d":
+def _wrong(fault: Fault, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+    applies = fault.when(_first_tensor(args)) and not next(_calls) % fault.every
+    if applies and fault.change is None:
+        raise NotImplementedError(f"Could not run '{fault.op}' on this device")
+    result = run()
+    if applies:
+        if is_collective := fault.op.startswith("c10d."):
             dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-            _spoil(fault, args, None)
-        elif fault.change:
-            _spoil(fault, args, result)
-        return result
-
-    return kernel
+        if (tensor := _first_tensor(args if is_collective else result)).numel():
+            tensor.copy_(fault.change(tensor.cpu()))
+    return result
 
 
-def _noting(op: Any, faults: dict[str, Fault], log: str) -> Callable[..., Any]:
-    """Changes nothing, and writes down which tests would meet which faults."""
-    original, seen = torch.library.get_kernel(op, "PrivateUse1"), set()
+def _noting(op: str, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
+    for name, fault in FAULTS.items():
+        if fault.op == op and (name, test) not in _noted and fault.when(_first_tensor(args)):
+            _noted.add((name, test))
+            with open(os.environ["PLANTED_LOG"], "a") as file:
+                file.write(f"{name} {test}\n")
+    return run()
+
+
+def _install(name: str, around: Callable[..., Any]) -> None:
+    op = reduce(getattr, name.split("."), torch.ops)
+    # A kernel that is called directly keeps the GIL, for which gloo's threads may be waiting. So
+    # stand above it, but for a collective, where the record of collectives stands.
+    own = torch.library.get_kernel(op, _SIM.name) if op.namespace == "c10d" else None
 
     @torch.compiler.disable
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
-        for name, fault in faults.items():
-            if (name, test) not in seen and fault.when(_first_tensor(args)):
-                seen.add((name, test))
-                with open(log, "a") as file:
-                    file.write(f"{name} {test}\n")
-        return original.call_boxed(keys, *args, **kwargs)
+        below = own.call_boxed if own else op.redispatch
+        run = partial(below, keys.remove(_ABOVE), *args, **kwargs)
+        return around(run, args) if keys.has(_SIM) else run()
 
-    return kernel
-
-
-def _install(name: str, kernel: Callable[[Any], Callable[..., Any]]) -> None:
-    op = functools.reduce(getattr, name.split("."), torch.ops)
     _libraries.append(torch.library.Library(op.namespace, "IMPL"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That it takes another kernel's place.
-        _libraries[-1].impl(op, kernel(op), "PrivateUse1", with_keyset=True)
+        _libraries[-1].impl(op, kernel, (_SIM if own else _ABOVE).name, with_keyset=True)
 
 
 if _fault := FAULTS.get(os.environ.get("PLANTED", "")):
-    _install(_fault.op, functools.partial(_kernel, _fault))
-elif _log := os.environ.get("PLANTED_LOG"):
+    _install(_fault.op, partial(_wrong, _fault))
+elif "PLANTED_LOG" in os.environ:
     for _op in {fault.op for fault in FAULTS.values()}:
-        _own = {name: fault for name, fault in FAULTS.items() if fault.op == _op}
-        _install(_op, functools.partial(_noting, faults=_own, log=_log))
+        _install(_op, partial(_noting, _op))
