@@ -11,6 +11,7 @@ import pytest
 
 from shardcheck.cli import main
 from shardcheck.results import expectations, files
+from shardcheck.results.causes import by_cause
 from shardcheck.results.files import Result, Run, Writer
 
 FORMATS = Path(__file__).parent / "formats"
@@ -69,6 +70,70 @@ def test_version_2_of_results_opens_whole_and_tells_a_pass_on_the_host(tmp_path,
     assert "was passed, now passed on the host" in capsys.readouterr().out
 
 
+def test_version_4_of_results_shows_causes_largest_first_and_flaky_tests(capsys):
+    assert main(["report", str(FORMATS / "results-v4.json")]) == 0
+
+    output = capsys.readouterr().out
+    causes = output.partition("causes (3):\n")[2].splitlines()
+    assert causes[0].startswith("  `aten.silu_backward` is wrong in bfloat16: 2 tests on acme")
+    assert causes[1].startswith("  KeyError: 7: 1 test") and "1 flaky, 4 failed" in output
+    assert "test_rerun (world size 2) on acme, torch 2.13.0: it failed 2 of 3 runs" in output
+
+
+def test_errors_that_differ_in_numbers_and_lines_have_one_cause():
+    reasons = [f"ranks 0-{n} of 4 failed, at a.py:{n}: off by {n}.5e-3 in float16" for n in (1, 2)]
+    results = [Result("", "", 2, "failed", reason) for reason in ["in float32", *reasons]]
+
+    assert list(by_cause(results)) == ["off by N in float16", "in float32"]
+
+
+def test_version_2_of_expectations_allows_causes_and_flaky_tests():
+    exact, any_fault, flaky = expectations.load(FORMATS / "expectations-v2.toml")
+
+    assert exact.names("any.py::test") and not any_fault.names("any.py::test")
+    assert exact.allows("`aten.silu_backward` is wrong in bfloat16", False)
+    assert not exact.allows("`aten.silu_backward` is wrong in float32", False)
+    assert any_fault.allows("`aten.mm` raises in float16", False)
+    assert not any_fault.allows("`aten.mm_` raises", False) and not any_fault.allows("", True)
+    assert flaky.allows("", True) and not flaky.allows("", False)
+
+
+def test_a_draft_has_an_entry_for_each_cause(tmp_path):
+    main(["draft", str(FORMATS / "results-v4.json"), "-o", str(path := tmp_path / "new.toml")])
+
+    assert [(e.kind, e.cause or e.pattern) for e in expectations.load(path)] == [
+        ("xfail", "aten.silu_backward is wrong in bfloat16"),
+        ("xfail", "test_a.py::test_own"),
+        ("flaky", "test_a.py::test_red"),
+    ]
+    assert "2 tests.\n[[xfail]]" in path.read_text()
+
+
+def test_a_report_of_several_runs_lists_what_changed_outcome(tmp_path, capsys):
+    outcomes = enumerate(["passed", "failed", "passed"])
+    main(["report", *(saved(tmp_path / f"{n}.json", a=o, b="passed") for n, o in outcomes)])
+
+    changes = capsys.readouterr().out.partition("changed outcome (1):\n")[2]
+    assert "::a (world size 2) on cpu, torch 2.13.0: passed in 2 runs, failed in 1 run" in changes
+
+
+@pytest.mark.parametrize(("seconds", "status"), [("1.3e-3, 9e-3", 0), ("1.4e-3, 1.5e-3", 1)])
+def test_only_a_slowdown_beyond_the_noise_fails(tmp_path, seconds, status):
+    old, new = FORMATS / "results-v4.json", tmp_path / "new.json"
+    new.write_text(old.read_text().replace("1e-3, 1e-3, 1.2e-3", seconds))
+
+    assert main(["report", str(new), "--baseline", str(old)]) == status
+
+
+def test_the_page_plots_bus_bandwidth_and_lists_causes(tmp_path, page):
+    main(["report", str(FORMATS / "results-v4.json"), "--html", str(path := tmp_path / "a.html")])
+
+    page.goto(path.as_uri())
+
+    assert "1000000 bytes: 1.50 bus bandwidth, GB/s" in page.locator("circle").all_text_contents()
+    assert "is wrong in bfloat16: 2 tests" in page.locator("#sections").inner_text()
+
+
 def test_releases_are_shown_in_their_order(tmp_path, capsys):
     releases = ["2.8.0", "2.10.0", "2.14.1+cu130"]
     paths = [saved(tmp_path / f"{r}.json", torch=r, a="passed") for r in reversed(releases)]
@@ -96,7 +161,7 @@ def test_the_file_is_whole_after_every_test(tmp_path):
         (lambda text: "", "is damaged or is not JSON"),
         (lambda text: '{"tests": []}', "not a shardcheck results file"),
         (lambda text: "[]", "not a shardcheck results file"),
-        (lambda text: text.replace('"version": 3', '"version": 4'), "Upgrade shardcheck"),
+        (lambda text: text.replace('"version": 4', '"version": 5'), "Upgrade shardcheck"),
         (lambda text: text.replace('"passed"', '"fine"'), "is not valid"),
         (lambda text: text.replace('"size": 2', '"size": "2"'), "is not valid"),
         (lambda text: text.replace('"touched_device": null', '"touched_device": 0'), "not valid"),
@@ -253,7 +318,7 @@ def test_expectations_saved_on_windows_read_the_same(tmp_path, encoding):
         (ENTRY + 'torch = "2.9"', "must be a range"),
         (ENTRY + 'sizes = ["2"]', "`sizes` must look like"),
         (ENTRY.replace("[[xfail]]", "[xfail]"), "in double brackets"),
-        (ENTRY.replace("version = 1", ""), "must start with the line: version = 1"),
+        (ENTRY.replace("version = 1", ""), "must start with the line: version = 2"),
         (ENTRY.replace("= 1", "= 2"), "Upgrade shardcheck"),
         (ENTRY + "= =", "not valid TOML.*line 5"),
         (ENTRY + "sizes = [-2]", "`sizes` are numbers of ranks"),

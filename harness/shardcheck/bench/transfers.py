@@ -132,8 +132,9 @@ class Transfer:
         sent, received = self._own(), self._receiving(self._empty(), before)
 
         def exchange(group: Any, async_op: bool) -> None:
-            ends = (dist.isend, sent, after), (dist.irecv, received, before)
-            for work in dist.batch_isend_irecv([dist.P2POp(*end, group) for end in ends]):
+            send = dist.P2POp(dist.isend, sent, after, group)
+            receive = dist.P2POp(dist.irecv, received, before, group)
+            for work in dist.batch_isend_irecv([send, receive]):
                 work.wait()
 
         return exchange

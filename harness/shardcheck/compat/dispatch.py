@@ -30,7 +30,7 @@ class Mode(TorchDispatchMode):
 
     def look_inside(self, op: Operator, device: torch.device, *args: Any, **kwargs: Any) -> Any:
         """Run its kernel so that this mode sees the operators which that calls."""
-        key = torch._C._parse_dispatch_key(torch._C._dispatch_key_for_device(device.type))
+        key: Any = torch._C._parse_dispatch_key(torch._C._dispatch_key_for_device(device.type))
         keys = torch._C.DispatchKeySet(key)
         if op.has_kernel_for_dispatch_key(first := torch.DispatchKey.BackendSelect):
             keys = keys.add(first)

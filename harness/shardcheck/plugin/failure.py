@@ -54,8 +54,7 @@ def rerun_command(item: pytest.Item, options: Options) -> str:
         words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
     if options.backends != ["auto"]:
         words += ["--world-backends", plan.world.backend]
-    if config.getoption("shardcheck_adopt"):
-        words += ["--world-adopt"]
+    words += [f"--world-{n}" for n in ("adopt", "triage") if config.getoption(f"shardcheck_{n}")]
     if plan.adopted:
         words += ["--world-sizes", options.typed["sizes"]] if "sizes" in options.typed else []
     elif plan.world.size not in plan.spec.sizes([]) or (options.sizes and not plan.spec.size):

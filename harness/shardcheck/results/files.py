@@ -186,7 +186,7 @@ def read(path: Path) -> Run:
     try:
         _require(type(version) is int and version >= 1, f"its version is {version!r}")
         _require(isinstance(data["tests"], list), "tests is not a list")
-        for added in (added for since, added in _ADDED.items() if version < since):
+        for added in (added for since, added in _ADDED.items() if data["version"] < since):
             data |= added["run"]
             for test in data["tests"]:
                 test.update(added["test"])

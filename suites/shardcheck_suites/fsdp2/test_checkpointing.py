@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from shardcheck import assert_gradients_match, assert_matches, record_collectives
@@ -74,7 +75,9 @@ def test_checkpointed_blocks_under_a_compiled_root(world, reshard, how, grouping
         grouped(reshard, how, grouping)(model, mesh)
         model.compile(backend="aot_eager")
 
-    train(world, partial(Transformer, depth=3, tied=grouping != "lists"), shard, steps=2)
+    # A fused kernel counts as random, and the compiler can replay only torch's own devices' draws.
+    with sdpa_kernel(SDPBackend.MATH):
+        train(world, partial(Transformer, depth=3, tied=grouping != "lists"), shard, steps=2)
 
 
 def test_reentrant_checkpointing(world):

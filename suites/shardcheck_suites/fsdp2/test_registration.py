@@ -250,7 +250,7 @@ def test_one_unit_with_uneven_and_empty_shards_after_forward_and_afterwards(worl
 def test_uneven_and_empty_shards_keep_their_values_through_forward_and_reshard(
     world, reshard, depth
 ):
-    model, batch, reference = with_reference(world, Stack(3, 9, depth))
+    model, batch, reference = with_reference(world, Stack(3, 12, depth))
     shard_blocks(model, world.mesh(), reshard_after_forward=reshard)
 
     model(batch)
