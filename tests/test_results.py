@@ -319,7 +319,7 @@ def test_expectations_saved_on_windows_read_the_same(tmp_path, encoding):
         (ENTRY + 'sizes = ["2"]', "`sizes` must look like"),
         (ENTRY.replace("[[xfail]]", "[xfail]"), "in double brackets"),
         (ENTRY.replace("version = 1", ""), "must start with the line: version = 2"),
-        (ENTRY.replace("= 1", "= 2"), "Upgrade shardcheck"),
+        (ENTRY.replace("= 1", "= 3"), "Upgrade shardcheck"),
         (ENTRY + "= =", "not valid TOML.*line 5"),
         (ENTRY + "sizes = [-2]", "`sizes` are numbers of ranks"),
         (ENTRY + "sizes = " + "[" * 100_000, "nested too deeply"),

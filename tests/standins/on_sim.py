@@ -1,6 +1,7 @@
 """Run by test_sim.py, on `sim`."""
 
 import io
+import threading
 from datetime import timedelta
 from functools import partial
 
@@ -436,3 +437,18 @@ def test_the_default_stream_stays_the_same_inside_another():
     first = torch.sim.current_stream()
     with torch.sim.stream(torch.sim.Stream()):
         assert torch.sim.default_stream() == first != torch.sim.current_stream()
+
+
+@pytest.mark.world(size=2, timeout=20)
+def test_a_kernel_that_is_called_directly_lets_other_threads_run_while_it_waits(world):
+    store, x = dist.distributed_c10d._get_default_store(), ones()
+    if world.rank:
+        store.wait(["go"])
+    work = dist.all_reduce(x, async_op=True)
+    (timer := threading.Timer(0.2, store.set, ["go", ""])).start()
+
+    kernel = torch.library.get_kernel(torch.ops.aten.neg.default, "PrivateUse1")
+    kernel.call_boxed(torch._C._dispatch_keys(x), x)
+
+    work.wait(), timer.join()
+    assert "aten::neg" in torch.sim.take_races()  # It did not wait for the work.

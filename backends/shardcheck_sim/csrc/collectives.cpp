@@ -22,6 +22,7 @@ struct Collective final : c10d::Work {
   std::mutex moving;
 
   void move_data(std::chrono::milliseconds timeout = kNoTimeout) {
+    WithoutGil released;
     {
       std::lock_guard<std::mutex> only(moving);
       try {
@@ -118,6 +119,7 @@ void pass_to_self(const std::string& group, bool sends, const at::Tensor& tensor
 }
 
 void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  WithoutGil released;
   const auto& schema = op.schema();
   const std::string& name = schema.name();
   size_t first = stack->size() - schema.arguments().size();

@@ -1,4 +1,4 @@
-// The Python line that launched an operation.
+// What needs Python: the line that launched an operation, and the GIL.
 #include "sim.h"
 
 // Declared here, so that building needs no Python headers.
@@ -7,6 +7,9 @@ int Py_IsInitialized();
 void* PyGILState_GetThisThreadState();
 int PyGILState_Ensure();
 void PyGILState_Release(int);
+int PyGILState_Check();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
 void* PyEval_GetFrame();
 void* PyFrame_GetBack(void*);
 void* PyFrame_GetCode(void*);
@@ -40,6 +43,13 @@ bool is_telling(const std::string& file) {
 }
 
 }  // namespace
+
+WithoutGil::WithoutGil()
+    : thread_(Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr) {}
+
+WithoutGil::~WithoutGil() {
+  if (thread_ != nullptr) PyEval_RestoreThread(thread_);
+}
 
 std::string python_line() {
   if (!Py_IsInitialized() || PyGILState_GetThisThreadState() == nullptr) return "";

@@ -73,6 +73,14 @@ void inherit(Block& fresh);
 
 // lines.cpp
 std::string python_line();
+// A kernel that Python calls directly holds the GIL, for which gloo's threads may be waiting.
+class WithoutGil {
+  void* thread_;
+
+ public:
+  WithoutGil();
+  ~WithoutGil();
+};
 
 // memory.cpp
 Block* block_of(const at::Tensor& tensor);

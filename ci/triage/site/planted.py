@@ -16,7 +16,6 @@ from planted_faults import FAULTS, Fault
 
 import shardcheck_sim.registration  # noqa: F401
 
-_ABOVE, _SIM = torch.DispatchKey.BackendSelect, torch.DispatchKey.PrivateUse1
 _calls, _libraries, _noted = itertools.count(1), [], set()
 
 
@@ -51,20 +50,16 @@ def _noting(op: str, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
 
 def _install(name: str, around: Callable[..., Any]) -> None:
     op = reduce(getattr, name.split("."), torch.ops)
-    # A kernel that is called directly keeps the GIL, for which gloo's threads may be waiting. So
-    # stand above it, but for a collective, where the record of collectives stands.
-    own = torch.library.get_kernel(op, _SIM.name) if op.namespace == "c10d" else None
+    own = torch.library.get_kernel(op, "PrivateUse1")
 
     @torch.compiler.disable
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        below = own.call_boxed if own else op.redispatch
-        run = partial(below, keys.remove(_ABOVE), *args, **kwargs)
-        return around(run, args) if keys.has(_SIM) else run()
+        return around(partial(own.call_boxed, keys, *args, **kwargs), args)
 
     _libraries.append(torch.library.Library(op.namespace, "IMPL"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That it takes another kernel's place.
-        _libraries[-1].impl(op, kernel, (_SIM if own else _ABOVE).name, with_keyset=True)
+        _libraries[-1].impl(op, kernel, "PrivateUse1", with_keyset=True)
 
 
 if _fault := FAULTS.get(os.environ.get("PLANTED", "")):

@@ -239,7 +239,10 @@ def _naming(group: list[Result]) -> list[dict[str, Any]]:
     tests: dict[tuple[int, ...], list[str]] = {}
     for test_id, failed in sorted(sizes.items()):
         tests.setdefault(tuple(sorted(failed)), []).append(test_id)
-    return [{"tests": ids if ids[1:] else ids[0], "sizes": list(failed)} for failed, ids in tests.items()]
+    return [
+        {"tests": ids if ids[1:] else ids[0], "sizes": list(failed)}
+        for failed, ids in tests.items()
+    ]
 
 
 def _printable(text: str) -> str:
