@@ -109,6 +109,23 @@ def test_compiled_autograd_breaks_its_graph_at_the_hooks(world, batch_needs_grad
 
 
 @pytest.mark.covers(
+    "test_fully_shard_compile.py::TestFullyShardCompileCompute::test_compiled_autograd_fsdp2_backward"
+)
+@since("2.12", "compiled autograd around FSDP2's hooks")
+def test_compiled_autograd_makes_two_graphs_of_one_unit(world):
+    model, batch, reference = with_reference(world, MLP())
+    fully_shard(model, mesh=world.mesh())
+    graphs = []
+
+    with internals.compiled_autograd(torch.compile(backend=counting(graphs, "aot_eager"))):
+        (output := model(batch)).sum().backward()
+
+    world.backend.synchronize()
+    assert_matches(output, reference(batch.cpu().double()))
+    assert (internals.dynamo_counters["compiled_autograd"]["captures"], len(graphs)) == (1, 2)
+
+
+@pytest.mark.covers(
     "test_fully_shard_compile.py::TestFullyShardCompileCompute::test_compile_optimizer_uneven_shard"
 )
 @pytest.mark.world(needs="bf16")
