@@ -45,6 +45,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 
 def attempt(name: str, operator: str, failures: int) -> str:
+    if f"\n{name} " not in f"\n{REACHED.read_text()}":
+        print(f"{name:24}unnoticed", flush=True)
+        return "unnoticed"
     (folder := LOGS / name).mkdir(parents=True, exist_ok=True)
     (results := folder / "results.json").unlink(missing_ok=True)
     wrong, began = RIGHT | {"PLANTED": name}, time.monotonic()
