@@ -67,7 +67,7 @@ def test_a_skip_names_what_is_missing(right, backend):
     assert run[f"test_skipped_for_want_of_devices[{backend}-ws2]"].message.startswith("Need at")
     for test, name in {
         f"with_no_counterpart[{backend}-ws2]": "torch.cuda.CUDAGraph",
-        f"a_wrapped_refusal[{backend}-ws1]": "torch.cuda.nvtx.range_push",
+        f"a_wrapped_refusal[{backend}-ws1]": "torch.cuda.memory_snapshot",
         f"a_kernel_for_cuda_alone[{backend}-ws1]": "acme::fused",
         f"nccls_options[{backend}-ws2]": "torch.distributed.ProcessGroupNCCL.Options",
     }.items():

@@ -90,7 +90,7 @@ class Devices(TestCase):
 
     def test_skipped_a_wrapped_refusal(self):
         try:
-            torch.cuda.nvtx.range_push("step")
+            torch.cuda.memory_snapshot()
         except Exception as error:
             raise RuntimeError("the step failed") from error
 

@@ -6,16 +6,18 @@ import pytest
 
 from shardcheck.adapters.adapter import Adapter, Shape
 from shardcheck.compat.pytest import expected_failure, reason_to_skip
-from shardcheck.protocol.messages import ListedMark, ListedTest
+from shardcheck.protocol.messages import Adopts, ListedMark, ListedTest
 from shardcheck.rank.address import address_of
 
 _EVALUATED = ("skip", "skipif", "xfail", "parametrize", "usefixtures")
 
 
-def describe(item: pytest.Function, shape: Shape, adapter: Adapter | None = None) -> ListedTest:
+def describe(
+    item: pytest.Function, kind: Adopts, shape: Shape, adapter: Adapter | None = None
+) -> ListedTest:
     names = [node.name for node in item.listchain() if isinstance(node, pytest.Class)] + [item.name]
     names = adapter.names(item, names) if adapter else names
-    return ListedTest(address_of(item), names, line_of(item), *shape, list(_marks(item)))
+    return ListedTest(kind, address_of(item), names, line_of(item), *shape, list(_marks(item)))
 
 
 def line_of(item: pytest.Item) -> int:

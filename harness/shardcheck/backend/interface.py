@@ -127,6 +127,12 @@ class Backend(ABC):
     def bind(self, index: int) -> "torch.device":
         """Make a device this rank's own, and return it."""
 
+    def unbound(self, index: int) -> "torch.device":
+        """That device, left for the user's code to choose. CUDA must not start before it does."""
+        if self.device_type == "cuda":
+            return importlib.import_module("torch").device("cuda", index)
+        return self.bind(index)
+
     def group_backend(self) -> str:
         """The `backend` argument of `init_process_group`."""
         if self.collectives == "gloo" and self.device_type != "cpu":

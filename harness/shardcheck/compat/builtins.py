@@ -1,7 +1,5 @@
 """What torch's compilers must be told of a function that takes the place of a built-in one."""
 
-import sys
-import traceback
 from typing import Any
 
 import torch
@@ -27,8 +25,3 @@ def compile_as(replacement: Any, original: Any) -> None:
 def holds_data(value: object) -> bool:
     """Whether it is a tensor, and not one that a tracer made up."""
     return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor | FunctionalTensor)
-
-
-def is_importing() -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(frame.f_code.co_name == "_find_and_load" for frame in frames)

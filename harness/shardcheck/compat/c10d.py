@@ -73,6 +73,26 @@ def around_new_groups(
     return patches.wrap(Reason.WAITS, c10d, "_new_process_group_helper", new_group)
 
 
+def before_default_groups(tell: Callable[[dist.Store, int, int], object]) -> None:
+    """With the store, rank and size of each real one, before its members wait for each other."""
+
+    def new_group(
+        original: Any, size: int, rank: int, ranks: list[int], *args: Any, **kwargs: Any
+    ) -> Any:
+        library, store = args[:2]
+        if not ranks and not dist.is_initialized() and library not in _IN_ONE_PROCESS:
+            tell(store, rank, size)
+        return original(size, rank, ranks, *args, **kwargs)
+
+    patches.wrap(Reason.CHILDREN, c10d, "_new_process_group_helper", new_group)
+
+
+def around_rendezvous(meet: Callable[..., dist.Store]) -> None:
+    """`meet(original, host, port, rank, size, ...)` makes the store of `env://` and `tcp://`."""
+    module = sys.modules["torch.distributed.rendezvous"]
+    patches.wrap(Reason.CHILDREN, module, "_create_c10d_store", meet)
+
+
 def convert_everywhere(reason: Reason, name: str, **converters: Callable[[Any], Any]) -> None:
     """Modules have imported it by name. Where a vendor has put its own wrapper, that stays."""
     original = getattr(c10d, name)

@@ -4,6 +4,8 @@ A target is patched once. Those who need it add layers, the newest outermost, an
 removed the owner gets back exactly what it had. docs/patches.md lists them.
 """
 
+import ctypes
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,6 +16,7 @@ from types import MethodType
 from typing import Any
 
 _ABSENT = object()
+_IMMUTABLE = 1 << 8
 
 
 class Reason(Enum):
@@ -34,6 +37,7 @@ class Reason(Enum):
     COMPILE = "a backend may have no compiler, and a reference uses none"
     TRACKERS = "an experiment tracker must not get the runs of a comparison"
     CUDA = 'code that names "cuda" or "nccl" must run on any backend'
+    CHILDREN = "the translation and the verdicts must follow into the processes that a test starts"
     HARNESS = "another harness's tests must run on our ranks"
 
 
@@ -73,14 +77,22 @@ class _Patch:
         for each in self.layers:
             self._call = partial(each.value, self._call) if each.wraps else each.value
         if self.layers:
-            setattr(self.owner, self.name, self._wrapper if self.layers[-1].wraps else self._call)
+            _assign(self.owner, self.name, self._wrapper if self.layers[-1].wraps else self._call)
         elif self.name == "__class__":
             self.owner.__class__ = self._original
         elif self._own is _ABSENT:
             delattr(self.owner, self.name)
         else:
-            setattr(self.owner, self.name, self._own)
+            _assign(self.owner, self.name, self._own)
         self.installed = vars(self.owner).get(self.name, _ABSENT)
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE:  # As `torch.device` is.
+        gc.get_referents(vars(owner))[0][name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    else:
+        setattr(owner, name, value)
 
 
 class _Builtin:

@@ -162,3 +162,16 @@ def new_function(kind: type[_Function], parent: Any, name: str, function: Any) -
     if hasattr(item, "_id"):
         item._id = item._id.parse(f"{parent.nodeid}::{name}")
     return item
+
+
+def hooks_without_conftests(item: pytest.Item, *names: str) -> Any:
+    """The item's `ihook`, in which these hooks leave out the conftest files."""
+    plugins, usual = item.config.pluginmanager, item.session.gethookproxy(item.path)
+
+    class Hooks:
+        def __getattr__(self, name: str) -> Any:
+            if name in names:
+                return plugins.subset_hook_caller(name, plugins._conftest_plugins)
+            return getattr(usual, name)
+
+    return Hooks()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from shardcheck.launch.children import ChildWatch
 from shardcheck.launch.job import Job
 from shardcheck.launch.leases import Lease
 from shardcheck.launch.processes import describe_exit
@@ -67,6 +68,8 @@ class Pool:
         """Where the ranks were when an exception here, such as a time-out's, ended a phase."""
         self.kills_the_stuck = True
         """That is the only abort that works on every collective library."""
+        self.watch: ChildWatch | None = None
+        """Over the processes that its tests start."""
         self._console = console
         self._may_exit: dict[int, list[str] | None] = {}
 
@@ -87,10 +90,14 @@ class Pool:
         self._may_exit.clear()
         phase.absent = set(range(self.size)) - self.job.alive
         phase.may_stay_unmatched = _still_alive_after(request)
+        if self.watch:
+            self.watch.begin_phase()
         if request:
             self.job.send(request)
         with self._killed_if_interrupted(phase):
             self._watch(phase, is_decisive)
+            if self.watch:
+                self.watch.take_stacks() if phase.working() else self.watch.read()
             if stuck := phase.working():
                 self._take_stacks(phase, stuck)
                 if self.kills_the_stuck:
@@ -108,6 +115,9 @@ class Pool:
 
     def kill(self) -> None:
         self.job.kill()
+        if self.watch:
+            self.watch.close()
+            self.watch = None
         if self.lease:
             self.lease.release()
 
@@ -152,6 +162,8 @@ class Pool:
             if (latest := phase.stall()) != stall:
                 stall, stalled_since = latest, now
             if stall and stalled_since and now - stalled_since > _STALL and not debugging:
+                break
+            if self.watch and self.watch.look() and not debugging:
                 break
             if now - began > phase.timeout:
                 phase.timed_out = True

@@ -104,11 +104,13 @@ class Pools:
         timeout: float,
         *arguments: Any,
         init_group: bool = True,
+        cards: int = 0,
     ) -> Pool:
+        """It holds a card for each rank, or more `cards`, for the processes that they start."""
         world = WorldId(info.name, size)
         self._make_room(world, info)
         placement = self._place(size)
-        most_local = max(local_size for _, local_size in placement.local)
+        most_local = max(cards, *(local_size for _, local_size in placement.local))
         devices = list(range(min(most_local, info.devices or most_local)))
         lease = None
         if self._leases and info.devices:

@@ -4,12 +4,13 @@ PYTEST_DONT_REWRITE: a rank imports this before its pytest starts.
 """
 
 import os
+from pathlib import Path
 
 import pytest
 
 from shardcheck.compat.pytest import fixture_names
 from shardcheck.plugin import items
-from shardcheck.plugin.options import Options, add_options
+from shardcheck.plugin.options import Options, add_options, is_set_in_ini
 from shardcheck.plugin.outcomes import Outcomes
 from shardcheck.plugin.parametrize import Parametrize
 from shardcheck.plugin.runtime import Runtime
@@ -17,10 +18,15 @@ from shardcheck.plugin.selection import Selection
 from shardcheck.plugin.snapshots import Snapshots
 from shardcheck.plugin.unittests import Unittests
 from shardcheck.plugin.xdist import Workers, pytest_xdist_auto_num_workers
-from shardcheck.protocol.role import on_adopting_rank, on_rank
+from shardcheck.protocol.role import in_child, on_adopting_rank, on_rank
 from shardcheck.rank import fixtures
 
-__all__ = ["pytest_addoption", "pytest_configure", "pytest_xdist_auto_num_workers"]
+__all__ = [
+    "pytest_addoption",
+    "pytest_configure",
+    "pytest_load_initial_conftests",
+    "pytest_xdist_auto_num_workers",
+]
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -30,6 +36,24 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         pluginmanager.register(fixtures)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    given = early_config.known_args_namespace
+    if (
+        on_rank()
+        or in_child()
+        or not (given.shardcheck_adopt or is_set_in_ini(early_config, "adopt"))
+    ):
+        return
+    from shardcheck.plugin import conftests
+
+    root, here = early_config.rootpath, early_config.invocation_params.dir
+    paths = [here / argument.partition("::")[0] for argument in given.file_or_dir]
+    for path in paths or [here, *(root / name for name in early_config.getini("testpaths"))]:
+        for each in (path, *path.glob("test*")):  # As pytest looks for them.
+            conftests.prepare_for(Path(os.path.abspath(each)), root)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", items.MARKER)
     config.addinivalue_line(
@@ -37,8 +61,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     plugins = config.pluginmanager
     if on_rank():
-        if not on_adopting_rank():
-            plugins.register(Parametrize(None))
+        plugins.register(items.OwnTests() if on_adopting_rank() else Parametrize(None))
         return
     runtime = Runtime(config, Options.read(config))
     parametrize = Parametrize(runtime)

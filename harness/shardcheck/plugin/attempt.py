@@ -1,15 +1,18 @@
 """One try at one test on one pool: its phases, their verdicts, and its share of the time-out."""
 
+import math
 from dataclasses import astuple
 from pathlib import Path
 
 import pytest
 
+from shardcheck.launch.children import ChildWatch
 from shardcheck.plugin.forwarding import forward
 from shardcheck.plugin.items import Notes
 from shardcheck.plugin.sessions import PoolSession
 from shardcheck.protocol.messages import Message, Report
 from shardcheck.triage.report import Evidence
+from shardcheck.verdict.children import PATIENCE
 from shardcheck.verdict.judge import Verdict, judge
 from shardcheck.verdict.matching import Matcher
 from shardcheck.verdict.phase import FAILURES, Phase
@@ -37,6 +40,8 @@ class Attempt:
         self._timeout, self._spent = timeout, 0.0
         self._logs = logs
         self._is_red = True
+        self._is_own_error = False
+        """Whether the failure was an exception, and left no process behind."""
         self._set_up_failed = False
         self._is_cut_short = False
         """Whether some ranks died, or were killed as they waited."""
@@ -45,8 +50,17 @@ class Attempt:
         session.pool.matcher.begin_test()
 
     @property
+    def must_replace_ranks(self) -> bool:
+        """pytest's own process goes on after a failure, and so does the rank that stands for it."""
+        return self.failed and not (self.session.adopts == "plain" and self._is_own_error)
+
+    @property
     def spoils_pool(self) -> bool:
-        return bool(self.failed or self.notes["leaks"] or self.session.pool.matcher.library_raised)
+        return bool(
+            self.must_replace_ranks
+            or self.notes["leaks"]
+            or self.session.pool.matcher.library_raised
+        )
 
     def run(self, when: str, request: Message) -> Verdict:
         self._is_ending = when == "teardown"
@@ -54,6 +68,7 @@ class Attempt:
             return self._run_after_failure(when, request)
         # These stay so if we are interrupted.
         self.failed = self._is_cut_short = self._has_stale_calls = True
+        self._is_own_error = False
         phase, verdict = self._run(when, request, self._timeout - self._spent)
         self.failed = verdict.outcome in FAILURES or _left_some_ranks_behind(phase, verdict)
         self._set_up_failed = self.failed and when == "setup"
@@ -81,16 +96,33 @@ class Attempt:
         return verdict if is_new and verdict.outcome == "failed" else Verdict("passed")
 
     def _run(self, when: str, request: Message, timeout: float) -> tuple[Phase, Verdict]:
-        phase = self.session.pool.run(request, timeout, is_decisive=self._listen)
+        pool = self.session.pool
+        patience = PATIENCE if self.session.adopts in ("plain", "torchrun") else math.inf
+        if watch := pool.watch:
+            watch.listen = self._listen
+        phase = pool.run(request, timeout, patience, self._listen)
         phase.timeout, self._spent = self._timeout, self._spent + phase.seconds
         if self._evidence is None:
             forward(self.item, when, phase, self._logs)
         elif when != "teardown":
             self._evidence.note_the_end(phase)
         verdict = judge(phase)
+        if verdict.outcome != "passed":
+            self._is_own_error = verdict.kind == "exception"
+        if watch:
+            verdict = self._with_children(when, verdict, watch)
         for report in phase.reports().values():
             self._note(report, keeps_snapshots=verdict.outcome != "failed")
         return phase, verdict
+
+    def _with_children(self, when: str, own: Verdict, watch: ChildWatch) -> Verdict:
+        verdict, let_pass = watch.children.judge(own, watch.is_stuck)
+        self._is_own_error &= not watch.children.has_ranks_left()
+        if verdict.outcome == "passed" and let_pass:
+            self.notes["remarks"] = [f"a child failed, which was allowed: {let_pass[0]}"]
+        if when != "teardown" and watch.children.touched_device:
+            self.notes["touched_device"] = True
+        return verdict
 
     def _listen(self, rank: int, message: Message) -> bool:
         if self._evidence and not self._is_ending:

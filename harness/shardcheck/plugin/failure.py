@@ -59,7 +59,7 @@ def rerun_command(item: pytest.Item, options: Options) -> str:
         words += ["--world-sizes", options.typed["sizes"]] if "sizes" in options.typed else []
     elif plan.world.size not in plan.spec.sizes([]) or (options.sizes and not plan.spec.size):
         words += ["--world-sizes", str(plan.world.size)]
-    for name in ("timeout", "timeout_scale", "expectations"):
+    for name in ("timeout", "timeout_scale", "expectations", "card"):
         if name in options.typed:
             words += [f"--world-{name.replace('_', '-')}", options.typed[name]]
     for warning in config.getoption("pythonwarnings", None) or ():

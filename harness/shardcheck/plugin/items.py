@@ -9,9 +9,9 @@ import pytest
 from shardcheck.compat.pytest import fixture_definitions
 from shardcheck.plugin.options import is_configured
 from shardcheck.protocol.marker import WorldId, WorldSpec
-from shardcheck.protocol.messages import Address, ListedTest
+from shardcheck.protocol.messages import Address, Adopts, ListedTest
 from shardcheck.rank.address import address_of
-from shardcheck.rank.fixtures import is_ours
+from shardcheck.rank.fixtures import USES_WORLD, is_ours
 
 if TYPE_CHECKING:
     from shardcheck.results.expectations import Expectation
@@ -26,7 +26,7 @@ class PoolKind(NamedTuple):
     """Tests of one kind can follow each other on the same ranks."""
 
     world: WorldId
-    adopts: bool
+    adopts: Adopts | None
 
 
 @dataclass
@@ -48,7 +48,9 @@ class Plan:
     @property
     def pool(self) -> PoolKind:
         size = self.adopted.processes if self.adopted else self.world.size
-        return PoolKind(WorldId(self.world.backend, size), bool(self.adopted))
+        return PoolKind(
+            WorldId(self.world.backend, size), self.adopted.kind if self.adopted else None
+        )
 
 
 @dataclass
@@ -139,3 +141,10 @@ def portable_id(item: pytest.Item, world: WorldId) -> str:
     name = address.name.replace(f"[{world}]", "").replace(f"[{world}-", "[")
     _, in_suites, relative = item.path.as_posix().rpartition(f"/{SUITES}/")
     return f"{relative if in_suites else address.path}::{name}"
+
+
+class OwnTests:
+    """On a rank that runs adopted tests, it marks those that are ours."""
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        item.stash[USES_WORLD] = asks_for_world(item)

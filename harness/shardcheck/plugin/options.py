@@ -8,6 +8,8 @@ from typing import Any
 
 import pytest
 
+from shardcheck.protocol import cards
+from shardcheck.protocol.role import in_child
 from shardcheck.results import gate
 
 
@@ -62,12 +64,13 @@ _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
     "expectations": ("FILES", "", _paths, "TOML files of expected failures, skips and tolerances"),
     "require": ("BACKEND=COUNT", "", gate.parse, "fail if a backend executes fewer tests"),
     "preload": ("MODULES", "", _words, "import these once, before the ranks are forked"),
+    "card": ("NAME", "H100", cards.parse, "the CUDA card that adopted tests are told they have"),
     "split": ("JOB/JOBS", "1/1", _share, "run one even share of the tests, as in 2/4"),
 }
 _SWITCHES = {
     "fresh": "give every test new ranks",
     "triage": "run a failed test again, to name the first wrong operator and to see if it is flaky",
-    "adopt": "also run PyTorch's and DeepSpeed's test classes on our ranks, on each backend",
+    "adopt": "run tests that were written for CUDA, with any harness or none, on each backend",
 }
 
 
@@ -100,6 +103,7 @@ class Options:
     require: dict[str, int]
     preload: list[str]
     split: tuple[int, int]
+    card: str
     fresh: bool
     adopt: bool
     triage: bool
@@ -124,6 +128,7 @@ class Options:
             if parse in (_path, _paths):
                 values[name] = [folder / path for path in values[name]]
         values |= {name: is_set(config, name) for name in _SWITCHES}
+        values["adopt"] &= not in_child()
         return cls(**values, typed=typed)
 
 
@@ -133,8 +138,12 @@ def is_configured(config: pytest.Config) -> bool:
 
 
 def is_set(config: pytest.Config, name: str) -> bool:
+    return bool(config.getoption(f"shardcheck_{name}")) or is_set_in_ini(config, name)
+
+
+def is_set_in_ini(config: pytest.Config, name: str) -> bool:
     try:
-        return bool(config.getoption(f"shardcheck_{name}") or config.getini(f"world_{name}"))
+        return bool(config.getini(f"world_{name}"))
     except ValueError as error:
         raise pytest.UsageError(f"world_{name}: {error}; write true or false") from None
 

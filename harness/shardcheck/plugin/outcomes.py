@@ -37,6 +37,7 @@ class Outcomes:
         self._uncollected: dict[str, str] = {}
         self._reruns, self._reproductions = Counter[str](), dict[tuple[str, str], str]()
         self._errors: list[Result] = []
+        self._not_adopted: list[str] = []
         self._announced = False
 
     def pytest_sessionstart(self) -> None:
@@ -87,6 +88,8 @@ class Outcomes:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         notes = notes_of(report)
         if notes is None:
+            if self._runtime.options.adopt and report.passed and report.when == "call":
+                self._not_adopted.append(report.nodeid)
             planned = self._runtime.collected.planned if self._runtime.collected else {}
             if report.nodeid in planned and report.failed:  # Its xdist worker died.
                 lost = self._open.setdefault(report.nodeid, Result(*planned[report.nodeid]))
@@ -222,7 +225,13 @@ class Outcomes:
         stale = collected.stale + [
             entry for entry, needed in self._still_needed.items() if not needed
         ]
-        lines = summary.summary(collected, self._run.results(), self._leaks, stale)
+        lists_all = self._config.option.verbose > 0
+        lines = summary.summary(collected, self._run.results(), self._leaks, stale, lists_all)
+        if self._not_adopted:
+            lines.append(
+                f"passed {len(self._not_adopted)} that were not adopted, and so had no device:"
+            )
+            lines += summary.named(self._not_adopted, lists_all)
         if (
             lines := lines
             + summary.remarks(self._remarks)

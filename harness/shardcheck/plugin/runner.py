@@ -144,7 +144,7 @@ class Runner:
             self._release_after_skip(item, following)
         elif attempt.session.pool.job.alive:
             session, lease = attempt.session, attempt.session.pool.lease
-            if attempt.failed or following is None or (lease and lease.is_overdue()):
+            if attempt.must_replace_ranks or following is None or (lease and lease.is_overdue()):
                 session.kept_for = None
             verdict = attempt.run(
                 "teardown", TearDown(bool(session.kept_for), bool(attempt.failed))
@@ -184,7 +184,7 @@ class Runner:
             return
         del attempt.item.stash[ATTEMPT]
         session, pool = attempt.session, attempt.session.pool
-        if attempt.failed:
+        if attempt.must_replace_ranks:
             self._sessions.pools.kill(pool)
         elif (
             attempt.spoils_pool

@@ -15,7 +15,7 @@ from shardcheck.plugin.options import Options
 from shardcheck.protocol.messages import BackendInfo
 
 if TYPE_CHECKING:
-    from shardcheck.launch.fork_server import ForkServer
+    from shardcheck.launch.fork_server import LocalForkServer
     from shardcheck.launch.pools import Placement
     from shardcheck.launch.probes import Probes
     from shardcheck.launch.torchrun import Torchrun
@@ -33,6 +33,8 @@ class Collected:
     """By pytest's id: the portable id, backend and size of each selected test."""
     adopted: list[str] = field(default_factory=list)
     """The files that hold adopted tests."""
+    skipped_files: list[str] = field(default_factory=list)
+    """With --world-adopt: a line for each that skipped itself."""
     stale: list[str] = field(default_factory=list)
     """What is wrong with each expectation that applies to no test."""
     error: str = ""
@@ -69,7 +71,7 @@ class Runtime:
                 os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 
     @cached_property
-    def server(self) -> "ForkServer":
+    def server(self) -> "LocalForkServer":
         if sys.platform == "win32":
             raise pytest.UsageError("shardcheck needs POSIX processes. On Windows, use WSL.")
         from shardcheck.launch.fork_server import LocalForkServer

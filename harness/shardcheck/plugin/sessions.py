@@ -7,13 +7,14 @@ from typing import NoReturn
 import pytest
 
 from shardcheck.compat.pytest import coverage_settings, temporary_folders
+from shardcheck.launch.children import ChildWatch
 from shardcheck.launch.limits import why_too_large
 from shardcheck.launch.pool import Console, Pool
 from shardcheck.launch.pools import CannotStart, Placement, Pools
 from shardcheck.plugin.items import PLAN, PoolKind
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.protocol.marker import WorldId
-from shardcheck.protocol.messages import Collect, Release, SessionSpec
+from shardcheck.protocol.messages import AdoptionSpec, Adopts, Collect, Release, SessionSpec
 from shardcheck.verdict.judge import Verdict, judge
 
 _TEMPORARY_FOLDERS = {"tmp_path", "tmp_path_factory", "tmpdir", "tmpdir_factory", "world_tmp_path"}
@@ -24,7 +25,7 @@ class PoolSession:
     """The state that the sessions on one pool's ranks have in common."""
 
     pool: Pool
-    adopts: bool
+    adopts: Adopts | None
     collected: set[str] = field(default_factory=set)
     kept_for: pytest.Item | None = None
     """The test for which the ranks are keeping wide fixtures alive."""
@@ -122,11 +123,21 @@ def start_pool(
 ) -> Pool:
     assert runtime.collected
     info, size = runtime.collected.found[kind.world.backend], kind.world.size
-    module, arguments = "shardcheck.rank.main", []
-    if kind.adopts:
-        module, arguments = "shardcheck.adapters.main", [runtime.device_count(info)]
     session, timeout = _describe(runtime.config, basetemp), runtime.start_timeout + size
-    return pools.start(module, info, size, timeout, session, *arguments, init_group=init_group)
+    if not kind.adopts:
+        return pools.start(
+            "shardcheck.rank.main", info, size, timeout, session, init_group=init_group
+        )
+    count, options = runtime.device_count(info), runtime.options
+    if kind.adopts == "torchrun":  # Many take the number of devices for their world's size.
+        count = size
+    adoption = AdoptionSpec(kind.adopts, count, options.card, not options.fresh)
+    cards = count if kind.adopts == "plain" else 0
+    pool = pools.start(
+        "shardcheck.adapters.main", info, size, timeout, session, adoption, cards=cards
+    )
+    pool.watch = ChildWatch(runtime.server.scratch / pool.job.name)
+    return pool
 
 
 def _describe(config: pytest.Config, basetemp: str | None) -> SessionSpec:

@@ -10,7 +10,7 @@ from shardcheck.results.causes import by_cause, flakiness
 from shardcheck.results.files import OUTCOMES, Result
 from shardcheck.results.matrix import label
 
-_MOST_CAUSES = 20
+_MOST_CAUSES, _MOST_TESTS = 20, 30
 
 
 def describe(info: BackendInfo) -> str:
@@ -32,7 +32,11 @@ def header(collected: Collected) -> list[str]:
 
 
 def summary(
-    collected: Collected, results: list[Result], leaks: dict[str, list[str]], stale: list[str]
+    collected: Collected,
+    results: list[Result],
+    leaks: dict[str, list[str]],
+    stale: list[str],
+    lists_all: bool,
 ) -> list[str]:
     lines = []
     if results:
@@ -44,17 +48,24 @@ def summary(
     skips = Counter((r.backend, r.reason) for r in results if r.outcome == "skipped")
     for (backend, reason), number in sorted(skips.items(), key=lambda s: (s[0][0], -s[1])):
         lines.append(f"{backend} skipped {number}: {first_line(reason)}")
+    lines += collected.skipped_files
     lines += [
         f"{info.name} is {describe(info)}" for info in collected.found.values() if info.broken
     ]
     for backend in collected.chosen:
         if on_host := [r for r in results if r.backend == backend and r.passed_on_host]:
             lines.append(f"{backend} passed {len(on_host)} that never touched the device:")
-            lines += [f"  {label(result)}" for result in on_host]
+            lines += named([label(result) for result in on_host], lists_all)
     for test, what in leaks.items():
         listed = ", ".join(what[:5]) + ", ..." * (len(what) > 5)
         lines.append(f"LEAK: {test} {listed}; its ranks were replaced")
     return lines + [f"STALE: {entry}" for entry in stale]
+
+
+def named(tests: list[str], lists_all: bool) -> list[str]:
+    shown = tests if lists_all else tests[:_MOST_TESTS]
+    rest = [f"  and {len(tests) - len(shown)} more; -v names them"] if shown != tests else []
+    return [f"  {test}" for test in shown] + rest
 
 
 def causes(results: list[Result], reproductions: dict[tuple[str, str], str]) -> list[str]:

@@ -240,8 +240,6 @@ class ListTests(Message):
     """Import this file, and report its adopted tests."""
 
     path: str
-    others: bool = False
-    """Report those that no adapter knows instead, as tests of one rank."""
 
 
 @dataclass
@@ -345,10 +343,25 @@ class ListedMark(Message):
     kwargs: dict[str, Any]
 
 
+Adopts = Literal["harness", "plain", "torchrun"]
+"""A test of a harness that we know, one that pytest alone runs, or one that each rank runs."""
+
+
+@dataclass
+class AdoptionSpec(Message):
+    """What a rank needs to run adopted tests."""
+
+    kind: Adopts
+    device_count: int
+    card: str
+    spawns_warm: bool
+
+
 @dataclass
 class ListedTest(Message):
     """An adopted test, as one backend has it."""
 
+    kind: Adopts
     address: Address
     names: list[str]
     """Those of its classes and its own, as they are shown."""
@@ -402,7 +415,7 @@ class Report(Message):
     """Known only of an adopted test on an accelerator."""
     listed: list[ListedTest] = field(default_factory=list)
     has_others: bool = False
-    """Whether the listed file also has tests that are not adopted."""
+    """Whether the listed file also has tests that use `world`."""
 
 
 # Between the processes that torchrun launched.

@@ -1,6 +1,6 @@
 """Which kind of process this is."""
 
-_on_rank = _adopts = False
+_on_rank = _adopts = _is_child = False
 
 
 def on_rank() -> bool:
@@ -21,3 +21,13 @@ def on_adopting_rank() -> bool:
 def become_adopting_rank() -> None:
     global _adopts
     _adopts = True
+
+
+def in_child() -> bool:
+    """Whether an adopted test has started this process, which is therefore translated already."""
+    return _is_child
+
+
+def become_child() -> None:
+    global _is_child
+    _is_child = True

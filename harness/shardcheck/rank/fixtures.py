@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from shardcheck.world import World
 
 WORLD = pytest.StashKey["World"]()
+USES_WORLD = pytest.StashKey[bool]()
+"""Of an item, on a rank that runs adopted tests."""
 SHARED_FOLDER = pytest.StashKey[Path]()
 
 

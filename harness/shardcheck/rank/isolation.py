@@ -11,7 +11,7 @@ import os
 import random
 import sys
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -35,10 +35,30 @@ State = dict[tuple[str, Any], Any]
 """Keyed by the kind of thing and which one. What does not exist has no entry."""
 
 
-class Isolation:
+class NoIsolation:
+    """Each test finds what the last one left, as under plain pytest."""
+
+    def __init__(self) -> None:
+        self.destroyed_by: dict[str, str] = {}
+        """For the name of each group that was destroyed, the test that made it."""
+
+    def importing(self, path: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def before(self, test: str, path: str, serial: int) -> None: ...
+
+    def after(self) -> list[str]:
+        return []
+
+    def destroyed_but_held(self) -> list[str]:
+        return []
+
+
+class Isolation(NoIsolation):
     """A pytest plugin that gives each test on a rank the state that the first one had."""
 
     def __init__(self, world: World, store: dist.Store) -> None:
+        super().__init__()
         self._world, self._store = world, store
         self._default_group = dist.group.WORLD
         self._settings = settings(world.device.type)
@@ -51,8 +71,6 @@ class Isolation:
         self._base = self._read()
         self._fixtures: dict[object, State] = {}
         self._test = ""
-        self.destroyed_by: dict[str, str] = {}
-        """For the name of each group that was destroyed, the test that made it."""
         self._destroyed: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()
         self._destroyed_groups = False
         self._cleanings = itertools.count(1)

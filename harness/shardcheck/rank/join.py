@@ -19,8 +19,8 @@ _NEVER = timedelta(days=1)  # The controller keeps the time, and can explain a h
 _served: list[dist.Store] = []
 
 
-def take_device(spec: RankSpec, folder: str) -> tuple[World, dist.Store]:
-    """With no process group."""
+def take_device(spec: RankSpec, folder: str, binds: bool = True) -> tuple[World, dist.Store]:
+    """With no process group. Unless it `binds`, the user's code chooses the card."""
     place = spec.rank, spec.size, spec.local_rank, spec.local_size
     os.environ.update(zip(PLACE_VARIABLES, map(str, place), strict=True))
     os.environ.pop("TORCHELASTIC_RUN_ID", None)  # A pytest that a test starts is not torchrun's.
@@ -30,8 +30,9 @@ def take_device(spec: RankSpec, folder: str) -> tuple[World, dist.Store]:
     backend = create(spec.backend)
     index = backend.select(spec.devices, spec.local_rank)
     backend.load()
-    device = backend.bind(index)
-    torch.empty(1, device=device)  # Or the first mesh would choose a device itself.
+    device = backend.bind(index) if binds else backend.unbound(index)
+    if binds:
+        torch.empty(1, device=device)  # Or the first mesh would choose a device itself.
 
     store = _connect(spec, folder)
     exchange = Exchange(store, spec.rank, range(spec.size))
@@ -50,7 +51,7 @@ def join(spec: RankSpec, folder: str) -> tuple[World, dist.Store]:
             dist.all_reduce(torch.ones(1, device=world.device))
             backend.synchronize()
     else:
-        _offer_rendezvous(spec, store)
+        offer_rendezvous(spec, store)
     return world, store
 
 
@@ -63,7 +64,7 @@ def _connect(spec: RankSpec, folder: str) -> dist.Store:
     return store
 
 
-def _offer_rendezvous(spec: RankSpec, store: dist.Store) -> None:
+def offer_rendezvous(spec: RankSpec, store: dist.Store) -> None:
     """Serve `env://` as torchrun's agent does, so the port is never contested or public."""
     if spec.rank == 0:
         family = socket.AF_INET6 if ":" in spec.address else socket.AF_INET

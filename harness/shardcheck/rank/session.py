@@ -35,7 +35,7 @@ from shardcheck.rank import debugger, reports, snapshots
 from shardcheck.rank.collector import Collector, NotCollected
 from shardcheck.rank.fixtures import SHARED_FOLDER, WORLD
 from shardcheck.rank.hints import hints_for
-from shardcheck.rank.isolation import Isolation
+from shardcheck.rank.isolation import Isolation, NoIsolation
 from shardcheck.rank.unittests import Unittests
 from shardcheck.world import World
 from shardcheck.world.recorder import Recorder
@@ -86,13 +86,16 @@ class RankSession:
         faulthandler.enable(self._endpoints.stacks)  # A vendor or a conftest may have moved it.
         debugger.connect_debuggers(self._channel, self._world.rank)
         print_freed_tensors_safely()
-        self._isolation = Isolation(self._world, self._store)
+        self._isolation = self._isolate()
         for plugin in (self._isolation, Unittests(gives_world=not on_adopting_rank())):
             session.config.pluginmanager.register(plugin)
         self._send(Report("passed"))
         while (request := self._next_request()) != Shutdown():
             self._send(self._answer(request))
         return True
+
+    def _isolate(self) -> NoIsolation:
+        return Isolation(self._world, self._store)
 
     def _answer(self, request: Message) -> Report:
         match request:
@@ -201,6 +204,10 @@ class RankSession:
     def _perform(self, item: pytest.Item, when: When, run: Callable[[], object]) -> None:
         __tracebackhide__ = True
         run()
+        self._wait_for_the_device()
+
+    def _wait_for_the_device(self) -> None:
+        __tracebackhide__ = True
         try:
             self._world.backend.finish_phase()
         except Exception as error:  # It belongs to no line of ours.

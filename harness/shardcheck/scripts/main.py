@@ -70,19 +70,17 @@ def _run(request: RunScript) -> None:
 
 def _report(error: BaseException, sessions: list[Any]) -> Report:
     summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [frame for frame in summary.stack if not stacks.is_runner(frame.filename)]
-    frames = [stacks.Frame(f.filename, f.lineno or 0, f.name) for f in summary.stack]
-    lines = [line for line in summary.format_exception_only() if not line.startswith(" ")]
-    message, text, where = lines[0].strip(), "".join(summary.format()), stacks.own_line(frames)
+    message, where, text = stacks.describe(summary)
+    innermost = summary.stack[-1].filename if summary.stack else ""
     if isinstance(error, SyntaxError):
         where = f"{error.filename}:{error.lineno}"
     if lack := "".join(each.obstacle(error, f"{message} {text}") for each in sessions):
         return Report("skipped", f"{lack}, at {where}", where, skips_all=True)
-    if frames and {*Path(frames[-1].path).with_suffix("").parts[-3:]} & {*_PARSERS}:
+    if innermost and {*Path(innermost).with_suffix("").parts[-3:]} & {*_PARSERS}:
         why = "" if isinstance(error, SystemExit) else f": {message}"
-        if not why or "hf_argparser" in frames[-1].path:
+        if not why or "hf_argparser" in innermost:
             return Report("skipped", f"the script rejected its arguments{why}", skips_all=True)
-    if not frames and "No module named" in str(error):  # It is the one that -m names.
+    if not innermost and "No module named" in str(error):  # It is the one that -m names.
         return Report("skipped", str(error).rpartition(": ")[2], skips_all=True)
     hints = [hint for each in sessions for hint in each.hints(error, message)]
-    return Report("failed", message, where, "\n".join([text.rstrip(), *hints]))
+    return Report("failed", message, where, "\n".join([text, *hints]))

@@ -44,9 +44,9 @@ class Session:
         backend.missing = lambda: request.lacks  # type: ignore[method-assign]
         index = backend.select(spec.devices, spec.local_rank)
         backend.load()
-        # CUDA must not start before the script has set it up, and the script chooses its card.
-        own = torch.device("cuda", index) if backend.device_type == "cuda" else backend.bind(index)
-        self._devices = devices = Devices(backend, own, max(request.devices, spec.local_size))
+        count = max(request.devices, spec.local_size)
+        card = "A100" if backend.has("bf16") else "V100"
+        self._devices = devices = Devices(backend, backend.unbound(index), count, card)
         self._compile_only_where_it_can()
         translate(devices, is_script=True)
         keep_to_our_ranks(spec, request, reporter, endpoints.folder)

@@ -5,7 +5,7 @@ from shardcheck.translation.cuda import answer_for_cuda
 from shardcheck.translation.devices import Devices, NoCounterpart
 from shardcheck.translation.groups import translate_groups
 from shardcheck.translation.libraries import translate_libraries
-from shardcheck.translation.reporting import harmless_answers
+from shardcheck.translation.reporting import stand_in_answers
 from shardcheck.translation.tensors import translate_tensors
 
 __all__ = ["Devices", "NoCounterpart", "translate"]
@@ -14,9 +14,7 @@ __all__ = ["Devices", "NoCounterpart", "translate"]
 def translate(devices: Devices, is_script: bool = False) -> None:
     """Call it once, after the backend is loaded and before the user's code is imported."""
     translate_tensors(devices, is_script)
-    answer_for_cuda(
-        devices, harmless_answers(devices) if is_script and devices.type != "cuda" else {}
-    )
+    answer_for_cuda(devices, stand_in_answers(devices, is_script), is_script)
     translate_libraries(devices)
     translate_groups(devices)
     translate_compilers(devices)

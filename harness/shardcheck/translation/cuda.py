@@ -11,15 +11,23 @@ import torch
 
 from shardcheck.compat import builtins, patches
 from shardcheck.compat.patches import Reason
+from shardcheck.protocol import cards
 from shardcheck.translation import host
 from shardcheck.translation.devices import Devices
 from shardcheck.translation.wrapping import overlay, vendors
 
-_NEWEST_NCCL = (2, 99, 0)
-"""A test that needs more of NCCL than the library has will name it."""
+_OF_THE_CARD = ("get_device_capability", "get_device_properties", "is_bf16_supported")
+"""XPU's and Gaudi's own do not answer in CUDA's terms."""
+_PLAIN_ANSWERS: dict[str, Any] = {
+    "init": lambda: None,
+    **builtins.STARTED,
+    "is_available": lambda: True,
+    "is_initialized": lambda: True,
+    "is_current_stream_capturing": lambda: False,
+}
 
 
-def answer_for_cuda(devices: Devices, more_answers: dict[str, Any]) -> None:
+def answer_for_cuda(devices: Devices, stand_ins: dict[str, Any], is_script: bool) -> None:
     vendors.extend(f"{name.partition('.')[0]}." for name in devices.backend.imports)
     module = getattr(torch, devices.type)
     counted = {"device_count": lambda: devices.count}
@@ -34,18 +42,17 @@ def answer_for_cuda(devices: Devices, more_answers: dict[str, Any]) -> None:
     if devices.backend.simulated:  # FSDP1 takes it for the number of ranks on one machine.
         patches.replace(Reason.CUDA, module, "device_count", counted["device_count"])
     # A script may ask the device's own module, as `getattr(torch, device.type)`.
-    extra = _plain_answers(devices) | more_answers | counterparts if more_answers else {}
+    answers = _PLAIN_ANSWERS | _generators(counterparts) | stand_ins | counterparts | counted
+    extra = answers if is_script and devices.type != "cuda" else {}
     lacking = {name: answer for name, answer in extra.items() if name not in vars(module)}
     overlay(module, lacking | counted | {"set_device": choose})
     shared = {name: answer for name, answer in lacking.items() if name in vars(torch.accelerator)}
     overlay(torch.accelerator, shared | counted | _accelerator(devices, choose))
     if devices.type == "cuda":
         return
-    answers = (
-        _plain_answers(devices) | _generators(counterparts) | more_answers | counterparts | counted
-    )
-    name = "get_device_capability"  # XPU's and Gaudi's own do not return CUDA's pair.
-    answers[name] = (_plain_answers(devices) | more_answers)[name]
+    answers |= {name: stand_ins[name] for name in _OF_THE_CARD}
+    if not is_script:  # A script takes it as leave to load CUDA's extensions.
+        overlay(torch.version, {"cuda": cards.CUDA})
     if "get_rng_state" in counterparts:  # Megatron switches generators through this list.
         own = SimpleNamespace(
             get_state=counterparts["get_rng_state"], set_state=counterparts["set_rng_state"]
@@ -85,27 +92,6 @@ def _accelerator(devices: Devices, choose: Callable[[Any], None]) -> dict[str, A
     return answers
 
 
-def _plain_answers(devices: Devices) -> dict[str, Any]:
-    """Those that the backend's declaration gives, for a module that has no function for them."""
-
-    def capability(device: Any = None) -> tuple[int, int]:
-        if builtins.is_importing():  # For a decorator's condition, which must not skip the file.
-            return 0, 0
-        raise devices.no_counterpart("torch.cuda.get_device_capability")
-
-    return {
-        "init": lambda: None,
-        **builtins.STARTED,
-        "is_available": lambda: True,
-        "is_initialized": lambda: True,
-        "is_bf16_supported": lambda including_emulation=True: devices.backend.has("bf16"),
-        "is_current_stream_capturing": lambda: False,
-        "get_device_name": lambda device=None: devices.backend.device_name(),
-        "get_device_capability": capability,
-        "version": lambda: _NEWEST_NCCL,
-    }
-
-
 def _generators(counterparts: dict[str, Any]) -> dict[str, Any]:
     """A rank has one device, and so one generator."""
     return {
@@ -122,7 +108,9 @@ def _answers_of(module: Any, answers: dict[str, Any], devices: Devices) -> Any:
         if name in answers:
             yield name, answers[name]
         elif name.endswith("Tensor") and hasattr(torch, name):
-            yield name, partial(_legacy_tensor, getattr(torch, name), devices)
+            legacy = partial(_legacy_tensor, getattr(torch, name), devices)
+            vars(legacy).update(name=f"torch.cuda.{name}", dtype=value.dtype)
+            yield name, legacy
         else:
             yield name, missing(f"{module.__name__}.{name}", devices)
 

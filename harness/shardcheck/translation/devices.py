@@ -2,6 +2,7 @@
 
 import re
 import unittest
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,8 +24,11 @@ class NoCounterpart(unittest.SkipTest):
 class Devices:
     """The devices that translated code sees. They may be more than there are."""
 
-    def __init__(self, backend: Backend, own: torch.device, count: int) -> None:
+    def __init__(self, backend: Backend, own: torch.device, count: int, card: str) -> None:
         self.backend, self.own, self.count = backend, own, count
+        self.card = card
+        """What they say that they are, unless they are CUDA's."""
+        self.on_touch: Callable[[], object] = lambda: None
         self.type = own.type
         self.is_host = own.type == "cpu"
         self.touched = False
@@ -44,7 +48,9 @@ class Devices:
     def note(self, made: Any) -> None:
         """A tensor that the code has made, moved or read."""
         if (device := made.device).type == self.type:
-            self.touched = True
+            if not self.touched:
+                self.touched = True
+                self.on_touch()
             # Unpickling makes an empty one first.
             if device != self.own and device not in self.strays and made.numel():
                 self.strays[device] = self.loaded.get(device) or caller()

@@ -38,6 +38,8 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
 
     def type_name(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
         """Megatron knows a parameter's dtype by this name."""
+        if args and (name := str(getattr(args[0], "name", args[0]))).startswith("torch.cuda."):
+            return tensor.to(devices.type, getattr(torch, name.rpartition(".")[2]).dtype)
         found = original(tensor, *args, **kwargs)
         is_ours = isinstance(found, str) and tensor.device.type == devices.type
         return (
@@ -52,12 +54,40 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
     _translate_classes(devices)
     if devices.type != "cuda":
         _replace(torch.Tensor, "is_cuda", property(is_cuda))
-        if is_script:
-            _wrap(torch.Tensor, "type", type_name)
+        _wrap(torch.Tensor, "type", type_name)
+        if not is_script:
+            _answer_to_cuda(devices)
     if devices.is_host:
         _translate_for_the_host()
-    if is_script and not devices.backend.has("pinned_memory"):
+    if not devices.backend.has("pinned_memory"):
         _replace(torch.Tensor, "pin_memory", pin_memory)
+
+
+class _AlsoCuda(str):
+    """A device's type. It keeps its own spelling, by which torch knows it."""
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, other) is True or str.__eq__("cuda", other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+    __hash__ = str.__hash__
+
+
+def _answer_to_cuda(devices: Devices) -> None:
+    """So that `x.device.type == "cuda"` is true where `x.is_cuda` is."""
+    kind, both = type(devices.own), _AlsoCuda(devices.type)
+    real, own = vars(kind)["type"].__get__, devices.type
+
+    def read(device: torch.device) -> str:
+        found: str = real(device)
+        return both if found == own and is_read_by_a_user() else found
+
+    _replace(kind, "type", property(read))
 
 
 def _translate_functions(devices: Devices) -> None:

@@ -10,6 +10,7 @@ from shardcheck.compat import patches
 from shardcheck.compat.patches import Reason
 
 _SEE_THE_TRUTH = ("torch.", "triton.", "shardcheck.", "shardcheck_backends.", "shardcheck_sim.")
+_TORCHS_USERS = ("torch.testing.", "torch.distributed.run.")
 vendors: list[str] = []
 """More packages that must know which device they are on, each with a final dot."""
 
@@ -17,7 +18,7 @@ vendors: list[str] = []
 def is_read_by_a_user() -> bool:
     """In a property's getter. If torch believed in CUDA, it would take CUDA's paths."""
     reader = f"{sys._getframe(2).f_globals.get('__name__')}."
-    return reader.startswith("torch.testing.") or not reader.startswith((*_SEE_THE_TRUTH, *vendors))
+    return reader.startswith(_TORCHS_USERS) or not reader.startswith((*_SEE_THE_TRUTH, *vendors))
 
 
 def _overlaid(module: ModuleType, name: str, value: Any) -> property:

@@ -6,12 +6,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from traceback import TracebackException
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+)/(?!.*shardcheck_suites)")
 _HARNESS = f"{Path(__file__).parents[1]}{os.sep}"
-_OURS = "(adapters|compare|protection|scripts|rank|launch|compat|translation|world/(?!world))"
-_RUNNER = re.compile(rf"^<|/runpy.py$|-packages/(_pytest|pluggy)/|^{re.escape(_HARNESS)}{_OURS}")
+_OURS = (
+    "(adapters|children|compare|protection|scripts|rank|launch|compat|translation|world/(?!world))"
+)
+_RUNNER = re.compile(
+    rf"^<|/runpy.py$|/multiprocessing/(spawn|process|popen_fork|pool).py$|-packages/(_pytest|pluggy)/|^{re.escape(_HARNESS)}{_OURS}"
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,14 @@ def own_line(frames: Sequence[Frame]) -> str:
     own = [f for f in frames if not _LIBRARY.search(f.path) and not is_harness(f.path)]
     own = [frame for frame in own if not frame.path.startswith("<")]
     return (own or frames)[-1].where if frames else ""
+
+
+def describe(error: TracebackException) -> tuple[str, str, str]:
+    """Its message, the user's line, and its traceback without the frames that only call that."""
+    error.stack[:] = [frame for frame in error.stack if not is_runner(frame.filename)]
+    frames = [Frame(frame.filename, frame.lineno or 0, frame.name) for frame in error.stack]
+    lines = [line for line in error.format_exception_only() if not line.startswith(" ")]
+    return lines[0].strip(), own_line(frames), "".join(error.format()).rstrip()
 
 
 def render(dump: str) -> list[str]:

@@ -58,6 +58,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.descriptor: int | None = None
+        self._prefix, self._pid = b"", 0
         self._numbers = itertools.count()
         self._waits: dict[int, _Wait] = {}
         self._held_back: deque[tuple[Event, Any, float]] = deque()
@@ -67,17 +68,20 @@ class Journal:
         self.patience = math.inf
         """Seconds into a wait after which threads that never communicated no longer count."""
 
-    def open(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        os.register_at_fork(after_in_child=lambda: setattr(self, "descriptor", None))
-        unlisted.add(python.start_unlisted_thread(self._recount_threads))
+    def open(self, descriptor: int, prefix: str = "") -> None:
+        """Each line starts with the `prefix`, where several processes share the file."""
+        self.descriptor, self._prefix = descriptor, prefix.encode()
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            os.register_at_fork(after_in_child=lambda: setattr(self, "descriptor", None))
+            unlisted.add(python.start_unlisted_thread(self._recount_threads))
 
     def write(self, event: Event, marker: Any = None) -> None:
         """With a `marker`, a device's event, this and all later ones wait until it has passed."""
         if self.descriptor is None:
             return
         if not (marker or self._held_back):
-            os.write(self.descriptor, encode(event))
+            os.write(self.descriptor, self._prefix + encode(event))
             return
         self._held_back.append((event, marker, time.monotonic()))
         self.flush(is_forced=False)
@@ -88,7 +92,7 @@ class Journal:
                 event, marker, _ = self._held_back[0]
                 if marker and not is_forced and not marker.query():
                     return
-                os.write(self.descriptor, encode(event))
+                os.write(self.descriptor, self._prefix + encode(event))
                 self._held_back.popleft()
 
     def issue(self, call: Call) -> int:
@@ -140,7 +144,7 @@ class Journal:
             if self._held_back and self.descriptor is not None:
                 event, marker, since = self._held_back[0]
                 if time.monotonic() - since > self.patience:
-                    os.write(self.descriptor, encode(Threads(event.number, 0)))
+                    os.write(self.descriptor, self._prefix + encode(Threads(event.number, 0)))
                     self._held_back[0] = event, marker, math.inf
 
     @contextmanager

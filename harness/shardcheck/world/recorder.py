@@ -29,8 +29,9 @@ from shardcheck.world.trace import add_to_open_traces
 class Recorder:
     """Feeds the journal and the open traces, for as long as it is held."""
 
-    def __init__(self, descriptor: int) -> None:
-        journal.open(descriptor)
+    def __init__(self, descriptor: int | None) -> None:
+        if descriptor is not None:
+            journal.open(descriptor)
         self.vet: Callable[[Call], None] = lambda call: None
         """Sees each call first, and may refuse it."""
         # Holding a `Work` would keep its tensors alive, so only the newest is held: its Python
