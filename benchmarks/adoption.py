@@ -24,8 +24,8 @@ WITHOUT_US = ["-p", "no:shardcheck"]
 def listed(*options):
     path = run.WORK / "listed.txt"
     plugin = ["-p", "list_tests", f"--list-to={path}", *options]
-    command = SUITE.pytest(*WITHOUT_US, *SUITE.arguments, "--collect-only", *plugin)
-    subprocess.run(command, cwd=SUITE.folder, env=run.with_plugin(), stdout=subprocess.PIPE)
+    command = SUITE.pytest(*WITHOUT_US, *SUITE.tests, "--collect-only", *plugin)
+    SUITE.run(command, stdout=subprocess.PIPE)
     return path.read_text().splitlines()
 
 
@@ -33,7 +33,7 @@ def measure(command, tests):
     """The wall time, and each test's outcome and time, by file, class and name."""
     report, began = run.WORK / "junit.xml", time.monotonic()
     arguments = [*tests, f"--junitxml={report}", "-o", "junit_family=xunit1"]
-    subprocess.run(command(*arguments), cwd=SUITE.folder, stdout=subprocess.PIPE)
+    SUITE.run(command(*arguments), stdout=subprocess.PIPE)
     seconds, found = time.monotonic() - began, {}
     for case in ElementTree.parse(report).iter("testcase"):
         kinds = [child.get("type") if child.tag == "skipped" else "failed" for child in case]

@@ -95,6 +95,7 @@ def chosen(suite: Suite, plan: Path) -> list[str]:
         paths = [str(file) for file in found if suite.containing in file.read_text()]
     plan.unlink(missing_ok=True)
     listing = ["--collect-only", "-m", suite.select, "-p", "list_tests", f"--list-to={plan}"]
+    listing.append("--continue-on-collection-errors")
     output = suite.run(suite.adopting(*paths, *listing), stdout=subprocess.PIPE, text=True).stdout
     plan.with_suffix(".log").write_text(output)
     for line in re.findall(r"^ERROR .*", output, flags=re.MULTILINE):
@@ -141,7 +142,9 @@ def main() -> int:
         keep = ["-p", "list_tests", f"--keep={wanted}", "--continue-on-collection-errors"]
         return suite.run(suite.pytest(*paths, *keep, "-q", *others)).returncode
 
-    plan.write_text("\n".join(chosen(suite, plan)))
+    if not (tests := chosen(suite, plan)):
+        sys.exit(f"no test was collected; see {plan.with_suffix('.log')}")
+    plan.write_text("\n".join(tests))
     if (expectations := HERE / f"{name}.toml").exists():
         others.append(f"--world-expectations={expectations}")
     status = suite.run(suite.adopting(f"@{plan}", f"--world-results={results}", "-q", *others))

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -112,6 +113,19 @@ def reads_at_import(rank):
 def test_passed_in_a_new_interpreter_where_that_matters(monkeypatch):
     monkeypatch.setenv("TORCH_SHOW_CPP_STACKTRACES", "0")
     mp.spawn(reads_at_import)
+
+
+def makes_groups(rank, port):
+    dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", rank=rank, world_size=3)
+    torch.ones(1).cuda()
+    time.sleep(1 if rank else 0)
+    dist.new_group([1, 2])
+
+
+def test_passed_though_rank_0_ends_before_the_others_have_a_group():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    mp.spawn(makes_groups, (port,), 3)
 
 
 def test_passed_on_the_host():

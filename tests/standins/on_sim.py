@@ -452,3 +452,39 @@ def test_a_kernel_that_is_called_directly_lets_other_threads_run_while_it_waits(
 
     work.wait(), timer.join()
     assert "aten::neg" in torch.sim.take_races()  # It did not wait for the work.
+
+
+@pytest.mark.world(size=3)
+def test_all_to_all_takes_lists_of_unequal_tensors(world):
+    def piece(sender, receiver):
+        return torch.arange((sender + 2 * receiver) * 2.0).view(-1, 2) + 100 * sender
+
+    sent = [piece(world.rank, other).to("sim") for other in range(3)]
+    received = [torch.empty_like(piece(other, world.rank), device="sim") for other in range(3)]
+
+    dist.all_to_all(received, sent, async_op=True).wait()
+
+    assert [x.tolist() for x in received] == [piece(r, world.rank).tolist() for r in range(3)]
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("lowered", ["weights", "statistics", "both", "neither"])
+@pytest.mark.parametrize("trains", [True, False])
+def test_batch_norm_takes_half_precision_beside_float32(half, lowered, trains):
+    def results(device, dtype, of_weights, of_statistics):
+        x = torch.arange(24.0).view(4, 3, 2).sin().to(half).to(device, dtype).requires_grad_()
+        weight, bias = (
+            torch.full([3], v).to(device, of_weights).requires_grad_() for v in (2, 0.5)
+        )
+        mean, variance = (torch.full([3], v).to(device, of_statistics) for v in (0.25, 2))
+        y = nn.functional.batch_norm(x, mean, variance, weight, bias, trains)
+        (y * x.detach().flip(0)).sum().backward()
+        assert (y.dtype, weight.grad.dtype, mean.dtype) == (dtype, of_weights, of_statistics)
+        return [each.cpu().double() for each in (y, x.grad, weight.grad, bias.grad, mean, variance)]
+
+    dtypes = (
+        half if lowered in (name, "both") else torch.float32 for name in ("weights", "statistics")
+    )
+
+    exact = results("cpu", *[torch.float64] * 3)
+    torch.testing.assert_close(results("sim", half, *dtypes), exact, atol=0.05, rtol=0.02)

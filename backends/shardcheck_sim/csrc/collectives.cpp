@@ -1,7 +1,9 @@
 // Collectives run over gloo on host aliases, and are ordered on streams as NCCL's are.
+#include <ATen/ops/cat.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <deque>
+#include <numeric>
 
 #include "sim.h"
 
@@ -18,6 +20,7 @@ struct Collective final : c10d::Work {
   std::shared_ptr<Operation> operation;
   Clock done;
   bool pairwise = false, moved = false;
+  std::function<void()> unpack = [] {};
   std::exception_ptr error;
   std::mutex moving;
 
@@ -26,7 +29,7 @@ struct Collective final : c10d::Work {
     {
       std::lock_guard<std::mutex> only(moving);
       try {
-        if (!std::exchange(moved, true) && gloo) gloo->wait(timeout);
+        if (!std::exchange(moved, true) && gloo) gloo->wait(timeout), unpack();
       } catch (...) {
         error = std::current_exception();
       }
@@ -118,6 +121,26 @@ void pass_to_self(const std::string& group, bool sends, const at::Tensor& tensor
   sent.pop_front(), receivers.pop_front();
 }
 
+// NCCL exchanges lists of unequal tensors, and gloo only unequal parts of one.
+void exchange_lists(c10d::ProcessGroup& group, std::vector<at::Tensor> outputs,
+                    const std::vector<at::Tensor>& inputs, Collective& work) {
+  TORCH_CHECK(outputs.size() == size_t(group.getSize()) && inputs.size() == outputs.size(),
+              "all_to_all needs a tensor for each of the group's ", group.getSize(), " ranks");
+  std::vector<int64_t> sends, receives;
+  std::vector<at::Tensor> parts;
+  for (const auto& input : inputs) parts.push_back(input.flatten()), sends.push_back(input.nbytes());
+  for (const auto& output : outputs) receives.push_back(output.nbytes());
+  at::Tensor sent = at::cat(parts).view(at::kByte);
+  at::Tensor received = sent.new_empty(std::accumulate(receives.begin(), receives.end(), int64_t(0)));
+  work.unpack = [=] {
+    c10::impl::ExcludeDispatchKeyGuard plain(c10::python_ks);
+    auto pieces = received.split_with_sizes(receives);
+    for (size_t i = 0; i < outputs.size(); ++i)
+      if (receives[i]) outputs[i].copy_(pieces[i].view(outputs[i].scalar_type()).view_as(outputs[i]));
+  };
+  work.gloo = group.getBackend(kDevice)->alltoall_base(received, sent, receives, sends);
+}
+
 void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   WithoutGil released;
   const auto& schema = op.schema();
@@ -171,6 +194,9 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (peer && peer->toInt() == group->getRank()) {
     pass_to_self(group->getGroupName(), only_reads, work->held.front());
     stack->resize(first + 1);
+  } else if (name == "c10d::alltoall_") {
+    exchange_lists(*group, (*stack)[first].toTensorVector(), (*stack)[first + 1].toTensorVector(), *work);
+    stack->resize(first + 2);
   } else {
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
     if (schema.returns().empty()) return;

@@ -70,6 +70,21 @@ bool reads_back(const c10::OperatorHandle& op) {
   return op.hasTag(at::Tag::data_dependent_output);
 }
 
+// CUDA's batch norm takes half-precision weights beside float32 statistics, or the reverse.
+void run_batch_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack, size_t first) {
+  std::vector<c10::IValue*> channels;
+  std::set<at::ScalarType> dtypes;
+  for (size_t i = first; i < stack->size(); ++i)
+    if (auto& value = (*stack)[i]; value.isTensor() && value.toTensor().defined() && value.toTensor().dim() == 1)
+      channels.push_back(&value), dtypes.insert(value.toTensor().scalar_type());
+  std::vector<std::pair<at::Tensor, at::Tensor>> widened;
+  for (c10::IValue* value : channels)
+    if (at::Tensor own = value->toTensor(); dtypes.count(at::kFloat) && own.itemsize() == 2)
+      *value = widened.emplace_back(own, own.to(at::kFloat)).second;
+  op.redispatchBoxed(kHostKeys, stack);
+  for (auto& [own, wide] : widened) own.copy_(wide);
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const std::string& name = schema.name();
@@ -105,7 +120,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   c10::OptionalDeviceGuard guard(device);
   auto operation = launch(name, current_stream);
-  auto kernel = [&] { op.redispatchBoxed(kHostKeys, stack); };
+  bool normalises = name.find("native_batch_norm") != std::string::npos;
+  auto kernel = [&] { normalises ? run_batch_norm(op, stack, first) : op.redispatchBoxed(kHostKeys, stack); };
   op.hasTag(at::Tag::nondeterministic_seeded) ? draw(generator, kernel) : kernel();
   for (const Argument& argument : arguments) {
     if (argument.written) carry_back(argument);

@@ -61,7 +61,9 @@ class AdoptingSession(RankSession):
         except SkippedWhole as reason:
             return Report("skipped", str(reason))
         except (NotCollected, pytest.UsageError) as error:
-            return Report("uncollected", str(error))
+            last = str(error).strip().rpartition("\n")[2].removeprefix("E").strip()
+            lack = self._devices.lack_behind(last)
+            return Report("skipped", lack) if lack else Report("uncollected", str(error))
         tests = [test for item in items for test in self._listed.get(item, ())]
         plain = {test.address for test in tests if test.kind != "harness"}
         ours = any(item.stash[USES_WORLD] and address_of(item) in plain for item in items)

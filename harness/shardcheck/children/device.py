@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from shardcheck.backend.registry import create
 from shardcheck.children.log import Log
+from shardcheck.children.store import GroupCount, name_of
 from shardcheck.compat import c10d, patches
 from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import print_freed_tensors_safely
@@ -40,6 +41,8 @@ def load(log: Log) -> None:
     if backend.collectives != "gloo":
         recorder.follow_streams(backend)
     record(log, devices, recorder, joins=True)
+    if backend.collectives == "gloo":
+        log.before_a_pass.append(GroupCount().wait_for_the_others)
     if settings.triage:
         checker = import_module("shardcheck.triage.checker").Checker
         (checker := checker(backend, settings.triage, log.send)).start()
@@ -77,7 +80,7 @@ def record(log: Log, devices: Devices, recorder: Recorder, joins: bool) -> None:
             journal.open(log.descriptor, prefix=f"{os.getpid()} ")
             journal.patience = _PATIENCE
             log.has_reported = False
-            log.send(Joined(_name_of(store), own, size))
+            log.send(Joined(name_of(store), own, size))
 
     def leave(original: Callable[..., Any], group: Any = None) -> Any:
         """Before its peers lose their connection, so that the verdict blames the right one."""
@@ -100,10 +103,3 @@ def record(log: Log, devices: Devices, recorder: Recorder, joins: bool) -> None:
     c10d.around_rendezvous(meet)
     for module in (dist, dist.distributed_c10d):
         patches.wrap(Reason.CHILDREN, module, "destroy_process_group", leave)
-
-
-def _name_of(store: Any) -> str:
-    """The same for the ranks of one group, and not for those of another that runs meanwhile."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return str(getattr(store, "port", None) or getattr(store, "path", ""))

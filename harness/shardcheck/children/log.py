@@ -25,6 +25,7 @@ class Log:
         """Of the last process that has called `begin`."""
         self.has_reported = False
         self.before_a_report: list[Callable[[], object]] = []
+        self.before_a_pass: list[Callable[[], object]] = []
         self.lack_behind: Callable[[str], str] = lambda error: ""
 
     def _open(self, name: str) -> int:
@@ -44,10 +45,10 @@ class Log:
 
     def report(self, error: BaseException | None) -> None:
         """That its work has ended: its life, a pool's task, or its part in a group."""
-        for each in self.before_a_report:
-            each()
         if isinstance(error, SystemExit):  # `mp.spawn` exits as it handles the error.
             error = None if error.code in (0, None) else error.__context__ or error
+        for each in self.before_a_report + ([] if error else self.before_a_pass):
+            each()
         self.has_reported = True
         self.send(self._describe(error) if error else Report("passed"))
 

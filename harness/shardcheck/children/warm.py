@@ -117,7 +117,8 @@ def _run(
         exec(words[-2], {})
     except SystemExit as end:
         status = int(end.code or 0)
-    except BaseException:
+    except BaseException as error:
+        sys.last_value = error
         traceback.print_exc()
     try:
         python.run_exit_handlers()

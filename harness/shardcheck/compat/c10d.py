@@ -87,6 +87,20 @@ def before_default_groups(tell: Callable[[dist.Store, int, int], object]) -> Non
     patches.wrap(Reason.CHILDREN, c10d, "_new_process_group_helper", new_group)
 
 
+def after_new_groups(tell: Callable[[dist.Store, bool], object]) -> None:
+    """With the store, and whether it is the default group. Ranks outside it are told too."""
+
+    def new_group(
+        original: Any, size: int, rank: int, ranks: list[int], *args: Any, **kwargs: Any
+    ) -> Any:
+        is_default = not dist.is_initialized()
+        made = original(size, rank, ranks, *args, **kwargs)
+        tell(args[1], is_default)
+        return made
+
+    patches.wrap(Reason.CHILDREN, c10d, "_new_process_group_helper", new_group)
+
+
 def around_rendezvous(meet: Callable[..., dist.Store]) -> None:
     """`meet(original, host, port, rank, size, ...)` makes the store of `env://` and `tcp://`."""
     module = sys.modules["torch.distributed.rendezvous"]

@@ -52,7 +52,7 @@ def answer_for_cuda(devices: Devices, stand_ins: dict[str, Any], is_script: bool
         return
     answers |= {name: stand_ins[name] for name in _OF_THE_CARD}
     if not is_script:  # A script takes it as leave to load CUDA's extensions.
-        overlay(torch.version, {"cuda": cards.CUDA})
+        overlay(torch.version, {"cuda": torch.version.cuda or cards.CUDA})
     if "get_rng_state" in counterparts:  # Megatron switches generators through this list.
         own = SimpleNamespace(
             get_state=counterparts["get_rng_state"], set_state=counterparts["set_rng_state"]

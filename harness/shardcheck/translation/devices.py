@@ -16,6 +16,15 @@ _NO_KERNEL = re.compile(r"^NotImplementedError: (?:Could not run '|\w+ cannot ru
 _NO_FLEX = re.compile(r"^\w+: (FlexAttention) (does not support backward on|is only supported on)")
 _NOT_BUILT = re.compile(r"^AttributeError: module 'torch._C' has no attribute '(_(cuda|nccl)_\w+)")
 
+_CUDAS_PACKAGES = (
+    "triton|flash_attn\\w*|transformer_engine|apex|amp_C|\\w+_cuda|cupy|pynvml|deep_ep"
+)
+_NOT_INSTALLED = re.compile(
+    r"^(?:ModuleNotFoundError: No module named|FileNotFoundError: .*?:) "
+    rf"'({_CUDAS_PACKAGES}|nvidia-smi|nvcc)[.']"
+)
+_NO_DRIVER = re.compile(r"^RuntimeError: 0 active drivers")
+
 
 class NoCounterpart(unittest.SkipTest):
     """The code needs something of CUDA's or NCCL's that the backend does not have."""
@@ -98,6 +107,9 @@ class Devices:
         is_modest = self.is_host or self.backend.simulated
         found = is_modest and (_NO_KERNEL.search(error) or _NO_FLEX.search(error))
         found = found or (self.type != "cuda" and _NOT_BUILT.search(error))
+        found = found or (is_modest and _NOT_INSTALLED.search(error))
+        if is_modest and _NO_DRIVER.search(error):
+            return str(self.no_counterpart("a Triton kernel"))
         return str(self.no_counterpart(found[1])) if found else ""
 
     def no_counterpart(self, name: str) -> NoCounterpart:

@@ -11,7 +11,8 @@ from shardcheck.compat.patches import Reason
 
 _SEE_THE_TRUTH = ("torch.", "triton.", "shardcheck.", "shardcheck_backends.", "shardcheck_sim.")
 _TORCHS_USERS = ("torch.testing.", "torch.distributed.run.")
-vendors: list[str] = []
+_CHECK_THEIR_BUILD = ("torchvision.extension.", "torchaudio._extension.")
+vendors: list[str] = [*_CHECK_THEIR_BUILD]
 """More packages that must know which device they are on, each with a final dot."""
 
 

@@ -190,7 +190,8 @@ class Children:
         for _, report in self._reports:
             if report.skips_all and not any(v.kind in ("exception", "crash") for v in found):
                 return Verdict("skipped", report.message, own.where), []
-        alone = (p for p in self._new if not p.group and (p.rank is not None or is_stuck))
+        is_a_childs = is_stuck or _OF_A_LAUNCHER.search(own.message)
+        alone = (p for p in self._new if not p.group and (p.rank is not None or is_a_childs))
         found += filter(None, map(self._failure_of, alone))
         found.sort(key=lambda verdict: verdict.kind == "time_out")
         if own.outcome == "failed":

@@ -172,6 +172,12 @@ def test_powersgd_keeps_what_it_leaves_out_for_the_next_step(world, hook):
     torch.testing.assert_close(sum(results) + left_out, steps.mean(1).sum(0))
 
 
+def test_batched_powersgd_averages_exactly_until_it_starts_to_compress(world):
+    reduce = hooked(world, [(6, 6)], power_state(), powerSGD_hook.batched_powerSGD_hook)
+    for own in torch.randn(2, 2, 6, 6):
+        torch.testing.assert_close(reduce(own)[0][0], own.mean(0))
+
+
 def test_powersgd_carries_on_from_a_pickled_state(world):
     steps = torch.randn(5, 2, 6, 6)
     reduce = hooked(world, [(6, 6)], state := power_state(), powerSGD_hook.powerSGD_hook)

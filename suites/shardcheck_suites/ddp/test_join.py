@@ -52,6 +52,21 @@ def test_all_ranks_end_with_the_last_ones_model(world, divides_by_all, searches)
     assert_parameters_match(model, reference)
 
 
+def test_a_joined_rank_follows_the_others_through_accumulation(world):
+    model, data = MLP(), [torch.randn(n, 4, 5) for n in COUNTS]
+    reference = trained_on_the_host(model, data, divides_by_all=True)
+    wrapper = DistributedDataParallel(model.to(world.device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with wrapper.join():
+        for batch in data[world.rank].to(world.device):
+            optimizer.zero_grad()
+            with wrapper.no_sync():
+                (loss_of(wrapper, batch[:2]) / 2).backward()
+            (loss_of(wrapper, batch[2:]) / 2).backward()
+            optimizer.step()
+    assert_parameters_match(model, reference)
+
+
 def test_buffers_come_from_a_rank_that_is_still_training(world):
     model = MLP(buffer=True).to(world.device)
     wrapper = DistributedDataParallel(model)
