@@ -257,6 +257,16 @@ def test_failed_command():
     torchrun("deadlocks").check_returncode()
 
 
+def test_passed_by_running_pytest_again(tmp_path):
+    if store := os.environ.get("SECOND_RANK"):
+        assert in_a_group(1, store, total) == 3
+        return
+    variables = os.environ | {"SECOND_RANK": (store := str(tmp_path / "store"))}
+    with subprocess.Popen([sys.executable, *sys.argv], env=variables) as second:
+        assert in_a_group(0, store, total) == 3
+    assert second.returncode == 0
+
+
 def test_passed_with_no_card_visible():
     program = "import torch; assert not torch.cuda.is_available()"
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}

@@ -14,6 +14,7 @@ from shardcheck.children.log import Log
 from shardcheck.protocol.messages import ListedTest, ListTests, Message, Report, SetUp
 from shardcheck.protocol.role import become_adopting_rank
 from shardcheck.protocol.triage import Triage
+from shardcheck.protocol.wording import error_in
 from shardcheck.rank.address import address_of
 from shardcheck.rank.collector import NotCollected, SkippedWhole
 from shardcheck.rank.fixtures import USES_WORLD
@@ -61,8 +62,7 @@ class AdoptingSession(RankSession):
         except SkippedWhole as reason:
             return Report("skipped", str(reason))
         except (NotCollected, pytest.UsageError) as error:
-            last = str(error).strip().rpartition("\n")[2].removeprefix("E").strip()
-            lack = self._devices.lack_behind(last)
+            lack = self._devices.lack_behind(error_in(str(error)))
             return Report("skipped", lack) if lack else Report("uncollected", str(error))
         tests = [test for item in items for test in self._listed.get(item, ())]
         plain = {test.address for test in tests if test.kind != "harness"}

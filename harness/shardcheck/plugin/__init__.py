@@ -39,6 +39,10 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     given = early_config.known_args_namespace
+    if in_child() and given.shardcheck_adopt:
+        from shardcheck.plugin.relaunch import Relaunch
+
+        early_config.pluginmanager.register(Relaunch())
     if (
         on_rank()
         or in_child()

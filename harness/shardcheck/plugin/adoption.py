@@ -30,7 +30,7 @@ from shardcheck.protocol.messages import (
     Report,
     Start,
 )
-from shardcheck.protocol.wording import first_line
+from shardcheck.protocol.wording import error_in, first_line
 from shardcheck.rank.address import path_of
 from shardcheck.verdict.judge import judge
 from shardcheck.verdict.phase import FAILURES
@@ -142,7 +142,7 @@ class Adoption:
         if problems and (top or len(others) < len(found) or not found):
             raise module.CollectError(error)
         for backend, text in problems.items():
-            cause = text.strip().rpartition("\n")[2].removeprefix("E").strip()
+            cause = error_in(text)
             self._tell(f"{backend} could not import {module.nodeid}, so it is not adopted: {cause}")
         return [*top.values(), *others]
 

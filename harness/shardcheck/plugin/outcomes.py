@@ -64,7 +64,8 @@ class Outcomes:
             return []
         self._announced = True
         self._save()
-        return summary.header(collected) if self._config.option.verbose >= 0 else []
+        header = summary.header(collected) if self._config.option.verbose >= 0 else []
+        return header + (collected.skipped_files if self._config.option.collectonly else [])
 
     def _save(self) -> None:
         run, collected = self._run, self._runtime.collected or Collected()

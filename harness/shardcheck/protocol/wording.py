@@ -1,5 +1,6 @@
 """Small pieces of the messages that users read."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import groupby
@@ -23,6 +24,12 @@ def count(number: int, noun: str) -> str:
 
 def some(names: Sequence[str]) -> str:
     return ", ".join([*names[:8], "..."] if len(names) > 8 else names)
+
+
+def error_in(report: str) -> str:
+    """The last exception's line in a report of pytest's, or else its last line."""
+    errors = re.findall(r"^\s*E   (\S.*)", report, flags=re.MULTILINE)
+    return str(errors[-1]) if errors else report.strip().rpartition("\n")[2]
 
 
 def unknown(what: str, word: object, valid: Iterable[str]) -> str:

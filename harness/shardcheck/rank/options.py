@@ -51,9 +51,7 @@ class RankOptions:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        for name, value in _OPTIONS_OFF.items():
-            if hasattr(config.option, name):
-                setattr(config.option, name, value)
+        switch_off_what_happens_once(config)
         self._basetemp.mkdir(parents=True, exist_ok=True)
         config.option.basetemp = os.path.join(self._basetemp, f"rank{self._rank}")
         _switch_plugins_off(config.pluginmanager)
@@ -84,6 +82,12 @@ class RankOptions:
         unhelpful = ["no-data-collected", "module-not-imported", "module-not-measured"]
         self._coverage.set_option("run:disable_warnings", unhelpful)  # A rank runs only a part.
         self._coverage.start()
+
+
+def switch_off_what_happens_once(config: pytest.Config) -> None:
+    for name, value in _OPTIONS_OFF.items():
+        if hasattr(config.option, name):
+            setattr(config.option, name, value)
 
 
 def _switch_plugins_off(plugins: pytest.PytestPluginManager) -> None:
