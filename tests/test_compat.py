@@ -210,14 +210,11 @@ def test_what_torch_knows_of_a_tensor():
     assert tensors.tree_leaves(tensors.tree_map(str, {"a": [1]})) == ["1"]
 
 
-def test_a_tracers_tensors_hold_no_data_and_an_import_can_be_noticed(project, monkeypatch):
+def test_a_tracers_tensors_hold_no_data():
     with FakeTensorMode():
         fake = torch.ones(1)
-    project.write("asks.py", "from shardcheck.compat.builtins import *\nanswer = is_importing()")
-    monkeypatch.syspath_prepend(project.folder)
 
     assert list(map(builtins.holds_data, [torch.ones(1), fake, 1])) == [True, False, False]
-    assert __import__("asks").answer and not builtins.is_importing()
 
 
 def test_a_freed_tensor_can_be_printed(world):

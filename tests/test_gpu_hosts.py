@@ -56,7 +56,7 @@ def test_tf32_is_off_however_it_was_set():
 def devices_of(backend, monkeypatch, **lacks):
     monkeypatch.setattr(backend, "missing", lambda: lacks)
     monkeypatch.setattr(backend, "device_count", lambda: 8)
-    return Devices(backend, torch.device(backend.device_type, 0), 8)
+    return Devices(backend, torch.device(backend.device_type, 0), 8, "H100")
 
 
 @pytest.mark.parametrize(

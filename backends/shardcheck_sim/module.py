@@ -2,8 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,15 +40,24 @@ def set_device(device: Any) -> None:
     torch.accelerator.set_device_index(device)
 
 
-@contextmanager
-def device(index: Any) -> Iterator[None]:
-    before = current_device()
-    if isinstance(index, int) or (index is not None and torch.device(index).index is not None):
-        set_device(index)
-    try:
-        yield
-    finally:
-        set_device(before)
+class _Choice:
+    """Of a device or a stream, for a block. As CUDA's, it can be entered again."""
+
+    def __init__(self, chosen: Any, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+        self._chosen, self._read, self._write, self._before = chosen, read, write, list[Any]()
+
+    def __enter__(self) -> None:
+        self._before.append(self._read())
+        if self._chosen is not None:
+            self._write(self._chosen)
+
+    def __exit__(self, *_: object) -> None:
+        self._write(self._before.pop())
+
+
+def device(index: Any) -> _Choice:
+    names_one = isinstance(index, int) or (index and torch.device(index).index is not None)
+    return _Choice(index if names_one else None, current_device, set_device)
 
 
 def synchronize(device: Any = None) -> None:
@@ -86,14 +94,8 @@ def set_stream(stream: torch.Stream) -> None:
     torch.accelerator.set_stream(stream)
 
 
-@contextmanager
-def stream(chosen: torch.Stream | None) -> Iterator[None]:
-    before = current_stream()
-    set_stream(chosen or before)
-    try:
-        yield
-    finally:
-        set_stream(before)
+def stream(chosen: torch.Stream | None) -> _Choice:
+    return _Choice(chosen, current_stream, set_stream)
 
 
 def manual_seed(seed: int) -> None:

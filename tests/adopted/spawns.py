@@ -45,6 +45,7 @@ def total(rank, queue=None):
     x = torch.tensor([rank + 1.0], device="cuda")
     dist.all_reduce(x)
     assert x.device.type == "cuda"
+    assert x.is_cpu or dist.get_backend() == "nccl" == dist.group.WORLD.name()
     if queue:
         queue.put((x.item(), os.getppid(), os.environ.get("SET_LATE"), torch.initial_seed()))
     return x.item()

@@ -433,6 +433,14 @@ def test_a_mean_loss_gives_no_warning(name):
     assert getattr(torch.nn.functional, name)(ones(), ones()).item() == 0
 
 
+def test_a_streams_context_can_be_entered_again(side):
+    context, usual = torch.sim.stream(side), torch.sim.current_stream()
+    for _ in range(2):
+        with context:
+            assert torch.sim.current_stream() == side
+        assert torch.sim.current_stream() == usual
+
+
 def test_the_default_stream_stays_the_same_inside_another():
     first = torch.sim.current_stream()
     with torch.sim.stream(torch.sim.Stream()):

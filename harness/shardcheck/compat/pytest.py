@@ -169,6 +169,8 @@ def hooks_without_conftests(item: pytest.Item, *names: str) -> Any:
     plugins, usual = item.config.pluginmanager, item.session.gethookproxy(item.path)
 
     class Hooks:
+        """As pytest's own proxy for a folder."""
+
         def __getattr__(self, name: str) -> Any:
             if name in names:
                 return plugins.subset_hook_caller(name, plugins._conftest_plugins)

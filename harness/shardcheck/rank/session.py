@@ -184,7 +184,7 @@ class RankSession:
 
     def _phase(self, item: pytest.Item, hooks: Any, when: When, **arguments: Any) -> Report:
         hook = partial(getattr(hooks, f"pytest_runtest_{when}"), item=item, **arguments)
-        call = pytest.CallInfo.from_call(partial(self._perform, item, when, hook), when)
+        call = pytest.CallInfo.from_call(lambda: self._perform(item, when, hook), when)
         made = hooks.pytest_runtest_makereport(item=item, call=call)
         report = reports.summarise(item, call, made)
         if self._failed_subtest and report.outcome != "failed":

@@ -16,5 +16,5 @@ def translate(devices: Devices, is_script: bool = False) -> None:
     translate_tensors(devices, is_script)
     answer_for_cuda(devices, stand_in_answers(devices, is_script), is_script)
     translate_libraries(devices)
-    translate_groups(devices)
+    translate_groups(devices, is_script)
     translate_compilers(devices)

@@ -1,5 +1,6 @@
 """Process groups and meshes: "nccl" becomes the backend's library. Any other name is kept."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from shardcheck.compat import c10d, patches
 from shardcheck.compat.patches import Reason
 from shardcheck.translation.cuda import missing
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import overlay
+from shardcheck.translation.wrapping import Either, is_read_by_a_user, overlay
 
 _FLAT_BUFFERS = {
     **dict.fromkeys(
@@ -20,7 +21,7 @@ _FLAT_BUFFERS = {
 }
 
 
-def translate_groups(devices: Devices) -> None:
+def translate_groups(devices: Devices, is_script: bool) -> None:
     backend = devices.backend
 
     def library(name: Any) -> Any:
@@ -73,5 +74,23 @@ def translate_groups(devices: Devices) -> None:
     answers: dict[str, Any] = {"is_nccl_available": lambda: True}
     if backend.collectives != "nccl":
         answers["ProcessGroupNCCL"] = missing("torch.distributed.ProcessGroupNCCL", devices)
+    if backend.collectives != "nccl" and not (is_script or devices.is_host):
+        answers["get_backend"] = _answer_to_nccl(backend.group_backend())
     for module in (dist, distributed_c10d):
         overlay(module, answers)
+
+
+def _answer_to_nccl(own: str) -> Callable[..., str]:
+    """Code chooses by a group's library whether its tensors go to the device."""
+    get_backend, get_name = dist.get_backend, dist.ProcessGroup.name
+
+    def library(group: Any = None) -> str:
+        found = str(get_backend(group))
+        return Either(found, "nccl") if found == own else found
+
+    def name(group: Any) -> str:
+        is_own = is_read_by_a_user() and group in c10d.groups() and get_backend(group) == own
+        return Either(get_name(group), "nccl") if is_own else get_name(group)
+
+    patches.replace(Reason.CUDA, dist.ProcessGroup, "name", name)
+    return library

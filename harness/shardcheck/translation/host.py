@@ -1,8 +1,6 @@
 """The host as a device module. `torch.cpu` has too little of what `torch.cuda` has."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -50,13 +48,17 @@ _default_stream = Stream()
 _streams, _indices = [_default_stream], [0]
 
 
-@contextmanager
-def _choosing(stack: list[Any], chosen: Any) -> Iterator[None]:
-    stack.append(stack[-1] if chosen is None else chosen)
-    try:
-        yield
-    finally:
-        stack.pop()
+class _Choice:
+    """Of a device or a stream, for a block. As CUDA's, it can be entered again."""
+
+    def __init__(self, stack: list[Any], chosen: Any) -> None:
+        self._stack, self._chosen = stack, chosen
+
+    def __enter__(self) -> None:
+        self._stack.append(self._stack[-1] if self._chosen is None else self._chosen)
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.pop()
 
 
 def set_device(device: Any) -> None:
@@ -100,7 +102,7 @@ FUNCTIONS: dict[str, Any] = {
     "current_device": lambda: _indices[-1],
     "current_stream": lambda device=None: _streams[-1],
     "default_stream": lambda device=None: _default_stream,
-    "device": lambda device: _choosing(_indices, device if isinstance(device, int) else None),
+    "device": lambda device: _Choice(_indices, device if isinstance(device, int) else None),
     "empty_cache": lambda: None,
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "initial_seed": torch.initial_seed,
@@ -108,6 +110,6 @@ FUNCTIONS: dict[str, Any] = {
     "manual_seed_all": torch.default_generator.manual_seed,
     "set_device": set_device,
     "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
-    "stream": lambda stream: _choosing(_streams, stream),
+    "stream": lambda stream: _Choice(_streams, stream),
     "synchronize": torch.cpu.synchronize,
 }

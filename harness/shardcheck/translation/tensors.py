@@ -13,7 +13,7 @@ from shardcheck.compat import builtins, host_kernels, patches
 from shardcheck.compat.patches import Reason
 from shardcheck.translation import host
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import is_read_by_a_user, stand_in
+from shardcheck.translation.wrapping import Either, is_read_by_a_user, stand_in
 from shardcheck.world.journal import caller
 
 _FILLED = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
@@ -63,24 +63,9 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
         _replace(torch.Tensor, "pin_memory", pin_memory)
 
 
-class _AlsoCuda(str):
-    """A device's type. It keeps its own spelling, by which torch knows it."""
-
-    def __eq__(self, other: object) -> bool:
-        return str.__eq__(self, other) is True or str.__eq__("cuda", other) is True
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return str, (str(self),)
-
-    __hash__ = str.__hash__
-
-
 def _answer_to_cuda(devices: Devices) -> None:
     """So that `x.device.type == "cuda"` is true where `x.is_cuda` is."""
-    kind, both = type(devices.own), _AlsoCuda(devices.type)
+    kind, both = type(devices.own), Either(devices.type, "cuda")
     real, own = vars(kind)["type"].__get__, devices.type
 
     def read(device: torch.device) -> str:

@@ -42,6 +42,27 @@ def overlay(module: ModuleType, values: Mapping[str, Any]) -> None:
     patches.replace(Reason.CUDA, module, "__class__", type("module", (type(module),), attributes))
 
 
+class Either(str):
+    """A name that equals CUDA's or NCCL's too. It keeps the spelling by which torch knows it."""
+
+    other: str
+
+    def __new__(cls, own: str, other: str) -> "Either":
+        (name := super().__new__(cls, own)).other = other
+        return name
+
+    def __eq__(self, given: object) -> bool:
+        return isinstance(given, str) and str(given) in (str(self), self.other)
+
+    def __ne__(self, given: object) -> bool:
+        return not self == given
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+    __hash__ = str.__hash__
+
+
 def stand_in(original: type, make: Callable[..., Any]) -> type:
     """Takes the place of a built-in class, whose constructor cannot be replaced, and equals it."""
     behaviour = {

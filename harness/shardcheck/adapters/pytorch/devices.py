@@ -16,6 +16,7 @@ from shardcheck.adapters.adapter import patch
 from shardcheck.compat import patches
 from shardcheck.compat.patches import Reason
 from shardcheck.translation import Devices
+from shardcheck.translation.wrapping import Either
 
 
 def _utilities(devices: Devices, module: Any) -> None:
@@ -45,18 +46,12 @@ def _dtensor(devices: Devices, module: Any) -> None:
     patch(module.DTensorTestBase, backend=library)
 
 
-class _AlsoNccl(str):
-    """A library's name, to a helper that skips unless the test asked for the device's own."""
-
-    def __ne__(self, other: object) -> bool:
-        return other not in ("nccl", str(self))
-
-
 def _sharded_tensor(devices: Devices, module: Any) -> None:
+    """Its helper skips unless the test asked for the device's own library."""
     patch(module, dist=(view := ModuleType(dist.__name__)))
     vars(view).update(
         __getattr__=partial(getattr, dist),
-        get_default_backend_for_device=lambda device: _AlsoNccl(devices.backend.collectives),
+        get_default_backend_for_device=lambda device: Either(devices.backend.collectives, "nccl"),
     )
 
 
