@@ -55,6 +55,19 @@ def test_a_run_resumes_on_any_number_of_ranks(world, size):
     assert (resumed and len(resumed.losses)) == (2 if world.rank < (size or 3) else None)
 
 
+@pytest.mark.world(size=3)
+@pytest.mark.parametrize("size", [1, 2])
+@FAULTY
+def test_a_run_resumes_on_more_ranks(world, size, faulty):
+    def load_and_lose(model, optimizer, folder):
+        load(model, optimizer, folder)
+        if faulty and world.rank == 2:
+            optimizer.param_groups[0]["lr"] = 1
+
+    with fails("after loading: on rank 2, the optimizer's setting lr", faulty):
+        assert len(resume(world, model=normed, save_size=size, load=load_and_lose).losses) == 2
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

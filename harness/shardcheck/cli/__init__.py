@@ -9,11 +9,24 @@ import sys
 from functools import partial
 from importlib.metadata import entry_points, version
 
-from shardcheck.cli import backends, bench, check, compare, coverage, draft, report, run, watch
+from shardcheck.cli import (
+    backends,
+    bench,
+    check,
+    compare,
+    coverage,
+    draft,
+    report,
+    resume,
+    run,
+    watch,
+)
 from shardcheck.cli.suites import CommandError
 from shardcheck.results.files import ResultsError
 
 __all__ = ["CommandError", "main"]
+_OF_SCRIPTS = (watch, compare, resume)
+"""These have torchrun's parser, which takes torch to make."""
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -22,7 +35,7 @@ def main(arguments: list[str] | None = None) -> int:
         "--version", action="version", version=f"shardcheck {version('shardcheck')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    own = (backends, run, bench, watch, compare, check, report, draft, coverage)
+    own = (backends, run, bench, watch, compare, resume, check, report, draft, coverage)
     modules = {module.__name__.rpartition(".")[2]: module for module in own}
     modules |= {point.name: point.load() for point in entry_points(group="shardcheck.commands")}
     for name, module in modules.items():
@@ -30,13 +43,10 @@ def main(arguments: list[str] | None = None) -> int:
         summary = about.partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=about, allow_abbrev=False)
         command.set_defaults(module=module)
-        if module not in (
-            watch,
-            compare,
-        ):  # Those have torchrun's parser, which takes torch to make.
+        if module not in _OF_SCRIPTS:
             module.configure(command)
     arguments = sys.argv[1:] if arguments is None else arguments
-    if (chosen := modules.get(next(iter(arguments), ""))) in (watch, compare):
+    if (chosen := modules.get(next(iter(arguments), ""))) in _OF_SCRIPTS:
         perform = partial(chosen.run, arguments[1:])  # type: ignore[union-attr]
     else:
         options, rest = parser.parse_known_args(arguments)

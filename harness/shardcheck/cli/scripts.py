@@ -1,14 +1,22 @@
-"""What `watch` and `compare` share: torchrun's command line, and the start of the ranks' server."""
+"""What the commands for scripts share: torchrun's command line, the start, and the verdict."""
 
 import argparse
 import math
 import os
+import platform
 import re
+import select
+import shlex
 import shutil
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict
+from datetime import datetime, timezone
 from functools import partial
+from importlib.metadata import version
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 from unittest import mock
@@ -17,12 +25,13 @@ from shardcheck.cli.suites import CommandError
 from shardcheck.protocol.capabilities import why_devices_do_not_fit
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import CHECKS, RunScript
+from shardcheck.results.files import Result, Run, Writer
 
 if TYPE_CHECKING:
     from shardcheck.launch.fork_server import LocalForkServer
     from shardcheck.launch.scripts import Launcher
 
-_DEFAULT_SIZE = 2
+_DEFAULT_SIZE, _MOST_INPUT = 2, 2**30
 _SPAWNS = re.compile(rb"\b(mp|multiprocessing)\.(spawn|start_processes)\(")
 say = partial(print, file=sys.stderr, flush=True)
 
@@ -189,3 +198,92 @@ def launching(
 
 def list_under(heading: str, texts: Iterable[str]) -> str:
     return "".join(f"shardcheck: {heading}: {text}\n" for text in dict.fromkeys(texts))
+
+
+@contextmanager
+def ended_by_signals() -> Iterator[None]:
+    """As by Ctrl-C, so that what the runs have made is removed."""
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
+def joined(arguments: list[str], flag: str) -> list[str]:
+    """argparse would take the value in `--reference-args --fast` for an option."""
+    if flag not in arguments[:-1]:
+        return arguments
+    at = arguments.index(flag)
+    return [*arguments[:at], "=".join(arguments[at : at + 2]), *arguments[at + 2 :]]
+
+
+def keep_to_this_machine(options: argparse.Namespace, backend: BackendInfo) -> None:
+    """All nodes' ranks run here, and leave no log."""
+    if (nodes := nodes_of(options)) > 1 and not options.world_size:
+        options.world_size = nodes * size_on(backend, options.nproc_per_node)
+    if nodes > 1:
+        say(f"shardcheck: the ranks of all {nodes} nodes run on this machine")
+        options.nproc_per_node = None
+    options.nnodes, options.standalone, options.local_ranks_filter = "1", True, ""
+    options.log_dir, options.redirects, options.tee = os.devnull, "0", "0"
+    options.duplicate_stdout_filters = options.duplicate_stderr_filters = []
+
+
+def saved_input(folder: Path) -> str:
+    """Each run gets the same. A terminal, or a pipe with nothing in it yet, gives none."""
+    with open(path := folder / "input", "wb") as file:
+        while not os.isatty(0) and select.select([0], [], [], 0.2)[0] and file.tell() < _MOST_INPUT:
+            if not file.write(os.read(0, 2**20)):
+                break
+    return str(path)
+
+
+def show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        say(f"\r\033[K{text and 'shardcheck: '}{text}", end="")
+    elif text:
+        say(f"shardcheck: {text}")
+
+
+def words_of(flag: str, given: str | None) -> list[str]:
+    try:
+        return shlex.split(given or "")
+    except ValueError as error:
+        raise CommandError(f"{flag}: {error}") from None
+
+
+def add_protection_options(parser: argparse.ArgumentParser, command: str) -> None:
+    about, default = "for shardcheck report; default: %(default)s", f"shardcheck-{command}.json"
+    parser.add_argument("--results", type=Path, default=default, metavar="FILE", help=about)
+    about = "where files cannot be protected, let the script change them"
+    parser.add_argument("--allow-writes", action="store_true", help=about)
+
+
+def writer_of(options: argparse.Namespace) -> Writer:
+    if options.results.suffix != ".json":
+        raise CommandError(f"--results: {options.results} must end in .json")
+    return Writer(options.results)
+
+
+def results_of(result: Result, backend: BackendInfo, started: datetime) -> Run:
+    result.seconds = (datetime.now(timezone.utc) - started).total_seconds()
+    return Run(
+        started.isoformat(),
+        complete=True,
+        versions={"shardcheck": version("shardcheck"), "python": platform.python_version()},
+        machine={"platform": platform.platform()},
+        backends=[asdict(backend)],
+        tests=[result],
+    )
+
+
+def conclude(outcome: str, text: str, lists: dict[str, list[str]]) -> int:
+    """Print the verdict, and return its exit code."""
+    verdicts = {"passed": "passed", "failed": "FAILED", "skipped": "not checked"}
+    show_progress("")
+    print(
+        list_under(verdicts[outcome], [text]), *starmap(list_under, lists.items()), sep="", end=""
+    )
+    return list(verdicts).index(outcome)

@@ -26,11 +26,6 @@ from shardcheck.protocol.wording import count, first_line
 from shardcheck.triage import report as triage
 from shardcheck.triage.report import Evidence
 
-_NO_TRACKERS = {
-    **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
-    **{"COMET_MODE": "offline", "COMET_START_ONLINE": "0", "NEPTUNE_MODE": "debug"},
-    **{"CLEARML_OFFLINE_MODE": "1", "MLFLOW_TRACKING_URI": "", "TRACKIO_SPACE_ID": ""},
-}
 _OF_THE_BATCH = ("input", "batch size", "share of samples", "lost mask", "other draws")
 _OF_THE_STEP = ("activation", "gradient", "slope", "clipping norm", *_OF_THE_BATCH)
 """The differences from the joined step that the mean of one-process runs might not have."""
@@ -109,7 +104,7 @@ class Runs:
         shared = [str(self._store.folder), str(launcher.server.scratch)]  # type: ignore[attr-defined]
         with protected(shared, self.allows_writes) as protection:
             request = replace(request, arguments=side.arguments)
-            return launcher.run(side.backend, side.size, request, protection, _NO_TRACKERS)
+            return launcher.run(side.backend, side.size, request, protection)
 
     def _compare(self) -> Outcome:
         observes = {"folder": str(self._store.folder), "steps": self.request.steps}
@@ -124,7 +119,7 @@ class Runs:
             or (is_void and run.invariants.fault_step == 1)
         ):
             text = "the script never steps: no torch.optim optimizer does"
-            outcome = _ending(run) or cannot_tell("never steps", text + _last_output(run))
+            outcome = _ending(run) or cannot_tell("never steps", text + run.last_output())
         elif self.judged == self.reference or not (run.collectives or self._differs_otherwise()):
             why = (
                 "the reference is this very run"
@@ -378,7 +373,7 @@ class Runs:
         why = run.verdict.text if run.verdict.outcome != "passed" else "it never steps there"
         text = f"the script runs on {self.judged}, but not as the reference, on {self.reference}"
         return _ending(self._ranks) or cannot_tell(
-            "no reference", f"{text}: {why}{_last_output(run)}"
+            "no reference", f"{text}: {why}{run.last_output()}"
         )
 
 
@@ -391,10 +386,5 @@ def _ending(run: ScriptRun) -> Outcome | None:
     if run.fault:
         return Outcome("failed", run.fault)
     if run.verdict.outcome != "passed":
-        return Outcome("skipped", run.verdict.message + _last_output(run))
+        return Outcome("skipped", run.verdict.message + run.last_output())
     return None
-
-
-def _last_output(run: ScriptRun) -> str:
-    lines = [f"\n  {line[-300:]}" for line in run.output.strip().splitlines()[-5:]]
-    return "".join(["\nits last output:", *lines]) if lines else ""

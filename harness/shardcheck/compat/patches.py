@@ -34,8 +34,9 @@ class Reason(Enum):
     DATA = "torch has no hook on what a script reads"
     EMPTY = "a verdict must not depend on what new memory held"
     LAUNCH = "a script must start its group on the ranks that there are"
+    SAVES = "torch has no hook that says when a script saves"
     COMPILE = "a backend may have no compiler, and a reference uses none"
-    TRACKERS = "an experiment tracker must not get the runs of a comparison"
+    TRACKERS = "an experiment tracker must not get the runs of a check"
     CUDA = 'code that names "cuda" or "nccl" must run on any backend'
     CHILDREN = "the translation and the verdicts must follow into the processes that a test starts"
     HARNESS = "another harness's tests must run on our ranks"

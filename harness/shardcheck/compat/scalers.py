@@ -16,3 +16,8 @@ def unscale(scaler: Any, optimizer: Any, must_skip: Callable[[bool], bool]) -> b
     for flag in flags:
         flag.fill_(skips)
     return skips
+
+
+def good_steps(scaler: Any) -> int:
+    """Since its scale last changed."""
+    return int(scaler.state_dict()["_growth_tracker"])

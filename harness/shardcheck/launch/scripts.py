@@ -37,6 +37,11 @@ from shardcheck.verdict.judge import Verdict, judge
 
 _PATIENCE = 5.0
 """A script may mean to catch a time-out that is shorter."""
+_NO_TRACKERS = {
+    **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
+    **{"COMET_MODE": "offline", "COMET_START_ONLINE": "0", "NEPTUNE_MODE": "debug"},
+    **{"CLEARML_OFFLINE_MODE": "1", "MLFLOW_TRACKING_URI": "", "TRACKIO_SPACE_ID": ""},
+}
 
 
 @dataclass
@@ -52,6 +57,10 @@ class ScriptRun:
     collectives: int = 0
     output: str = ""
     """That of one rank, unless it was shown as it came."""
+
+    def last_output(self) -> str:
+        lines = [f"\n  {line[-300:]}" for line in self.output.strip().splitlines()[-5:]]
+        return "".join(["\nits last output:", *lines]) if lines else ""
 
     @property
     def fault(self) -> str:
@@ -83,7 +92,8 @@ class Launcher:
     """Whether each rank gets a new interpreter, as under torchrun, or is forked."""
     may_resize: bool = False
     """Whether the script's own number of ranks counts, as the user gave none."""
-    on_message: Callable[[int, Message], object] = lambda rank, message: None
+    on_message: Callable[[int, Message], Message | None] = lambda rank, message: None
+    """What it returns is sent to every rank."""
     signalled: tuple[int, float] | None = None
     """The signal that has asked for an end, and when."""
 
@@ -102,14 +112,13 @@ class Launcher:
         size: int,
         request: RunScript,
         protection: Protection | None = None,
-        variables: dict[str, str] | None = None,
         attempt: int = 0,
     ) -> ScriptRun:
         """Unless its files are under `protection`, it is ended with care."""
 
         def inheritance(start: Start) -> Inheritance:
             inherited = self.node.inheritance(start)
-            inherited.environment |= variables or {}
+            inherited.environment |= _NO_TRACKERS if request.observes else {}
             if backend.simulated:  # torch warns that it cannot time such a device, and the like.
                 inherited.environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
             return replace(inherited, protection=protection.address if protection else "")
@@ -136,7 +145,7 @@ class _Watch:
         launcher, request = self.launcher, self.request
         self._run = run = ScriptRun(self.size, Invariants(self.size, request.ignored))
         self._samples, self._finished = Samples(self.size), set[int]()
-        pool = self._start()
+        self._pool = pool = self._start()
         phase = pool.run(request, launcher.timeout, _PATIENCE, self._is_decisive)
         while isinstance(asked := self._asked, Spawn):
             self._asked, spawned = None, replace(request, spawned=asked.call)
@@ -181,7 +190,8 @@ class _Watch:
 
     def _is_decisive(self, rank: int, message: Message) -> bool:
         launcher, run = self.launcher, self._run
-        launcher.on_message(rank, message)
+        if answer := launcher.on_message(rank, message):
+            self._pool.job.send(answer)
         match message:
             case Stepped():
                 run.invariants.take(rank, message)

@@ -46,6 +46,11 @@ class Optimizers:
             ours.update({key: value for key, value in theirs.items() if key != "params"})
         return self
 
+    def stateful(self) -> list[Any]:
+        return [
+            each for each in (*self._optimizers, *self.schedulers) if hasattr(each, "state_dict")
+        ]
+
     def groups(self) -> list[dict[str, Any]]:
         return [group for each in self._optimizers for group in getattr(each, "param_groups", ())]
 

@@ -1,16 +1,20 @@
 """`check_resume`: a run that is saved and resumed equals one that was never interrupted."""
 
+import pickle
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.snapshot import Snapshot
 from shardcheck.oracle.tensors import NotChecked, ParityError
 from shardcheck.oracle.topology import Topology
 from shardcheck.parity.batches import Join
@@ -18,11 +22,12 @@ from shardcheck.parity.check import checking
 from shardcheck.parity.default_shard import default_dimensions
 from shardcheck.parity.program import Loss, Optimizer, Program, Shard
 from shardcheck.parity.sharing import exchange_or_raise, raise_if
-from shardcheck.parity.snapshot import Snapshot
+from shardcheck.parity.snapshot import take_snapshot
 from shardcheck.parity.training import Parity, Training
 from shardcheck.protocol.wording import first_line
 from shardcheck.world import World
 
+_Result = TypeVar("_Result")
 Checkpointing = Callable[[Any, Any, Path], object]
 
 
@@ -38,6 +43,7 @@ def check_resume(
     mesh: Mapping[str, int] | None = None,
     data_parallel: str | Sequence[str] | None = None,
     run: Callable[[Any, Any], object] | None = None,
+    save_size: int | None = None,
     resume_shard: Shard | None = None,
     resume_mesh: Mapping[str, int] | None = None,
     resume_size: int | None = None,
@@ -57,10 +63,11 @@ def check_resume(
     or None on a rank that had no part in it. The other arguments are those of `check_parity`.
 
     Args:
-        save: `save(model, optimizer, folder)`, on every rank.
+        save: `save(model, optimizer, folder)`, on every rank that trains.
+        save_size: how many of the ranks train and save; by default all. Give fewer, to grow.
         load: `load(model, optimizer, folder)`, on every rank that resumes.
-        resume_size: how many of the ranks resume. It and the other `resume_` arguments are by
-            default as before the save.
+        resume_size: how many of the ranks resume. By default all do, and the other `resume_`
+            arguments are as before the save.
         steps: how many are taken before the save, and again after the load.
         folder: one that all ranks see. By default a temporary one, on rank 0's machine.
     """
@@ -70,11 +77,9 @@ def check_resume(
     with checking(world, "check_resume", steps):
         if not (callable(save) and callable(load)):
             raise TypeError("save and load must be functions of (model, optimizer, folder)")
-        size = world.size if resume_size is None else resume_size
-        if type(size) is not int or not 1 <= size <= world.size:
-            raise ValueError(
-                f"resume_size must be from 1 to the world's {world.size}, not {size!r}"
-            )
+        first_size = _size(world, "save_size", save_size)
+        size = _size(world, "resume_size", resume_size)
+        Topology(first_size, mesh, data_parallel)
         later = replace(program, shard=resume_shard or shard, run=resume_run or run)
         later.mesh = mesh if resume_mesh is None else resume_mesh
         later.data_parallel = resume_data_parallel
@@ -84,38 +89,68 @@ def check_resume(
         if not later.shard:
             default_dimensions(topology)
 
-        first = Training(world, program)
-        for step in range(1, steps + 1):
-            first.step(step)
-        saved = Snapshot(first.parallel, first.update.optimizers)
         with nullcontext(Path(folder)) if folder else _temporary_folder(world) as place:
-            save(first.parallel.entry, first.update.optimizers.given, place)
-            world.exchange(None)
-            resumed: Parity | None = None
-            problem = None
-            with nullcontext(world) if size == world.size else world.narrowed(size) as some:
-                try:
-                    if some:
-                        resumed = _resume(some, later, first, saved, load, place, steps)
-                except ParityError as error:
-                    if error.__cause__:  # This rank's alone, and the others may be waiting for it.
-                        raise
-                    problem = str(error), isinstance(error, NotChecked)
-            problem = world.exchange(problem)[0]
-    if problem:
+            trained = _on_some(world, first_size, partial(_train, program, save, place, steps))
+            first, saved = trained or (None, None)
+            history = []
+            if size > first_size:
+                ours = first and not world.rank and (saved, first.history())
+                shared, history = _from_rank_0(world, ours)
+                saved = saved or shared
+            resume = partial(_resume, later, first or history, saved, load, place, steps)
+            return _on_some(world, size, resume)
+
+
+def _size(world: World, name: str, given: int | None) -> int:
+    size = world.size if given is None else given
+    if type(size) is not int or not 1 <= size <= world.size:
+        raise ValueError(f"{name} must be from 1 to the world's {world.size}, not {size!r}")
+    return size
+
+
+def _on_some(world: World, size: int, work: Callable[[World], _Result]) -> _Result | None:
+    """The others wait, and raise what those have found."""
+    __tracebackhide__ = True
+    result = problem = None
+    with nullcontext(world) if size == world.size else world.narrowed(size) as some:
+        try:
+            result = work(some) if some else None
+        except ParityError as error:
+            if error.__cause__:  # This rank's alone, and the others may be waiting for it.
+                raise
+            problem = str(error), isinstance(error, NotChecked)
+    if problem := world.exchange(problem)[0]:
         raise (NotChecked if problem[1] else ParityError)(problem[0])
-    return resumed
+    return result
+
+
+def _from_rank_0(world: World, value: Any) -> Any:
+    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    return pickle.loads(world.exchange(data)[0].numpy().tobytes())
+
+
+def _train(
+    program: Program, save: Checkpointing, folder: Path, steps: int, world: World
+) -> tuple[Training, Snapshot]:
+    __tracebackhide__ = True
+    training = Training(world, program)
+    for step in range(1, steps + 1):
+        training.step(step)
+    saved = take_snapshot(training.parallel, training.update.optimizers)
+    save(training.parallel.entry, training.update.optimizers.given, folder)
+    return training, saved
 
 
 def _resume(
-    world: World,
     program: Program,
-    earlier: Training,
-    saved: Snapshot,
+    earlier: Training | list[Any],
+    saved: Any,
     load: Checkpointing,
     folder: Path,
     steps: int,
+    world: World,
 ) -> Parity:
+    """A rank that had no part before the save has only the history of an `earlier` run."""
     __tracebackhide__ = True
     training = Training(world, program, first_step=steps + 1, built_from=1)
     parallel, optimizers = training.parallel, training.update.optimizers
@@ -128,7 +163,7 @@ def _resume(
     )
     found = (Difference("replaced by load", text) for text in texts)
     exchange_or_raise(world, next(found, None), "after loading")
-    if changes := list(Snapshot(parallel, optimizers).changes_from(saved)):
+    if changes := list(take_snapshot(parallel, optimizers).changes_from(saved)):
         lines = [changes[0].text, *(f"also: {first_line(each.text)}" for each in changes[1:4])]
         lines += [f"and {len(changes) - 4} more"] if len(changes) > 4 else []
         raise_if(Difference(changes[0].kind, "\n".join(lines)), "after loading")
@@ -136,7 +171,9 @@ def _resume(
         training.not_compared.append(
             "optimizer state that is not shaped like its parameter, but by the next steps"
         )
-    training.carry_on_from(earlier)
+    if isinstance(earlier, list):
+        training.take_history(earlier)
+    training.carry_on_from(training if isinstance(earlier, list) else earlier)
     for step in range(steps + 1, 2 * steps + 1):
         training.step(step, "after resuming")
     return training.finish()

@@ -80,13 +80,30 @@ class Training:
 
     def carry_on_from(self, earlier: "Training") -> None:
         """After a load. The reference and its optimizer are those that have run all along."""
-        layout = self.parallel.layout
+        layout, reference = self.parallel.layout, earlier.reference
         self.parallel.values = layout.assemble(partial(layout.own, read=torch.detach))
         self._follow_parallel_model()
-        self.reference.carry_on_from(earlier.reference)
+        self.reference.carry_on_from(reference)
         self.update.host = earlier.update.host
         self.update.host_optimizers = earlier.update.host_optimizers
         self._load_reference()
+
+    def history(self) -> list[Any]:
+        """What the reference has gathered, for a rank that was not there."""
+        optimizers = [each.state_dict() for each in self.update.host_optimizers.stateful()]
+        modules = (*self.reference.exact.modules(), *self.reference.native.modules())
+        plain = int | float | torch.Tensor
+        notes = [{k: v for k, v in vars(m).items() if isinstance(v, plain)} for m in modules]
+        return [self.reference.exact.state_dict(), notes, optimizers]
+
+    def take_history(self, history: list[Any]) -> None:
+        values, notes, optimizers = history
+        self.reference.exact.load_state_dict(values)
+        modules = (*self.reference.exact.modules(), *self.reference.native.modules())
+        for module, own in zip(modules, notes, strict=True):
+            vars(module).update(own)
+        for each, state in zip(self.update.host_optimizers.stateful(), optimizers, strict=True):
+            each.load_state_dict(state)
 
     def _load_reference(self) -> None:
         self.reference.load(self.parallel.values | self._whole.starting_buffers())

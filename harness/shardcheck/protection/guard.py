@@ -105,7 +105,8 @@ def enter(address: str) -> None:
 class Guard:
     """Answers the kernel, on a thread, for the processes that have entered."""
 
-    def __init__(self, shared: list[str]) -> None:
+    def __init__(self, shared: list[str], allows_writes: bool = False) -> None:
+        self._allows_writes, self._changed = allows_writes, set[Path]()
         self._shared = tuple(f"{os.path.realpath(folder)}/" for folder in shared)
         self.refused, self._new, self._calls = list[str](), set[Path](), _calls()
         self._folder = tempfile.mkdtemp(prefix="shardcheck-")
@@ -124,6 +125,15 @@ class Guard:
         for path in (*self._new, Path(self._folder)):
             with suppress(OSError):
                 shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    def written(self) -> list[str]:
+        tops = [path for path in self._new.copy() if "__pycache__" not in path.parts]
+        inside = (path for top in tops for path in top.rglob("*"))
+        return list(map(str, (*tops, *inside, *self._changed.copy())))
+
+    def before_writing(self, path: Path) -> None:
+        """On the script's behalf, so that a new file is removed with its own."""
+        self._allows(path, "adds")
 
     def _serve(self) -> None:
         poll, listeners = select.poll(), []
@@ -168,6 +178,9 @@ class Guard:
             self._new |= {path} if path.parent.exists() else set()
             return True
         if effect == "adds" or (effect == "writes" and not path.is_file()):
+            return True
+        if self._allows_writes:
+            self._changed.add(path)
             return True
         if path.parent.name == "__pycache__":  # Python does without.
             return False

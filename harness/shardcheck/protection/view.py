@@ -3,6 +3,7 @@
 A process of its own, the holder, builds it in new namespaces, which need no privilege.
 """
 
+import json
 import os
 import re
 import shutil
@@ -26,8 +27,8 @@ _MOST_COPIED = 2**24
 
 
 @contextmanager
-def private_view(shared: list[str]) -> Iterator[int | None]:
-    """The holder's process id, or None where the system allows no such view."""
+def private_view(shared: list[str]) -> Iterator["subprocess.Popen[bytes] | None"]:
+    """Its holder, or None where the system allows no such view."""
     program = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as view; view.hold()"
     with tempfile.TemporaryDirectory(prefix="shardcheck-") as scratch:
         command, pipe = [sys.executable, "-c", program, scratch, *shared], subprocess.PIPE
@@ -35,7 +36,15 @@ def private_view(shared: list[str]) -> Iterator[int | None]:
             command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
         ) as holder:
             assert holder.stdout
-            yield holder.pid if holder.stdout.readline() else None
+            yield holder if holder.stdout.readline() else None
+
+
+def written(holder: "subprocess.Popen[bytes]") -> list[str]:
+    """The files and folders that differ from the real ones."""
+    assert holder.stdin and holder.stdout
+    holder.stdin.write(b"\n")
+    holder.stdin.flush()
+    return list(json.loads(holder.stdout.readline()))
 
 
 def enter(holder: int) -> None:
@@ -52,7 +61,7 @@ def enter(holder: int) -> None:
 
 
 def hold() -> None:
-    """Until its standard input ends."""
+    """Until its standard input ends. It answers each line with what has been written."""
     scratch, *shared = map(os.path.realpath, sys.argv[1:])
     _unshare()
     view = _View(Path(scratch))
@@ -64,8 +73,10 @@ def hold() -> None:
         with suppress(OSError):
             view.bind(Path(path))
     os.chroot(view.root)
+    view.note_the_start()
     print("ready", flush=True)
-    sys.stdin.read()
+    for _ in sys.stdin:
+        print(json.dumps(list(view.written())), flush=True)
 
 
 def _unshare() -> None:
@@ -88,11 +99,15 @@ class _View:
         points = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), n.split()[4]) for n in lines)
         self._above_mounts = {parent for point in points for parent in Path(point).parents}
         self._scratch, self._numbers, self.root = scratch, count(), scratch / "root"
+        self._uppers: dict[Path, int] = {}
+        self._rebuilt: dict[Path, dict[str, int]] = {}
+        """For each folder, when each entry last changed."""
         try:
             self._try_an_overlay()
         except OSError:  # It is an overlay itself, as in a container.
             call("mount", "tmpfs", str(scratch), "tmpfs", 0, None)
             self._try_an_overlay()
+        self._uppers.clear()
         self.root.mkdir()
 
     def _try_an_overlay(self) -> None:
@@ -123,7 +138,7 @@ class _View:
         try:
             if path not in self._above_mounts:
                 return self._overlay(path, target)
-            children = list(path.iterdir())
+            children, self._rebuilt[path] = list(path.iterdir()), {}
         except OSError:
             return self.bind(path, is_read_only=True)
         for child in children:
@@ -140,8 +155,23 @@ class _View:
         for options in ("redirect_dir=on,volatile", "userxattr,volatile", "userxattr", "index=off"):
             with suppress(OSError):
                 call("mount", "overlay", str(target), "overlay", 0, f"{layers},{options}")
+                self._uppers[lower] = os.open(upper, os.O_RDONLY)
                 return
         raise OSError(f"no overlay can lie on {lower}")
+
+    def note_the_start(self) -> None:
+        self._rebuilt = {folder: _times_in(folder) for folder in self._rebuilt}
+
+    def written(self) -> Iterator[str]:
+        """From inside the view. What was removed shows as a change of its folder."""
+        for lower, upper in self._uppers.items():
+            for folder, _, files, _ in os.fwalk(".", dir_fd=upper):
+                if "__pycache__" not in folder and (folder != "." or os.listdir(upper)):
+                    yield from (str(lower / folder / name) for name in (".", *files))
+        for top, before in self._rebuilt.items():
+            for name, changed in _times_in(top).items():
+                if name not in before or (changed != before[name] and (top / name).is_file()):
+                    yield from map(str, (top / name, *(top / name).rglob("*")))
 
     def bind(self, path: Path, is_read_only: bool = False) -> None:
         target = str(self._inside(path))
@@ -149,6 +179,12 @@ class _View:
         if is_read_only:
             flags = os.statvfs(path).f_flag & _LOCKED_FLAGS
             call("mount", None, target, None, _REMOUNT | _BIND | _READ_ONLY | flags, None)
+
+
+def _times_in(folder: Path) -> dict[str, int]:
+    with suppress(OSError):
+        return {each.name: each.lstat().st_mtime_ns for each in folder.iterdir()}
+    return {}
 
 
 def _sockets() -> set[str]:

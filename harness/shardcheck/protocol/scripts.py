@@ -30,7 +30,8 @@ class RunScript(Message):
     """It is stopped after this many."""
     compiles: bool = True
     observes: dict[str, Any] | None = None
-    """The arguments of `compare`'s listener."""
+    """The arguments of the `observer`'s listener."""
+    observer: str = "shardcheck.compare.rank"
     triage: Triage | None = None
     lacks: dict[str, str] = field(default_factory=dict)
     """As the probe found. Asking the device would start it before the script can set it up."""

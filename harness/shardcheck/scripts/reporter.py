@@ -40,6 +40,10 @@ class Reporter:
         if has_word and isinstance(self.channel.receive(), Halt):
             self.abort(Report("passed"))
 
+    def ask(self, question: Message) -> Message:
+        self.send(question)
+        return self.channel.receive()
+
     def end(self, report: Report) -> None:
         """Then stay until all may go, so that the other ranks see no error of our making."""
         if os.getpid() != self._pid or self._has_ended:

@@ -23,6 +23,7 @@ from shardcheck.scripts.launchers import keep_to_our_ranks
 from shardcheck.scripts.memory import Memory
 from shardcheck.scripts.reductions import SumReductions
 from shardcheck.scripts.reporter import Reporter
+from shardcheck.scripts.trackers import keep_trackers_away
 from shardcheck.translation import Devices, translate
 from shardcheck.world.journal import journal
 from shardcheck.world.recorder import Recorder
@@ -56,7 +57,8 @@ class Session:
         # It is made first, so that its patches are innermost, and told last, as it changes values.
         observers: list[Listener] = []
         if request.observes:
-            make = import_module("shardcheck.compare.rank").listener
+            keep_trackers_away()
+            make = import_module(request.observer).listener
             observers.append(make(spec, reporter, **request.observes))
         checks = Invariants(reporter, devices, request.ignored, self._raise_device_faults)
         listeners = [

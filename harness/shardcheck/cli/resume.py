@@ -1,0 +1,68 @@
+"""Check that a training script, started again on its checkpoint, goes on where it stopped.
+
+It runs the script to a save and a few steps on, starts it again on the files as they were after
+that save, and compares. No file is changed. Exits with 0 if it resumes, 1 if state was lost, and 2
+if it could not be checked.
+"""
+
+import argparse
+import shlex
+from datetime import datetime, timezone
+
+from shardcheck.cli import scripts
+from shardcheck.cli.suites import CommandError
+from shardcheck.protocol.wording import first_line
+from shardcheck.results.files import Result
+
+
+def _configure(parser: argparse.ArgumentParser) -> None:
+    add, number = parser.add_argument, scripts.positive
+    about = "added to the script's arguments as it resumes; {checkpoint} is the path that it saved"
+    add("--resume-args", metavar='"..."', help=about)
+    add("--resume-size", type=number, metavar="N", help="resume on this many ranks")
+    add("--exact", action="store_true", help="fail if the random state is not restored")
+    add("--interrupt", action="store_true", help="also kill it in a later save, and resume again")
+    add("--steps", type=number, default=3, metavar="K", help="compared after the save; default: 3")
+    about = "give up if it has not saved after so many steps; default: 500"
+    add("--save-within", type=number, default=500, metavar="STEPS", help=about)
+    scripts.add_protection_options(parser, "resume")
+
+
+def run(arguments: list[str]) -> int:
+    started = datetime.now(timezone.utc)
+    with scripts.serving("shardcheck.protocol.resume") as (server, _), scripts.ended_by_signals():
+        given = scripts.joined(arguments, "--resume-args")
+        options = scripts.parse(given, "resume", __doc__, _configure)
+        request, writer = scripts.request_of(options), scripts.writer_of(options)
+        words = scripts.words_of("--resume-args", options.resume_args)
+        [backend] = scripts.backends_of(server, options.backend)
+        size = options.resume_size and scripts.size_on(backend, options.resume_size)
+        scripts.keep_to_this_machine(options, backend)
+        streams: list[int | str] = [scripts.saved_input(server.scratch), "", ""]
+        with scripts.launching(server, streams, options, backend, request) as launcher:
+            from shardcheck.protection import CannotProtect
+            from shardcheck.resume.runs import Runs
+
+            limits = options.steps, options.save_within
+            switches = options.exact, options.interrupt, options.allow_writes
+            runs = Runs(
+                launcher,
+                request,
+                backend,
+                words,
+                size,
+                *limits,
+                *switches,
+                say=scripts.show_progress,
+            )
+            try:
+                outcome = runs.check()
+            except CannotProtect as error:
+                raise CommandError(str(error)) from None
+    test_id = f"{request.target}::{shlex.join(['resume', *request.arguments])}"
+    result = Result(test_id, backend.name, runs.size, outcome.outcome)
+    if outcome.outcome != "passed":
+        result.reason, result.detail = first_line(outcome.text), outcome.text
+    status = scripts.conclude(outcome.outcome, outcome.text, outcome.lists)
+    writer.write(scripts.results_of(result, backend, started))
+    return status

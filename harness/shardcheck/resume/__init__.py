@@ -1,0 +1,1 @@
+"""`shardcheck resume`: does a script that is started again on its checkpoint go on where it was?"""

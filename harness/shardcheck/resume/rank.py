@@ -1,0 +1,209 @@
+"""The listener of a rank. It pauses before each optimizer's step, and records what it is told to.
+
+There the parameters and the optimizer's state are still those that a save since the last step has.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardcheck.compare.store import Store
+from shardcheck.compat import patches, scalers, tensors
+from shardcheck.compat.patches import Reason
+from shardcheck.oracle import shards
+from shardcheck.oracle.pytrees import tensors_in
+from shardcheck.oracle.record import settings_of
+from shardcheck.oracle.snapshot import is_like, is_number
+from shardcheck.oracle.tolerance import coarsest
+from shardcheck.protocol.messages import RankSpec, Report
+from shardcheck.protocol.resume import Paused, Proceed
+from shardcheck.resume import generators
+from shardcheck.resume.others import Others
+from shardcheck.resume.reading import Reading
+from shardcheck.resume.record import StepRecord, Tensors
+from shardcheck.resume.saving import Saving
+from shardcheck.scripts.hooks import Listener, Step, Update
+from shardcheck.scripts.models import Held
+from shardcheck.scripts.reporter import Reporter
+
+_PROBED = 8
+"""Elements of each of a few parameters."""
+
+
+class Recording(Listener):
+    """One that `follows` another run gets that run's random state, once its own is recorded."""
+
+    def __init__(
+        self,
+        spec: RankSpec,
+        reporter: Reporter,
+        folder: str,
+        name: str,
+        follows: list[str] | None = None,
+        cuts: tuple[int, bool] | None = None,
+    ) -> None:
+        """It `cuts` the next save at so many bytes, and that may be one of the weights alone."""
+        self._rank, self._reporter, self._store = spec.rank, reporter, Store(folder)
+        self._name, self._follows, self._cuts = name, follows or [], cuts
+        self._saving, self._reading, self._others = Saving(), Reading(), Others()
+        self._step, self._record, self._order = Step(0), StepRecord(), Proceed()
+        self._optimizers: dict[torch.optim.Optimizer, None] = {}
+        self._device, self._scaler = torch.device("cpu"), dict[str, Any]()
+        self._last_states = self._start_states = generators.read(self._device)
+        patches.wrap(Reason.RECORD, torch.amp.GradScaler, "scale", self._note_scale)
+
+    def _note_scale(
+        self, original: Callable[..., Any], scaler: Any, *args: Any, **more: Any
+    ) -> Any:
+        if scaler.is_enabled() and not self._scaler:
+            self._scaler = {"the loss scale": scaler.get_scale()}
+            self._scaler["the scaler's count of good steps"] = scalers.good_steps(scaler)
+        return original(scaler, *args, **more)
+
+    def began(self, step: Step) -> None:
+        self._step, self._record, self._order = step, StepRecord(), Proceed()
+        self._buffers: dict[str, torch.Tensor] | None = None
+
+    def found(self, held: list[Held]) -> None:
+        record, number = self._record, self._step.number
+        if held and not record.generators:
+            self._device = (held[0].tensor if held[0].working is None else held[0].working).device
+            record.generators = self._start_states = generators.read(self._device)
+            record.drawn = generators.differing(self._last_states, record.generators)
+            if number <= len(self._follows):
+                theirs = self._store.load(self._follows[number - 1]).get(self._rank)
+                self._start_states = theirs.generators if theirs else record.generators
+                generators.write(self._device, self._start_states)
+
+    def entered(self, module: nn.Module, name: str, args: Any) -> None:
+        if self._buffers is None and not tensors.in_backward():  # By now DDP has broadcast them.
+            self._buffers = {name: each.clone() for name, each in self._own_buffers()}
+
+    def _own_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for module, own in (entry for model in self._step.models for entry in model.names.items()):
+            for name, buffer in module.named_buffers(own, recurse=False):
+                if buffer.layout == torch.strided and not buffer.is_meta:
+                    yield name, shards.local(buffer)
+
+    def returned(self, module: nn.Module, name: str, output: Any) -> None:
+        self._record.dtype = coarsest(self._record.dtype, *(t.dtype for t in tensors_in(output)))
+
+    def read(self, stream: str, data: torch.Tensor) -> None:
+        self._reading.take(stream, data)
+
+    def before(self, update: Update) -> None:
+        keeper = getattr(update.optimizer, "optim", update.optimizer)  # ZeRO's has the state.
+        self._optimizers[keeper], is_first = None, not self._step.stepped
+        if is_first:
+            self._pause(update, keeper)
+        try:
+            self._keep(update, keeper, is_first)
+        except OSError as error:
+            why = (
+                f"a step does not fit in {self._store.folder.parent}: {error.strerror}. Set TMPDIR."
+            )
+            self._reporter.abort(Report("skipped", why, skips_all=True))
+
+    def _pause(self, update: Update, keeper: torch.optim.Optimizer) -> None:
+        record, states = self._record, generators.read(self._device)
+        inside = generators.differing(self._start_states, states)
+        batch = self._reading.batch(has_drawn=bool(record.drawn))
+        record.drawn |= inside
+        record.draws_inside, record.loss_scale, self._scaler = bool(inside), self._scaler, {}
+        record.generators_at_the_update = str(list(map(generators.digest, states.values())))
+        trained = [held for held in update.held if held.tensor.grad is not None]
+        rate = next(iter(settings_of(update.optimizer).values()), {}).get("lr")
+        elements = sum(shards.local(held.tensor).numel() for held in trained)
+        paused = Paused(
+            self._step.number,
+            self._saving.finish(),
+            batch,
+            rate,
+            _probes(trained),
+            elements,
+            bool(keeper.state),
+        )
+        order = self._reporter.ask(paused)
+        if not isinstance(order, Proceed) or order.stops:
+            return self._reporter.abort(Report("passed"))
+        self._order = order
+        if self._cuts and self._step.number == 1:
+            self._saving.cuts_at = self._cuts[0]
+            self._saving.cuts_on |= {"weights"} if self._cuts[1] else set()
+
+    def _keep(self, update: Update, keeper: torch.optim.Optimizer, is_first: bool) -> None:
+        record, order = self._record, self._order
+        if is_first and (order.records_step or self._step.number == 1):
+            others = self._others.find(self._step, self._optimizers)
+            for title, named in others.items() if order.records_step else ():
+                record.others[title] = {n: self._kept(t.shape, _part(t)) for n, t in named.items()}
+            record.updated_others = self._others.updated
+        if order.records_state:
+            self._keep_state(update, keeper)
+        if order.records_step:
+            settings = settings_of(update.optimizer)
+            for held in update.held:
+                record.settings[held.name] = settings[held.tensor]
+                if (gradient := shards.settled_gradient(held.tensor)) is not None:
+                    self._add(record.gradients, held.name, held, gradient)
+            record.dtype = coarsest(
+                record.dtype, *self._step.dtypes, *(h.tensor.dtype for h in update.held)
+            )
+
+    def _keep_state(self, update: Update, keeper: torch.optim.Optimizer) -> None:
+        record = self._record
+        for held in self._step.held():
+            if (what := f"the parameter {held.name}") not in record.state:
+                self._add(record.state, what, held, held.tensor)
+        for name, buffer in (self._buffers or {}).items():
+            record.values[f"the buffer {name}"] = buffer
+        stepped = {each for group in keeper.param_groups for each in group["params"]}
+        for held in update.held:
+            if held.tensor in stepped and not keeper.state.get(held.tensor):
+                record.stateless.add(held.name)
+            for key, value in keeper.state.get(held.tensor, {}).items():
+                what = f"the optimizer's {key} of {held.name}"
+                if is_like(value, held.tensor) and key != "step":
+                    self._add(record.state, what, held, value)
+                elif is_number(value):
+                    record.values[what] = float(
+                        shards.local(value) if torch.is_tensor(value) else value
+                    )
+                elif isinstance(value, torch.Tensor):
+                    record.values[what] = shards.local(value).clone()
+
+    def _add(self, kept: Tensors, what: str, held: Held, tensor: torch.Tensor) -> None:
+        kept[what] = self._kept(held.shape, held.piece().of(tensor))
+
+    def _kept(self, shape: torch.Size, part: shards.LocalShard) -> Any:
+        return shape, part | {"values": self._store.keep(part["values"])}
+
+    def after(self, update: Update) -> None:
+        for held in update.held if self._order.records_step else ():
+            self._add(self._record.updated, held.name, held, held.tensor)
+        self._last_states = generators.read(self._device)
+        if self._order.records_step:  # Now, as the script may end or be stopped at any time.
+            self._store.save(f"{self._name}{self._step.number}-{self._rank}", self._record)
+
+
+def _part(tensor: torch.Tensor) -> shards.LocalShard:
+    is_partial = any(each.is_partial() for each in getattr(tensor, "placements", ()))
+    return shards.local_shard(shards.local(tensor) if is_partial else tensor)
+
+
+def _probes(trained: list[Held]) -> list[str]:
+    """A file may have them in another precision."""
+    parts = [shards.local(held.tensor).reshape(-1) for held in (*trained[:2], *trained[-2:])]
+    starts = (part[:_PROBED].cpu() for part in parts if len(part) > 1)
+    kept = (
+        start.to(dtype)
+        for start in starts
+        if start.unique().numel() > 1
+        for dtype in {start.dtype, torch.bfloat16, torch.half}
+    )
+    return [each.view(torch.uint8).numpy().tobytes().hex() for each in kept if each.nbytes >= 8]
+
+
+listener = Recording

@@ -1,0 +1,283 @@
+"""The runs of `shardcheck resume`: up to a save, from it, and from one that was cut short."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import count as numbers
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from shardcheck.compare.store import Store
+from shardcheck.launch.scripts import Launcher, ScriptRun
+from shardcheck.protection import protected
+from shardcheck.protocol.messages import BackendInfo
+from shardcheck.protocol.scripts import RunScript
+from shardcheck.protocol.wording import count, first_line
+from shardcheck.resume import files
+from shardcheck.resume.conducting import Conductor, UntilCut, UntilSaved
+from shardcheck.resume.judging import Comparison, Findings, Run
+from shardcheck.verdict.judge import Verdict
+from shardcheck.verdict.stacks import short_path
+
+PLACEHOLDER = "{checkpoint}"
+_NO_LATER_SAVE = "--interrupt: the resumed run reached no later save. Let it train for longer."
+_WRONG_PATH = ("IsADirectoryError", "NotADirectoryError", "FileNotFoundError")
+
+
+@dataclass
+class Outcome:
+    """`passed`, `failed`, or `skipped` if it could not be checked."""
+
+    outcome: str
+    text: str
+    lists: dict[str, list[str]] = field(default_factory=dict)
+
+
+@dataclass
+class _Resumed:
+    """One start on a checkpoint."""
+
+    run: ScriptRun
+    steps: Run
+    has_read: bool
+
+
+@dataclass
+class Runs:
+    """None changes a file."""
+
+    launcher: Launcher
+    request: RunScript
+    backend: BackendInfo
+    resume_arguments: list[str]
+    resume_size: int | None
+    steps: int
+    most_steps: int
+    is_exact: bool = False
+    interrupts: bool = False
+    allows_writes: bool = False
+    say: Callable[[str], object] = lambda text: None
+
+    def check(self) -> Outcome:
+        with tempfile.TemporaryDirectory(prefix="shardcheck-") as folder:
+            self._store, self._names, self.size = Store(folder), numbers(), self.launcher.node.size
+            return self._check()
+
+    def _check(self) -> Outcome:
+        conductor = UntilSaved(
+            self.most_steps, self._store.folder, *self._basics("the first run", self.size)
+        )
+        run, name, _ = self._run(conductor, self.request)
+        self.size, save = run.size, conductor.save
+        records = self._records(name, save.step, run.size) if save else []
+        if not (save and records):
+            return _ending(run) or Outcome("skipped", self._why_no_save(run, conductor))
+        self._save, self._first = save, Run(save.step, records, conductor.pauses)
+        self._follows = [f"{name}{save.step + at}" for at in range(len(records))]
+        for path in self._checkpoints():
+            self._path = path
+            resumed = self._resume("the resumed run", save.copy)
+            if resumed.has_read and not any(
+                error in resumed.run.verdict.text for error in _WRONG_PATH
+            ):
+                break
+        has_ended = not conductor.has_stopped_it and run.verdict.outcome == "passed"
+        outcome = self._judge(resumed, has_ended)
+        if self.interrupts and outcome.outcome != "skipped" and resumed.steps.records:
+            outcome = self._interrupt(outcome, resumed)
+        warnings = [*run.notes.get("warning", ()), first_line(run.fault)]
+        outcome.lists["changed"] = (
+            run.notes.get("changed", []) if outcome.outcome == "passed" else []
+        )
+        outcome.lists["warning"] = list(filter(None, warnings))
+        return outcome
+
+    def _basics(self, what: str, size: int, steps: int | None = None) -> tuple[Any, ...]:
+        self.say(f"{what}: starting")
+
+        def show(step: int) -> None:
+            if step == 1 or step % 25 == 0:
+                self.say(f"{what}: step {step}")
+
+        return size, steps or self.steps, show
+
+    def _run(
+        self,
+        conductor: Conductor,
+        request: RunScript,
+        start: files.Copy | None = None,
+        **options: Any,
+    ) -> tuple[ScriptRun, str, bool]:
+        """With the name of its records, and whether it has read the checkpoint."""
+        name, launcher = (
+            f"run{next(self._names)}.",
+            replace(self.launcher, on_message=conductor.hear),
+        )
+        launcher.may_resize &= not (start and self.resume_size)
+        observes = {"folder": str(self._store.folder), "name": name, **options}
+        most = self.most_steps + 2 * self.steps + 2
+        request = replace(request, observes=observes, observer="shardcheck.resume.rank", steps=most)
+        shared = [str(self._store.folder), str(launcher.server.scratch)]  # type: ignore[attr-defined]
+        with protected(shared, self.allows_writes, lists_writes=True) as protection:
+            if start:
+                start.restore(protection)
+            conductor.begin(protection)
+            with files.noting_reads(
+                map(protection.outside, self._save.stamps if start else ())
+            ) as reads:
+                run = launcher.run(self.backend, conductor.size, request, protection)
+            if conductor.has_stopped_it and run.verdict.kind == "missing_partner":
+                run.verdict = Verdict("passed")  # We stopped its partner.
+            conductor.end()
+        return run, name, bool(reads)
+
+    def _records(self, name: str, start: int, size: int) -> list[Any]:
+        steps = (self._store.load(f"{name}{step}") for step in range(start, start + self.steps))
+        return list(takewhile(lambda ranks: len(ranks) == size, steps))
+
+    def _why_no_save(self, run: ScriptRun, conductor: UntilSaved) -> str:
+        if not (taken := len(conductor.pauses)):
+            return f"the script never steps: no torch.optim optimizer does{run.last_output()}"
+        advice = "Shorten its interval between saves, so that it saves and then trains on"
+        if conductor.has_stopped_it:
+            advice += ", or raise --save-within"
+            return f"the script saved nothing within {self.most_steps} steps. {advice}."
+        if conductor.saves_at_its_end or conductor.save:
+            return f"the script saved only at its end, after {count(taken, 'step')}. {advice}."
+        return f"the script saved nothing in its {count(taken, 'step')}. {advice}."
+
+    def _checkpoints(self) -> list[Path]:
+        """What `{checkpoint}` may stand for, the likeliest first."""
+        saved = self._save.stamps
+        weights = self._save.with_weights or list(saved)
+        file = max(weights, key=lambda path: (saved[path][0] // 1024, saved[path][1]))
+        folder = Path(os.path.commonpath([path.parent for path in weights]))
+        beside = [path for path in saved if path.is_relative_to(folder)]
+        is_whole = len(weights) == len(beside) and file.suffix != ".distcp"
+        paths = [file, folder] if is_whole else [folder, file]
+        if not any(PLACEHOLDER in word for word in self.resume_arguments):
+            return paths[:1]
+        return [path for path in (*paths, folder.parent) if path.suffix != ".distcp"]
+
+    def _resumed_request(self) -> RunScript:
+        more = [word.replace(PLACEHOLDER, str(self._path)) for word in self.resume_arguments]
+        devices = self.request.devices and (self.resume_size or self.request.devices)
+        return replace(self.request, arguments=[*self.request.arguments, *more], devices=devices)
+
+    def _resumed_size(self) -> int:
+        """A script that starts its own ranks is started as it was."""
+        return self.launcher.node.size if self.request.devices else self.resume_size or self.size
+
+    def _resume(self, what: str, start: files.Copy) -> _Resumed:
+        conductor = Conductor(*self._basics(what, self._resumed_size()))
+        follows = self._follows if self.resume_size in (None, self.size) else []
+        run, name, has_read = self._run(conductor, self._resumed_request(), start, follows=follows)
+        steps = Run(self._save.step, self._records(name, 1, run.size), conductor.pauses)
+        return _Resumed(run, steps, has_read)
+
+    def _judge(self, resumed: _Resumed, first_has_ended: bool) -> Outcome:
+        run, records = resumed.run, resumed.steps.records
+        start = f"{short_path(str(self._path))}, saved after step {self._save.step - 1}"
+        found = Comparison(self._first, resumed.steps).findings() if records else Findings()
+        if run.verdict.outcome == "skipped":
+            return Outcome("skipped", f"the resumed run: {run.verdict.message}{run.last_output()}")
+        refuses_its_arguments = not records and run.fault and self.resume_arguments
+        if not (resumed.has_read or refuses_its_arguments) and (
+            found.has_other_weights or not records
+        ):
+            return Outcome("skipped", _loaded_nothing(start, run))
+        if run.verdict.outcome == "failed":
+            found.faults.append(f"the resumed run failed: {run.verdict.text}")
+        elif run.size == self.size:
+            found.faults += self._other_length(resumed, first_has_ended)
+        elif not records:
+            return Outcome("skipped", f"the resumed run takes no step{run.last_output()}")
+        return self._conclude(
+            found, f"{start}, on {count(run.size, 'rank')} of {self.backend.name}"
+        )
+
+    def _other_length(self, resumed: _Resumed, first_has_ended: bool) -> list[str]:
+        taken, wanted = len(resumed.steps.records), len(self._first.records)
+        if taken < wanted:
+            more = f"{'' if first_has_ended else 'at least '}{wanted} more"
+            output = "" if taken else resumed.run.last_output()
+            text = f"the resumed run ends after {count(taken, 'step')}, and the first took {more}"
+            return [text + output]
+        if taken > wanted and first_has_ended:
+            return [f"the resumed run goes on after {count(wanted, 'step')}, where the first ended"]
+        return []
+
+    def _conclude(self, found: Findings, start: str) -> Outcome:
+        notes, faults = found.notes, found.faults
+        if found.random and (faults or self.is_exact):
+            faults.append(found.random)
+        elif found.random:
+            notes.append(f"{found.random}. Many scripts accept that; --exact does not.")
+        if faults:
+            return Outcome("failed", "\n".join([f"it does not resume from {start}", *faults]))
+        lists = {"compared": [", ".join(dict.fromkeys(found.compared))], "note": notes}
+        return Outcome(
+            "passed", f"it resumes from {start}", lists | {"not compared": found.not_compared}
+        )
+
+    def _interrupt(self, outcome: Outcome, resumed: _Resumed) -> Outcome:
+        """The resumed run is killed in its next save. It must then start as it did before."""
+        basics = self._basics("the run that is cut short", self._resumed_size(), self.most_steps)
+        conductor, size = (
+            UntilCut(self._store.folder, *basics),
+            max(self._save.stamps.values())[0] // 2,
+        )
+        cuts = size, not self._save.has_optimizer
+        run, _, _ = self._run(conductor, self._resumed_request(), self._save.copy, cuts=cuts)
+        cut = [path for path, (length, _) in conductor.stamps.items() if length == size]
+        if not (
+            cut
+            or (
+                "SIGXFSZ" in run.verdict.text
+                and conductor.stamps.keys() != self._save.stamps.keys()
+            )
+        ):
+            return _and_also(
+                outcome,
+                "skipped",
+                _NO_LATER_SAVE,
+            )
+        when = f"killed as it wrote {short_path(str(cut[0]))}" if cut else "killed in a save"
+        again = self._resume("the run after that", conductor.copy)
+        if again.run.verdict.outcome != "passed" and not again.steps.records:
+            how = f"cannot start again: {again.run.verdict.text}"
+        elif not again.steps.records:
+            how = "takes no step when it starts again"
+        elif faults := Comparison(replace(resumed.steps, start=1), again.steps).findings().faults:
+            how = f"does not start from its last whole checkpoint: {faults[0]}"
+        else:
+            outcome.lists.setdefault("note", []).append(
+                f"{when}, it resumes from the earlier checkpoint"
+            )
+            return outcome
+        advice = "write to a temporary name and rename it, and remove the old checkpoint only then"
+        return _and_also(outcome, "failed", f"{when}, the script {how}\n  {advice}")
+
+
+def _loaded_nothing(checkpoint: str, run: ScriptRun) -> str:
+    ending = f"\nit ended so: {run.verdict.message}" if run.verdict.outcome == "failed" else ""
+    return (
+        f"the second run loaded nothing: it never read {checkpoint}. Give the arguments that make "
+        f'the script resume, as in --resume-args "--resume {PLACEHOLDER}".{ending}'
+    )
+
+
+def _and_also(outcome: Outcome, verdict: str, text: str) -> Outcome:
+    if outcome.outcome == "failed":
+        return replace(outcome, text=f"{outcome.text}\n{text}")
+    return Outcome(verdict, f"{text}\napart from that, {outcome.text}")
+
+
+def _ending(run: ScriptRun) -> Outcome | None:
+    if run.verdict.outcome == "failed":
+        return Outcome("failed", run.fault)
+    if run.verdict.outcome != "passed":
+        return Outcome("skipped", run.verdict.message + run.last_output())
+    return None

@@ -1,0 +1,141 @@
+"""`shardcheck resume`, on `scripts/resumes.py`."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from shardcheck.protocol.resume import Batch
+from shardcheck.results import files
+from shardcheck.resume import samples
+
+SCRIPT = str(Path(__file__).parent / "scripts" / "resumes.py")
+FROM = ["--resume-args", "--from {checkpoint}"]
+
+
+def resume(project, words, *options, backend="sim"):
+    return project.command("resume", f"--backend={backend}", *options, SCRIPT, *words.split())
+
+
+def assert_says(run, status, *patterns):
+    assert run.status == status, run.output
+    assert [p for p in patterns if not re.search(p, run.output)] == [], run.output
+
+
+def test_a_right_script_passes_with_all_that_was_compared_and_leaves_only_its_result(project):
+    project.write("out/notes.txt", "mine")
+
+    run = resume(project, "dropout norm average scaler", "--exact", "--interrupt")
+
+    compared = "parameters, optimizer state, buffers, loss scale, module Sequential, settings"
+    assert_says(run, 0, "passed: it resumes from out.*after step 4", compared, "results of 3 steps")
+    assert_says(run, 0, "note: killed as it wrote out/", "\\A(shardcheck: .*\n)+\\Z")
+    left = {str(path.relative_to(project.folder)) for path in project.folder.rglob("*")}
+    assert left == {"out", "out/notes.txt", "shardcheck-resume.json"}
+    assert files.read(project.folder / "shardcheck-resume.json").tests[0].outcome == "passed"
+    project.assert_nothing_is_left()
+
+
+def test_every_kind_of_lost_state_is_named(project):
+    lost = "no_optimizer no_scheduler no_place no_average no_scaler no_random"
+
+    run = resume(project, f"dropout average scaler prefix {lost}")
+
+    assert_says(
+        run,
+        1,
+        "on ranks 0-1, the parameter 0.weight is wrong",
+        "the optimizer's exp_avg is zero after resuming",
+        "the optimizer's step is zero after resuming",
+        r"learning rate .lr. is 0.01 at step 5, and was 0.002\n.*the schedule starts again",
+        "the loss scale is 65536.0, and was 131072.0",
+        "0.weight in the module Sequential is wrong",
+        "step 5 reads the batch of step 1",
+        "the random state is not restored: sim's on ranks 0-1",
+    )
+    assert "exp_avg" in files.read(project.folder / "shardcheck-resume.json").tests[0].detail
+
+
+def test_a_late_save_and_faults_of_one_rank_of_rounding_and_of_a_bare_copy(project):
+    run = resume(project, "thread one_optimizer rounds shadow no_average", backend="cpu")
+
+    on_one = "on rank 1, the optimizer's exp_avg is zero"
+    assert_says(run, 1, "after step 4", on_one, "rounded to bfloat16", "in a copy of the weights")
+
+
+def test_state_that_no_checkpoint_has_shows_in_the_next_step(project):
+    assert_says(
+        resume(project, "no_counter safetensors"),
+        1,
+        "at step 5, the gradient of .* is off by 28.6%",
+    )
+
+
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_the_random_state_alone_is_a_note(project, is_exact):
+    run = resume(project, "dropout no_random", *["--exact"] * is_exact)
+
+    more = "FAILED" if is_exact else "results of 3 steps\nshardcheck: note: the random"
+    assert_says(run, int(is_exact), "the random state is not restored", more)
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "message"),
+    [
+        (
+            "never_saves",
+            ["--save-within=12"],
+            "saved nothing within 12 steps. Shorten its interval",
+        ),
+        ("at_the_end", [], "saved only at its end, after 10 steps. Shorten"),
+        ("never_loads", [], "the second run loaded nothing.*--resume-args"),
+    ],
+)
+def test_what_cannot_be_checked_says_what_to_change(project, words, options, message):
+    assert_says(resume(project, words, *options), 2, message)
+
+
+@pytest.mark.parametrize(("words", "size"), [("sharded async", 4), ("sharded", 1)])
+def test_a_distributed_checkpoint_resumes_on_other_ranks(project, words, size):
+    run = resume(project, words, *FROM, f"--resume-size={size}")
+
+    assert_says(run, 0, f"from out/4, saved after step 4, on {size} rank", "results of 1 step")
+
+
+def test_other_ranks_must_read_the_same_samples(project):
+    run = resume(project, "no_place", "--resume-size=1")
+
+    assert_says(run, 1, "step 5 reads the samples of step 1")
+
+
+def test_a_save_over_the_only_checkpoint_fails_when_it_is_cut_short(project):
+    run = resume(project, "in_place", "--interrupt")
+
+    assert_says(run, 1, r"killed as it wrote out/last\d.pt, the script cannot start again")
+    project.assert_nothing_is_left()
+
+
+def step(*indices, digest=None, **more):
+    return {0: Batch(digest or str(indices), list(indices), list(indices), **{"place": 1} | more)}
+
+
+@pytest.mark.parametrize(
+    ("got", "is_random", "fault", "note"),
+    [
+        (step(4, 5), False, "", ""),
+        (step(4, 5, digest="augmented"), True, "", "the same samples with other values"),
+        (step(4, 5, digest="augmented"), False, "the same samples with other values", ""),
+        (step(2, 3), True, "reads the batch of step 2\n.*set_epoch", ""),
+        (step(6, 7), False, "reads the batch of step 4\n.*skips too much", ""),
+        (step(7, 1, is_drawn=True), True, "", "draws other samples"),
+        (step(7, 1, is_drawn=True, place=2), True, "is batch 2 of its loader, and was batch 1", ""),
+        (step(7, 1), True, "reads other samples", ""),
+    ],
+)
+def test_samples(got, is_random, fault, note):
+    first = [step(0, 1), step(2, 3), step(4, 5), step(6, 7)]
+
+    found = samples.compare(first, 3, [got], is_random)
+
+    assert (bool(found.fault), bool(found.note)) == (bool(fault), bool(note))
+    assert re.search(fault, found.fault) and note in found.note
