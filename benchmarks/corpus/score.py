@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 import checks  # noqa: F401
 import hanging_scripts  # noqa: F401
+import resuming_scripts  # noqa: F401
 import silent_scripts  # noqa: F401
 from reports import REPORTS
 
@@ -46,7 +47,7 @@ def run_script(name: str, twin: str, backend: str, folder: str) -> str:
         options = [f"--backend={backend}", f"--world-size={REPORTS[name].ranks}", "--timeout=60"]
         script = [str(HERE / "script.py"), name, twin]
         run = subprocess.run(
-            [sys.executable, "-m", "shardcheck", command, *options, *script],
+            [sys.executable, "-m", "shardcheck", *command.split(), *options, *script],
             cwd=folder,
             capture_output=True,
             text=True,

@@ -1,4 +1,5 @@
 """Run public training scripts under `shardcheck compare`, as they are and with a planted bug.
+Those that can resume also run under `shardcheck resume`.
 
 python ci/scripts/run.py CHECKOUTS [NAME ...]      # This is not part of CI.
 
@@ -23,6 +24,7 @@ import tomllib
 HERE = Path(__file__).resolve().parent
 LOGS = HERE.parents[1] / "build" / "scripts"
 VERDICTS = {0: "passed", 1: "FAILED", 2: "not checked"}
+KINDS = {"unchanged": "command", "planted": "bug", "resumed": "resume"}
 PLACE = {"size": "WORLD_SIZE", "rank": "RANK"}
 
 
@@ -50,13 +52,21 @@ def plant(folder: Path, file: str, pattern: str, replacement: str) -> None:
     (folder / file).write_text(text)
 
 
-def run(name: str, script: dict, checkouts: Path, has_bug: bool) -> str:
+def arguments_of(script: dict, kind: str) -> list[str]:
+    if kind != "resumed":
+        return ["compare", *shlex.split(script["command"])]
+    resume = script["resume"]
+    command = f"{resume.get('command') or script['command']} {resume.get('more', '')}"
+    return ["resume", f"--resume-args={resume.get('arguments', '')}", *shlex.split(command)]
+
+
+def run(name: str, script: dict, checkouts: Path, kind: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         copy_of(script, checkouts, Path(folder))
-        if has_bug:
+        if kind == "planted":
             plant(Path(folder), *script["bug"])
-        command = [sys.executable, "-m", "shardcheck", "compare", *shlex.split(script["command"])]
-        log = LOGS / f"{name}{'.bug' if has_bug else ''}.log"
+        command = [sys.executable, "-m", "shardcheck", *arguments_of(script, kind)]
+        log = LOGS / f"{name}.{kind}.log"
         with log.open("w") as file:
             began, limit = time.monotonic(), ["timeout", "600"]
             code = subprocess.call(
@@ -66,7 +76,7 @@ def run(name: str, script: dict, checkouts: Path, has_bug: bool) -> str:
     said = re.search(rf"^shardcheck: {verdict}: (.*)", log.read_text(), re.M)
     why = said[1][:150] if said else ""
     print(
-        f"{log.stem:36}{verdict:12}{time.monotonic() - began:4.0f} s  {why}",
+        f"{log.stem:40}{verdict:12}{time.monotonic() - began:4.0f} s  {why}",
         flush=True,
     )
     return verdict
@@ -77,15 +87,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkouts", type=Path)
     parser.add_argument("names", nargs="*", default=list(scripts))
-    parser.add_argument("--only", choices=["unchanged", "planted"])
+    parser.add_argument("--only", choices=KINDS)
     options = parser.parse_args()
     LOGS.mkdir(parents=True, exist_ok=True)
     for name in {each for chosen in options.names for each in scripts[chosen].get("inputs", ())}:
         with tempfile.TemporaryDirectory() as folder:
             copy_of({"inputs": [name]}, options.checkouts, Path(folder))
-    for kind in [options.only] if options.only else ["unchanged", "planted"]:
+    for kind in [options.only] if options.only else KINDS:
         with ThreadPoolExecutor(2) as pool:
-            jobs = [(n, scripts[n], options.checkouts, kind == "planted") for n in options.names]
+            names = [name for name in options.names if KINDS[kind] in scripts[name]]
+            jobs = [(name, scripts[name], options.checkouts, kind) for name in names]
             verdicts = list(pool.map(lambda job: run(*job), jobs))
         print(f"{kind}: {', '.join(f'{verdicts.count(v)} {v}' for v in sorted({*verdicts}))}\n")
 

@@ -496,3 +496,12 @@ def test_batch_norm_takes_half_precision_beside_float32(half, lowered, trains):
 
     exact = results("cpu", *[torch.float64] * 3)
     torch.testing.assert_close(results("sim", half, *dtypes), exact, atol=0.05, rtol=0.02)
+
+
+@pytest.mark.world(size=2)
+def test_float8_travels_as_it_does_over_nccl(world):
+    whole = torch.empty(4, dtype=torch.float8_e4m3fn, device="sim")
+
+    dist.all_gather_into_tensor(whole, (ones(2) + world.rank).to(whole.dtype))
+
+    assert whole.float().tolist() == [1, 1, 2, 2]

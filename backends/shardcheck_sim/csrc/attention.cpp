@@ -15,9 +15,14 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
   auto fits = [&](const Tensor& t) {
     return t.dim() == 4 && t.sym_size(0) == query.sym_size(0) && t.sym_size(1) == query.sym_size(1);
   };
-  bool wanted = query.key_set().has(c10::DispatchKey::Python) || !globalContext().userEnabledMathSDP();
-  bool fused = wanted && globalContext().userEnabledMemEfficientSDP() && dropout == 0 &&
+  // Its one fused kernel stands for CUDA's flash and cuDNN ones too.
+  bool wanted = !globalContext().userEnabledMathSDP() ||
+                (query.key_set().has(c10::DispatchKey::Python) && globalContext().userEnabledMemEfficientSDP());
+  bool fused = wanted && dropout == 0 &&
                query.scalar_type() != kDouble && fits(query) && fits(key) && fits(value);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      dropout == 0 || globalContext().userEnabledMathSDP() || !query.key_set().has(c10::DispatchKey::Python),
+      "sim cannot run aten::_scaled_dot_product_flash_attention, with dropout");
   return static_cast<int64_t>(fused ? SDPBackend::efficient_attention : SDPBackend::math);
 }
 

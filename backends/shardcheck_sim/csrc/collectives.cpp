@@ -184,6 +184,8 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       work->held.push_back(tensor);
       work->blocks.insert(block_of(tensor));
       if (i == 0) work->outputs.push_back(tensor);
+      if (at::isFloat8Type(alias.scalar_type()) && !argument("reduce_op"))  // gloo has none.
+        alias = alias.view(at::kByte);
       return takes_any_shape && alias.is_contiguous() ? alias.view(-1) : alias;
     });
   if (c10::IValue* reduce_op = argument("reduce_op"))

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 import torch
@@ -161,43 +161,45 @@ class Comparison:
             for dtype in (torch.bfloat16, torch.half) if old.shape == new.shape else ():
                 if new.equal(old.to(dtype).to(new.dtype)):
                     return f"it was rounded to {str(dtype).removeprefix('torch.')} on the way"
+            for title, kept in (e for record in self._old.values() for e in record.others.items()):
+                if any(new.equal(other["values"].to(new.dtype)) for _, other in kept.values()):
+                    return f"it has the values of {title.rpartition(' #')[0]}, such as an average"
         return ""
 
     def _others(self) -> None:
-        """A module counts once training has changed it, and a bare copy if every step does."""
-        first = [ranks for ranks in self._first.records if ranks.keys() == self._old.keys()]
-        for title in dict.fromkeys(
-            title for record in self._old.values() for title in record.others
-        ):
-            holders = [rank for rank, record in self._old.items() if title in record.others]
-            seen = [ranks[holders[0]].others.get(title, {}) for ranks in first]
-            moves = [not _are_equal(a, b) for a, b in pairwise(seen)]
-            kind, is_module = title.rpartition(" #")[0], title.startswith("the module")
-            is_updated = any(title in ranks[holders[0]].updated_others for ranks in first)
-            if not (is_updated if is_module else moves and all(moves)):
-                continue
-            old = {rank: record.others.get(title, {}) for rank, record in self._old.items()}
-            changes = [
-                self._changes_of_other(old, each, kind) for each in self._namesakes(kind, seen[0])
-            ]
-            self.found.compared += [kind.removeprefix("the ")] if changes else []
-            if changes and all(changes):
-                [text, *rest] = min(changes, key=len)
-                more = f"\n  the same for {len(rest)} more" if rest else ""
-                self.found.faults.append(
-                    f"{text}{more}\n  training updates {kind}, so it must be saved and loaded too"
-                )
-            elif is_module and not changes:
-                self.found.faults.append(
-                    f"{kind}, which training updates, is not there after resuming"
-                )
+        for title in self._updated_others():
+            kind = title.rpartition(" #")[0]
+            self.found.compared.append(kind.removeprefix("the "))
+            if change := self._change_of_other(title, *self._steps[0]):
+                advice = f"training updates {kind}, so it must be saved and loaded too"
+                self.found.faults.append(f"{change}\n  {advice}")
 
-    def _namesakes(self, kind: str, like: Tensors) -> Iterator[dict[int, Tensors]]:
-        titles = {title for record in self._new.values() for title in record.others}
-        for title in (title for title in titles if title.startswith(f"{kind} #")):
-            found = {rank: record.others.get(title, {}) for rank, record in self._new.items()}
-            if any(each.keys() == like.keys() for each in found.values()):
-                yield found
+    def _updated_others(self) -> Iterator[str]:
+        """A module counts once training has changed it, and a bare copy if every step does."""
+        titles = {t: rank for rank, record in self._old.items() for t in record.others}
+        for title, rank in titles.items():
+            records = [ranks[rank] for ranks in self._first.records]
+            seen = (record.others.get(title, {}) for record in records)
+            moves = [not _are_equal(*pair) for pair in pairwise(seen)]
+            if title.startswith("the module"):
+                yield from [title] if any(title in each.updated_others for each in records) else []
+            elif moves and all(moves):
+                yield title
+
+    def _change_of_other(self, title: str, old: Ranks, new: Ranks) -> str:
+        """Of those of its kind in the resumed run, the nearest counts."""
+        kind, wanted = title.rpartition(" #")[0], _others_named(title, old)
+        titles = {t for record in new.values() for t in record.others if t.startswith(f"{kind} #")}
+        names = [own.keys() for own in wanted.values()]
+        namesakes = [_others_named(each, new) for each in sorted(titles)]
+        namesakes = [
+            each for each in namesakes if any(own and own.keys() in names for own in each.values())
+        ]
+        if not namesakes:
+            return f"{kind} is not there after resuming" if kind.startswith("the module") else ""
+        changes = min((self._changes_of_other(wanted, each, kind) for each in namesakes), key=len)
+        more = f"\n  the same for {len(changes) - 1} more" if changes[1:] else ""
+        return "".join(changes[:1]) + more
 
     def _changes_of_other(
         self, old: dict[int, Tensors], new: dict[int, Tensors], kind: str
@@ -207,8 +209,16 @@ class Comparison:
             for ranks in (old, new)
         ]
         saved, loaded = self._snapshots(*named)
-        firsts = (next(loaded.changes_of(what, saved), None) for what in saved.tensors)
-        return [each.text for each in firsts if each]
+        found = ([each.text for each in loaded.changes_of(w, saved)] for w in saved.tensors)
+        return [
+            f"on {name_ranks(self._ranks_in(texts))}, {_unplaced(texts[0])}"
+            for texts in found
+            if texts
+        ]
+
+    def _ranks_in(self, texts: list[str]) -> set[int]:
+        named = {int(number) for text in texts for number in re.findall(r"^on rank (\d+)", text)}
+        return named or set(self._new)
 
     def _settings(self) -> None:
         self.found.compared.append("settings")
@@ -282,9 +292,24 @@ class Comparison:
                     f"at step {step}, {fault}\n  all else is equal, which points to {cause}"
                 )
             done += 1
+            if fault := self._other_averages(done):
+                return self.found.faults.append(fault)
         self.found.compared += [f"the results of {count(done, 'step')}"] if done else []
         if not done:
             self.found.not_compared.append("the steps' results, as they read or draw other numbers")
+
+    def _other_averages(self, at: int) -> str:
+        """If the model has taken the same steps to the last bit, so must they have."""
+        if self._is_resized or at == len(self._steps):
+            return ""
+        taken = (
+            (old[rank].updated, new[rank].updated) for old, new in self._steps[:at] for rank in new
+        )
+        for title in self._updated_others() if all(starmap(_are_equal, taken)) else ():
+            if change := self._change_of_other(title, *self._steps[at]):
+                cause = "it was restored, but not what its update depends on, such as a counter"
+                return f"after step {self._first.start + at - 1}, {change}\n  {cause}"
+        return ""
 
     def _other_results(self, old: Ranks, new: Ranks) -> Iterator[str]:
         pairs = [
@@ -312,6 +337,14 @@ class Comparison:
             allowed = rounding(updated[name].dtype) * largest(updated[name])
             if got[name].equal(wanted[name]) and distance(ours[name], updated[name]) > allowed:
                 yield f"the update of {name} differs, from the same gradient"
+
+
+def _others_named(title: str, ranks: Ranks) -> dict[int, Tensors]:
+    return {rank: record.others.get(title, {}) for rank, record in ranks.items()}
+
+
+def _unplaced(text: str) -> str:
+    return re.sub(r"^on rank \d+, ", "", text)
 
 
 def _is_each_ranks_own(what: str, ranks: dict[int, Tensors]) -> bool:

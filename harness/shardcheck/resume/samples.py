@@ -54,7 +54,7 @@ def _rank_by_rank(
         if _is_same(ours, other) or (
             not is_repeated and len(ours.indices) > 1 and ours.indices == other.indices
         ):
-            cause = _cause(number, step, ours, theirs)
+            cause = _cause(number, step, other, theirs)
             return f"{who}, step {step} reads the batch of step {number}\n  {cause}", ""
     if is_random and ours.is_drawn and ours.place == theirs.place:
         return "", f"step {step} draws other samples"
@@ -70,6 +70,7 @@ def _nearest_first(first: Sequence[Batches], step: int) -> list[tuple[int, Batch
 
 
 def _cause(number: int, step: int, ours: Batch, theirs: Batch) -> str:
+    """`ours` is the batch that it read, as the first run had it."""
     if number > step:
         return "the resumed run skips too much of the data"
     if ours.is_drawn and ours.place == theirs.place:

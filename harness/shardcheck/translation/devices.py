@@ -23,7 +23,10 @@ _NOT_INSTALLED = re.compile(
     r"^(?:ModuleNotFoundError: No module named|FileNotFoundError: .*?:) "
     rf"'({_CUDAS_PACKAGES}|nvidia-smi|nvcc)[.']"
 )
-_NO_DRIVER = re.compile(r"^RuntimeError: 0 active drivers")
+_BEYOND_THE_HOST = {
+    "a Triton kernel": re.compile(r"^RuntimeError: 0 active drivers"),
+    "a scale for each row": re.compile(r"^RuntimeError: .*per-tensor scaling for CPU"),
+}
 
 
 class NoCounterpart(unittest.SkipTest):
@@ -108,8 +111,9 @@ class Devices:
         found = is_modest and (_NO_KERNEL.search(error) or _NO_FLEX.search(error))
         found = found or (self.type != "cuda" and _NOT_BUILT.search(error))
         found = found or (is_modest and _NOT_INSTALLED.search(error))
-        if is_modest and _NO_DRIVER.search(error):
-            return str(self.no_counterpart("a Triton kernel"))
+        for name, pattern in _BEYOND_THE_HOST.items() if is_modest else ():
+            if pattern.search(error):
+                return str(self.no_counterpart(name))
         return str(self.no_counterpart(found[1])) if found else ""
 
     def no_counterpart(self, name: str) -> NoCounterpart:
