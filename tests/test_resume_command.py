@@ -57,7 +57,7 @@ def test_every_kind_of_lost_state_is_named(project):
 
 
 def test_a_late_save_and_faults_of_one_rank_of_rounding_and_of_a_bare_copy(project):
-    run = resume(project, "thread one_optimizer rounds shadow no_average", backend="cpu")
+    run = resume(project, "thread wrapped one_optimizer rounds shadow no_average", backend="cpu")
 
     on_one = "on rank 1, the optimizer's exp_avg is zero"
     assert_says(run, 1, "after step 4", on_one, "rounded to bfloat16", "in a copy of the weights")
@@ -116,7 +116,15 @@ def test_a_save_over_the_only_checkpoint_fails_when_it_is_cut_short(project):
 
 
 def step(*indices, digest=None, **more):
-    return {0: Batch(digest or str(indices), list(indices), list(indices), **{"place": 1} | more)}
+    return {
+        0: Batch(
+            digest or str(indices),
+            str(indices[0]) * (not digest),
+            list(indices),
+            list(indices),
+            **{"place": 1} | more,
+        )
+    }
 
 
 @pytest.mark.parametrize(
@@ -129,6 +137,7 @@ def step(*indices, digest=None, **more):
         (step(6, 7), False, "reads the batch of step 4\n.*skips too much", ""),
         (step(7, 1, is_drawn=True), True, "", "draws other samples"),
         (step(7, 1, is_drawn=True, place=2), True, "is batch 2 of its loader, and was batch 1", ""),
+        (step(0, 9, is_drawn=True), True, "reads the batch of step 1", ""),
         (step(7, 1), True, "reads other samples", ""),
     ],
 )

@@ -36,6 +36,17 @@ torch.manual_seed(1 + rank)
 step = seen = 0
 
 
+class Wrapper(torch.optim.Optimizer):
+    """As torchtitan's list of optimizers, it has no state of its own."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.all = [inner]
+
+    def step(self):
+        self.all[0].step()
+
+
 def write(state, path):
     time.sleep(0.5 * has("thread"))
     torch.save(state, path if has("in_place") else f"{path}.tmp")
@@ -88,6 +99,7 @@ def load():
 
 if has("--from") or (Path("out/last0.pt").exists() and not has("never_loads")):
     step, seen = load()
+stepped = Wrapper(optimizer) if has("wrapped") else optimizer
 place = 0 if has("no_place") else step
 while step < (10**9 if has("never_saves") else 10):
     epoch, skipped = divmod(place, len(loader))
@@ -96,7 +108,7 @@ while step < (10**9 if has("never_saves") else 10):
         loss = (model(x.cuda()) - y.cuda()).square().mean() * (1 + seen / 10)
         optimizer.zero_grad()
         scaler.scale(loss).backward()
-        scaler.step(optimizer)
+        scaler.step(stepped)
         scaler.update()
         scheduler.step()
         step, seen, place = step + 1, seen + 1, place + 1

@@ -11,6 +11,8 @@ class Batch(Message):
 
     digest: str = ""
     """Of all that entered its models. Empty if no hook saw that."""
+    opening: str = ""
+    """The same of the first input alone. What follows may be drawn during the step."""
     rows: list[int] = field(default_factory=list)
     """A checksum of each sample of the first input."""
     indices: list[int] = field(default_factory=list)

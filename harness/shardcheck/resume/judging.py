@@ -132,10 +132,8 @@ class Comparison:
     def _describe(
         self, kind: str, what: str, texts: list[str], more: int, saved: Snapshot, loaded: Snapshot
     ) -> str:
-        ranks = {
-            int(n) for text in texts for n in re.findall(r"^on rank (\d+)", text)
-        } or self._new.keys()
-        where, lines = f"on {name_ranks(ranks)}", [re.sub(r"^on rank \d+, ", "", texts[0])]
+        ranks = self._ranks_in(texts)
+        where, lines = f"on {name_ranks(ranks)}", [_unplaced(texts[0])]
         is_lost = what not in loaded.tensors and what not in loaded.values
         cause = ""
         if kind.startswith("the optimizer") and (is_lost or _is_zero(loaded, what, ranks)):

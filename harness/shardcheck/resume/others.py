@@ -81,9 +81,11 @@ def _copies(
 ) -> Iterator[Named]:
     """Each list or dict that has a tensor of its own for every trained parameter."""
     least = shapes.total()
-    for each in everything if least else ():
-        if issubclass(type(each), dict | list) and least <= len(each) <= 4 * least + 16:  # type: ignore[arg-type]
-            items = list(each.items() if isinstance(each, dict) else enumerate(each))  # type: ignore[arg-type, var-annotated]
+    for kind in (dict, list) if least else ():
+        # By the base class's methods, as a subclass's may do anything.
+        sized: Iterable[Any] = (each for each in everything if issubclass(type(each), kind))
+        for each in (each for each in sized if least <= kind.__len__(each) <= 4 * least + 16):
+            items = list(dict.items(each) if kind is dict else enumerate(list.__iter__(each)))
             if all(issubclass(type(v), torch.Tensor) and type(k) in (str, int) for k, v in items):
                 named = {str(k): v for k, v in items if _is_dense(v) and _storage(v) not in taken}
                 if shapes <= Counter(tensor.shape for tensor in named.values()):

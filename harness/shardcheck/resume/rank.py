@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from shardcheck.compare.store import Store
 from shardcheck.compat import patches, scalers, tensors
@@ -49,7 +50,7 @@ class Recording(Listener):
         self._name, self._follows, self._cuts = name, follows or [], cuts
         self._saving, self._reading, self._others = Saving(), Reading(), Others()
         self._step, self._record, self._order = Step(0), StepRecord(), Proceed()
-        self._optimizers: dict[torch.optim.Optimizer, None] = {}
+        self._optimizers: dict[Optimizer, None] = {}
         self._device, self._scaler = torch.device("cpu"), dict[str, Any]()
         self._last_states = self._start_states = generators.read(self._device)
         patches.wrap(Reason.RECORD, torch.amp.GradScaler, "scale", self._note_scale)
@@ -94,19 +95,19 @@ class Recording(Listener):
         self._reading.take(stream, data)
 
     def before(self, update: Update) -> None:
-        keeper = getattr(update.optimizer, "optim", update.optimizer)  # ZeRO's has the state.
-        self._optimizers[keeper], is_first = None, not self._step.stepped
+        keepers, is_first = _keepers(update.optimizer), not self._step.stepped
+        self._optimizers |= dict.fromkeys(keepers)
         if is_first:
-            self._pause(update, keeper)
+            self._pause(update, keepers)
         try:
-            self._keep(update, keeper, is_first)
+            self._keep(update, keepers, is_first)
         except OSError as error:
             why = (
                 f"a step does not fit in {self._store.folder.parent}: {error.strerror}. Set TMPDIR."
             )
             self._reporter.abort(Report("skipped", why, skips_all=True))
 
-    def _pause(self, update: Update, keeper: torch.optim.Optimizer) -> None:
+    def _pause(self, update: Update, keepers: list[Optimizer]) -> None:
         record, states = self._record, generators.read(self._device)
         inside = generators.differing(self._start_states, states)
         batch = self._reading.batch(has_drawn=bool(record.drawn))
@@ -123,7 +124,7 @@ class Recording(Listener):
             rate,
             _probes(trained),
             elements,
-            bool(keeper.state),
+            any(each.state for each in keepers),
         )
         order = self._reporter.ask(paused)
         if not isinstance(order, Proceed) or order.stops:
@@ -133,7 +134,7 @@ class Recording(Listener):
             self._saving.cuts_at = self._cuts[0]
             self._saving.cuts_on |= {"weights"} if self._cuts[1] else set()
 
-    def _keep(self, update: Update, keeper: torch.optim.Optimizer, is_first: bool) -> None:
+    def _keep(self, update: Update, keepers: list[Optimizer], is_first: bool) -> None:
         record, order = self._record, self._order
         if is_first and (order.records_step or self._step.number == 1):
             others = self._others.find(self._step, self._optimizers)
@@ -141,7 +142,7 @@ class Recording(Listener):
                 record.others[title] = {n: self._kept(t.shape, _part(t)) for n, t in named.items()}
             record.updated_others = self._others.updated
         if order.records_state:
-            self._keep_state(update, keeper)
+            self._keep_state(update, keepers)
         if order.records_step:
             settings = settings_of(update.optimizer)
             for held in update.held:
@@ -152,18 +153,26 @@ class Recording(Listener):
                 record.dtype, *self._step.dtypes, *(h.tensor.dtype for h in update.held)
             )
 
-    def _keep_state(self, update: Update, keeper: torch.optim.Optimizer) -> None:
+    def _keep_state(self, update: Update, keepers: list[Optimizer]) -> None:
         record = self._record
         for held in self._step.held():
             if (what := f"the parameter {held.name}") not in record.state:
                 self._add(record.state, what, held, held.tensor)
         for name, buffer in (self._buffers or {}).items():
             record.values[f"the buffer {name}"] = buffer
-        stepped = {each for group in keeper.param_groups for each in group["params"]}
+        stepped = {
+            each for one in keepers for group in one.param_groups for each in group["params"]
+        }
         for held in update.held:
-            if held.tensor in stepped and not keeper.state.get(held.tensor):
+            holders = (*keepers, update.optimizer)
+            state = {
+                k: v
+                for each in holders
+                for k, v in getattr(each, "state", {}).get(held.tensor, {}).items()
+            }
+            if held.tensor in stepped and not state:
                 record.stateless.add(held.name)
-            for key, value in keeper.state.get(held.tensor, {}).items():
+            for key, value in state.items():
                 what = f"the optimizer's {key} of {held.name}"
                 if is_like(value, held.tensor) and key != "step":
                     self._add(record.state, what, held, value)
@@ -186,6 +195,16 @@ class Recording(Listener):
         self._last_states = generators.read(self._device)
         if self._order.records_step:  # Now, as the script may end or be stopped at any time.
             self._store.save(f"{self._name}{self._step.number}-{self._rank}", self._record)
+
+
+def _keepers(optimizer: Optimizer) -> list[Optimizer]:
+    """Those with the state. A wrapper, such as ZeRO's or a list of optimizers, has them inside."""
+    held = (
+        value if isinstance(value, list | tuple) else [value] for value in vars(optimizer).values()
+    )
+    inner = [each for values in held for each in values if isinstance(each, Optimizer)]
+    inner = [each for each in inner if each is not optimizer]
+    return [keeper for each in inner for keeper in _keepers(each)] or [optimizer]
 
 
 def _part(tensor: torch.Tensor) -> shards.LocalShard:

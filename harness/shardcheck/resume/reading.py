@@ -59,6 +59,7 @@ class Reading:
         inputs, self._inputs = self._inputs, []
         if inputs:
             batch.digest = checksum(*(data for _, data in inputs))
+            batch.opening = checksum(inputs[0][1])
             first = (data.cpu() for stream, data in inputs if stream == inputs[0][0])
             rows = (row for data in first for row in data.reshape(len(data), -1)[:_MOST_ROWS])
             batch.rows = [zlib.crc32(row.contiguous().view(torch.uint8).numpy()) for row in rows]

@@ -45,13 +45,17 @@ def _rank_by_rank(
     if not ranks:
         return None
     ours, theirs, who = got[ranks[0]], wanted[ranks[0]], f"on {name_ranks(ranks)}"
-    is_repeated = any(ours.digest == each.get(ranks[0], Batch()).digest for each in first)
+
+    def repeats(other: Batch) -> bool:
+        return _is_same(ours, other) or theirs.opening != ours.opening == other.opening
+
+    is_repeated = any(repeats(each.get(ranks[0], Batch())) for each in first)
     if ours.indices and ours.indices == theirs.indices and not is_repeated:
         text = f"step {step} reads the same samples with other values"
         return ("", text) if is_random else (f"{who}, {text}", "")
     for number, batches in _nearest_first(first, step):
         other = batches.get(ranks[0], Batch())
-        if _is_same(ours, other) or (
+        if repeats(other) or (
             not is_repeated and len(ours.indices) > 1 and ours.indices == other.indices
         ):
             cause = _cause(number, step, other, theirs)
@@ -73,10 +77,10 @@ def _cause(number: int, step: int, ours: Batch, theirs: Batch) -> str:
     """`ours` is the batch that it read, as the first run had it."""
     if number > step:
         return "the resumed run skips too much of the data"
-    if ours.is_drawn and ours.place == theirs.place:
+    if theirs.is_drawn and ours.place == theirs.place:
         return "the generator is seeded as at the start; restore the random state, or seed by step"
     if ours.place and ours.place == theirs.place:
-        return "the order is an earlier epoch's; call set_epoch with the restored epoch"
+        return "an earlier epoch runs again, or set_epoch does not get the restored epoch"
     if number == 1:
         return "the data starts again from its beginning"
     return "the resumed run starts too early in the data, and trains on those samples twice"
