@@ -24,6 +24,18 @@ torch.manual_seed(0)
 data = TensorDataset(torch.randn(48, 8), torch.randn(48, 4))
 layers = nn.Linear(8, 16), nn.Dropout(0.2 if has("dropout") else 0), nn.Tanh(), nn.Linear(16, 4)
 core = nn.Sequential(*layers, *[nn.BatchNorm1d(4)] * has("norm")).cuda()
+
+
+class Metric(nn.Module):
+    """As one of torchmetrics', it makes a module when it is compared."""
+
+    __hash__ = nn.Module.__hash__
+
+    def __eq__(self, other):
+        return nn.Sequential(self, other)
+
+
+metrics = nn.ModuleList([metric := Metric(), metric])
 average = copy.deepcopy(core) if has("average") else None
 shadow = {name: p.detach().clone() for name, p in core.named_parameters()} if has("shadow") else {}
 model = fully_shard(core) if has("sharded") else nn.parallel.DistributedDataParallel(core)

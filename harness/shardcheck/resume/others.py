@@ -1,13 +1,13 @@
 """Finds what a script keeps beside its model, such as an average of the weights."""
 
 import gc
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.compat.modules import clean_name
 from shardcheck.compat.tensors import storage_id
@@ -22,7 +22,7 @@ class Others:
     """No hook sees a deep copy being made, so it asks the garbage collector."""
 
     def __init__(self) -> None:
-        self._first = weakref.WeakKeyDictionary[nn.Module, str]()
+        self._first = WeakIdKeyDictionary()
         self.updated: set[str] = set()
         """The modules that have changed since they were first found."""
 

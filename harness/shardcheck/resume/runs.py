@@ -76,13 +76,7 @@ class Runs:
             return _ending(run) or Outcome("skipped", self._why_no_save(run, conductor))
         self._save, self._first = save, Run(save.step, records, conductor.pauses)
         self._follows = [f"{name}{save.step + at}" for at in range(len(records))]
-        for path in self._checkpoints():
-            self._path = path
-            resumed = self._resume("the resumed run", save.copy)
-            if resumed.has_read and not any(
-                error in resumed.run.verdict.text for error in _WRONG_PATH
-            ):
-                break
+        resumed = self._resume_from_any_path()
         has_ended = not conductor.has_stopped_it and run.verdict.outcome == "passed"
         outcome = self._judge(resumed, has_ended)
         if self.interrupts and outcome.outcome != "skipped" and resumed.steps.records:
@@ -161,6 +155,17 @@ class Runs:
             return paths[:1]
         return [path for path in (*paths, folder.parent) if path.suffix != ".distcp"]
 
+    def _resume_from_any_path(self) -> _Resumed:
+        """If the script takes none of them, what it did with the likeliest counts."""
+        paths, tries = self._checkpoints(), []
+        for path in paths:
+            self._path = path
+            tries.append(resumed := self._resume("the resumed run", self._save.copy))
+            if resumed.has_read and not any(e in resumed.run.verdict.text for e in _WRONG_PATH):
+                return resumed
+        self._path = paths[0]
+        return tries[0]
+
     def _resumed_request(self) -> RunScript:
         more = [word.replace(PLACEHOLDER, str(self._path)) for word in self.resume_arguments]
         devices = self.request.devices and (self.resume_size or self.request.devices)
@@ -183,10 +188,7 @@ class Runs:
         found = Comparison(self._first, resumed.steps).findings() if records else Findings()
         if run.verdict.outcome == "skipped":
             return Outcome("skipped", f"the resumed run: {run.verdict.message}{run.last_output()}")
-        refuses_its_arguments = not records and run.fault and self.resume_arguments
-        if not (resumed.has_read or refuses_its_arguments) and (
-            found.has_other_weights or not records
-        ):
+        if not resumed.has_read and (found.has_other_weights or not records):
             return Outcome("skipped", _loaded_nothing(start, run))
         if run.verdict.outcome == "failed":
             found.faults.append(f"the resumed run failed: {run.verdict.text}")

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as hooks
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.compat import flat_optimizers, fsdp, fsdp1
 from shardcheck.compat.modules import clean_name
@@ -70,10 +71,8 @@ class Models:
     """Learns of every module as it gets a child or a parameter."""
 
     def __init__(self) -> None:
-        self._parents: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]]
-        self._parents = weakref.WeakKeyDictionary()
-        self._owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._prefixes: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        # By identity, since `==` on one of torchmetrics' modules makes another module.
+        self._parents, self._owners, self._prefixes = (WeakIdKeyDictionary() for _ in range(3))
         self._taken: set[str] = set()
         self._described: dict[nn.Module, Model] = {}
         hooks.register_module_module_registration_hook(self._note_child)
@@ -87,7 +86,7 @@ class Models:
 
     def _note_parameter(self, module: nn.Module, name: str, parameter: object) -> None:
         if not torch.compiler.is_compiling():
-            self._owners.add(module)
+            self._owners[module] = None
             self.forget()
 
     def forget(self) -> None:
@@ -113,8 +112,8 @@ class Models:
             parent
             for reference in self._parents.get(path[-1], ())
             if (parent := reference()) is not None
-            and parent not in path
-            and path[-1] in parent.children()
+            and id(parent) not in map(id, path)
+            and id(path[-1]) in map(id, parent.children())
         ]:
             path.append(max(reversed(parents), key=_rank_as_parent))
         return path[-1]
@@ -139,7 +138,7 @@ class Models:
                 prefix = f"model {(number := number + 1)}:"
             self._prefixes[core] = prefix
             self._taken.update(names)
-        return self._prefixes[core]
+        return str(self._prefixes[core])
 
 
 def _rank_as_parent(module: nn.Module) -> bool:
