@@ -124,8 +124,6 @@ void pass_to_self(const std::string& group, bool sends, const at::Tensor& tensor
 // NCCL exchanges lists of unequal tensors, and gloo only unequal parts of one.
 void exchange_lists(c10d::ProcessGroup& group, std::vector<at::Tensor> outputs,
                     const std::vector<at::Tensor>& inputs, Collective& work) {
-  TORCH_CHECK(outputs.size() == size_t(group.getSize()) && inputs.size() == outputs.size(),
-              "all_to_all needs a tensor for each of the group's ", group.getSize(), " ranks");
   std::vector<int64_t> sends, receives;
   std::vector<at::Tensor> parts;
   for (const auto& input : inputs) parts.push_back(input.flatten()), sends.push_back(input.nbytes());
@@ -196,7 +194,8 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (peer && peer->toInt() == group->getRank()) {
     pass_to_self(group->getGroupName(), only_reads, work->held.front());
     stack->resize(first + 1);
-  } else if (name == "c10d::alltoall_") {
+  } else if (name == "c10d::alltoall_" && work->held.size() == 2 * size_t(group->getSize()) &&
+             work->outputs.size() == size_t(group->getSize())) {
     exchange_lists(*group, (*stack)[first].toTensorVector(), (*stack)[first + 1].toTensorVector(), *work);
     stack->resize(first + 2);
   } else {

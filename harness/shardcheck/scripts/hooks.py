@@ -138,9 +138,10 @@ class Training:
             self._begin_forward(module)
         if not self._model:
             return
-        if self._depth == 1 or module in self._model.wrappers:
+        is_wrapper = any(module is each for each in self._model.wrappers)
+        if self._depth == 1 or is_wrapper:
             self._step.calls[module] += 1
-        if module in self._model.wrappers:
+        if is_wrapper:
             self._step.is_synced[module] = bool(module.require_backward_grad_sync)
         if not self._has_entered:
             self._entering.append(module)
