@@ -27,6 +27,7 @@ from shardcheck.protocol.messages import Exited
 from shardcheck.protocol.role import become_child
 
 _SITE = str(Path(__file__).with_name("site"))
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _wrap = partial(patches.wrap, Reason.CHILDREN)
 
 
@@ -48,8 +49,10 @@ def start() -> None:
             log.report(error)
 
     def load_device(torch: object) -> None:
+        os.environ.pop(_AUTOLOAD, None) if asked is None else os.environ.update({_AUTOLOAD: asked})
         import_module("shardcheck.children.device").load(log)
 
+    asked, os.environ[_AUTOLOAD] = os.environ.get(_AUTOLOAD), "0"  # The backend loads its vendor.
     atexit.register(end)
     register_post_import_hook(load_device, "torch")
 
