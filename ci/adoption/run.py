@@ -15,6 +15,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,7 +110,6 @@ def chosen(suite: Suite, plan: Path) -> list[str]:
 
 
 def plant(suite: Suite, copy: Path) -> None:
-    shutil.rmtree(copy, ignore_errors=True)
     suite.checkout = shutil.copytree(suite.checkout, copy, symlinks=True)
     name, right, wrong = suite.bug
     if right not in (text := (copy / name).read_text()):
@@ -131,10 +131,11 @@ def main() -> int:
     plan, results = WORK / f"{name}.txt", WORK / f"{name}.json"
 
     if options.bug:
-        plant(suite, WORK / f"{name}-bug")
         passed = {test.id for test in files.read(results).tests if test.outcome == "passed"}
         tests = [test for test in plan.read_text().splitlines() if WORLD.sub("", test) in passed]
-        return suite.run(suite.adopting(*tests, "-q", "-x", *others)).returncode
+        with tempfile.TemporaryDirectory() as folder:  # Away from our own pytest settings.
+            plant(suite, Path(folder, name))
+            return suite.run(suite.adopting(*tests, "-q", "-x", *others)).returncode
     if options.plain:
         tests = [WORLD.sub("", test) for test in plan.read_text().splitlines()]
         paths = dict.fromkeys(test.partition("::")[0] for test in tests)
