@@ -19,7 +19,7 @@ def test_each_test_has_the_outcome_in_its_name(spawned):
     project, run = spawned
 
     assert run.outcomes() == {name: name.split("_")[1] for name in run.cases}, run.output
-    assert len(run.cases) == 27
+    assert len(run.cases) == 28
     project.assert_nothing_is_left()
 
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -127,6 +128,16 @@ def test_passed_though_rank_0_ends_before_the_others_have_a_group():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     mp.spawn(makes_groups, (port,), 3)
+
+
+def trains(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda())
+    model(torch.ones(2, device="cuda")).sum().backward()
+    assert threading.enumerate() == [threading.main_thread()]
+
+
+def test_passed_with_no_thread_of_ours_in_sight():
+    spawn(trains)
 
 
 def test_passed_on_the_host():

@@ -53,7 +53,9 @@ class Owners:
 
     def note_call(self) -> tuple[Owner, str]:
         """The calling thread's owner, and the earlier test that left it running, if one did."""
-        self._have_communicated.add(thread := threading.current_thread())
+        # `current_thread` would list one of autograd's, and a test may count what it leaves.
+        own = (each for each in threading.enumerate() if each.ident == threading.get_ident())
+        self._have_communicated.add(thread := next(own, threading.main_thread()))
         return self._of_fixtures.get(thread, self._now), self._left_by.get(thread, "")
 
     def silent(self) -> set[int]:
