@@ -108,6 +108,14 @@ def test_other_ranks_must_read_the_same_samples(project):
     assert_says(run, 1, "step 5 reads the samples of step 1")
 
 
+def test_the_example(project):
+    run = project.command(
+        "resume", "--backend=cpu", str(Path(__file__).parents[1] / "examples/resume.py")
+    )
+
+    assert_says(run, 1, "after step 10", "exp_avg is zero", "the schedule starts again")
+
+
 def test_a_save_over_the_only_checkpoint_fails_when_it_is_cut_short(project):
     run = resume(project, "in_place", "--interrupt")
 

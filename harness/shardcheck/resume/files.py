@@ -16,6 +16,8 @@ from shardcheck.protection.system import call
 
 Stamps = dict[Path, tuple[int, int]]
 """Each file's size, and when it last changed."""
+_MAGIC = (b"PK", b"\x80", b"\x93NUMPY", b"\x89HDF", b"\x1f\x8b")
+"""Of zip, which torch writes, and of pickle, numpy, HDF5 and gzip."""
 _IN_ACCESS, _IN_CLOSE_NOWRITE = 1, 16
 
 
@@ -26,6 +28,12 @@ def stamps(protection: Protection) -> Stamps:
             if (file := protection.outside(path)).is_file() and not file.is_symlink():
                 found[path] = (status := file.stat()).st_size, status.st_mtime_ns
     return found
+
+
+def starts_as_a_save(file: Path) -> bool:
+    with file.open("rb") as opened:
+        start = opened.read(9)
+    return file.suffix == ".distcp" or start.startswith(_MAGIC) or start[8:] == b"{"
 
 
 def is_whole_save(file: Path) -> bool:
@@ -39,7 +47,7 @@ def is_whole_save(file: Path) -> bool:
         if start.endswith(b"{") and (length := int.from_bytes(start[:8], "little")) < size:
             header = json.loads(b"{" + opened.read(length - 1)).values()  # Of safetensors.
             return size >= 8 + length + max(e.get("data_offsets", [0])[-1] for e in header)
-        return start.startswith((b"\x80", b"\x93NUMPY", b"\x89HDF", b"\x1f\x8b"))
+        return start.startswith(_MAGIC)
     return False
 
 
@@ -66,7 +74,7 @@ class Copy:
     def of(cls, protection: Protection, folder: Path) -> "Copy":
         copy, due = cls(folder), sorted(map(Path, protection.written()))
         for path in due:
-            source, target = protection.outside(path), copy._kept(path)
+            source, target = protection.outside(path), copy.kept(path)
             if os.path.lexists(target):
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -82,7 +90,7 @@ class Copy:
                 copy.paths.append(path)
         return copy
 
-    def _kept(self, path: Path) -> Path:
+    def kept(self, path: Path) -> Path:
         return self.folder / path.relative_to("/")
 
     def restore(self, protection: Protection) -> None:
@@ -90,7 +98,7 @@ class Copy:
             for target in (protection.outside(folder / name) for name in names):
                 _remove(target)
         for path in sorted({*self.paths}):
-            source, target = self._kept(path), protection.outside(path)
+            source, target = self.kept(path), protection.outside(path)
             protection.before_writing(path)
             if source.is_symlink() or source.is_file():
                 _remove(target)

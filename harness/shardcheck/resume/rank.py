@@ -110,10 +110,11 @@ class Recording(Listener):
     def _pause(self, update: Update, keepers: list[Optimizer]) -> None:
         record, states = self._record, generators.read(self._device)
         inside = generators.differing(self._start_states, states)
-        batch = self._reading.batch(has_drawn=bool(record.drawn))
+        record.draws_before = bool(record.drawn)
+        batch = self._reading.batch(has_drawn=record.draws_before)
         record.drawn |= inside
         record.draws_inside, record.loss_scale, self._scaler = bool(inside), self._scaler, {}
-        record.generators_at_the_update = str(list(map(generators.digest, states.values())))
+        record.last_draws = str(list(map(generators.digest, states.values())))
         trained = [held for held in update.held if held.tensor.grad is not None]
         rate = next(iter(settings_of(update.optimizer).values()), {}).get("lr")
         elements = sum(shards.local(held.tensor).numel() for held in trained)

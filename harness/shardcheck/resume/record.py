@@ -30,9 +30,11 @@ class StepRecord:
     """Their states as the step began."""
     drawn: set[str] = field(default_factory=set)
     """Those that have moved since the last step."""
+    draws_before: bool = False
     draws_inside: bool = False
-    """Whether one moved between the forward's start and the optimizer's."""
-    generators_at_the_update: str = ""
+    """Whether one moved before the forward, and between its start and the optimizer's."""
+    last_draws: str = ""
+    """A digest of their states at the optimizer's step."""
     dtype: str = "float32"
     gradients: Tensors = field(default_factory=dict)
     updated: Tensors = field(default_factory=dict)

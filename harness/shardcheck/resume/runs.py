@@ -16,8 +16,9 @@ from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import RunScript
 from shardcheck.protocol.wording import count, first_line
 from shardcheck.resume import files
+from shardcheck.resume.comparison import Findings, Run
 from shardcheck.resume.conducting import Conductor, UntilCut, UntilSaved
-from shardcheck.resume.judging import Comparison, Findings, Run
+from shardcheck.resume.judging import judge
 from shardcheck.verdict.judge import Verdict
 from shardcheck.verdict.stacks import short_path
 
@@ -185,7 +186,7 @@ class Runs:
     def _judge(self, resumed: _Resumed, first_has_ended: bool) -> Outcome:
         run, records = resumed.run, resumed.steps.records
         start = f"{short_path(str(self._path))}, saved after step {self._save.step - 1}"
-        found = Comparison(self._first, resumed.steps).findings() if records else Findings()
+        found = judge(self._first, resumed.steps) if records else Findings()
         if run.verdict.outcome == "skipped":
             return Outcome("skipped", f"the resumed run: {run.verdict.message}{run.last_output()}")
         if not resumed.has_read and (found.has_other_weights or not records):
@@ -227,32 +228,24 @@ class Runs:
     def _interrupt(self, outcome: Outcome, resumed: _Resumed) -> Outcome:
         """The resumed run is killed in its next save. It must then start as it did before."""
         basics = self._basics("the run that is cut short", self._resumed_size(), self.most_steps)
-        conductor, size = (
-            UntilCut(self._store.folder, *basics),
-            max(self._save.stamps.values())[0] // 2,
-        )
+        conductor = UntilCut(self._store.folder, *basics)
+        share = min(1, self.size / resumed.run.size) / 2  # More ranks write smaller files.
+        size = int(max(self._save.stamps.values())[0] * share)
         cuts = size, not self._save.has_optimizer
         run, _, _ = self._run(conductor, self._resumed_request(), self._save.copy, cuts=cuts)
-        cut = [path for path, (length, _) in conductor.stamps.items() if length == size]
-        if not (
-            cut
-            or (
-                "SIGXFSZ" in run.verdict.text
-                and conductor.stamps.keys() != self._save.stamps.keys()
-            )
-        ):
-            return _and_also(
-                outcome,
-                "skipped",
-                _NO_LATER_SAVE,
-            )
+        full = [path for path, (length, _) in conductor.stamps.items() if length == size]
+        cut = [path for path in full if files.starts_as_a_save(conductor.copy.kept(path))]
+        if full and not cut:
+            return _and_also(outcome, "skipped", f"--interrupt: {full[0]} was cut, not a save")
+        if not (cut or "SIGXFSZ" in run.verdict.text):
+            return _and_also(outcome, "skipped", _NO_LATER_SAVE)
         when = f"killed as it wrote {short_path(str(cut[0]))}" if cut else "killed in a save"
         again = self._resume("the run after that", conductor.copy)
         if again.run.verdict.outcome != "passed" and not again.steps.records:
             how = f"cannot start again: {again.run.verdict.text}"
         elif not again.steps.records:
             how = "takes no step when it starts again"
-        elif faults := Comparison(replace(resumed.steps, start=1), again.steps).findings().faults:
+        elif faults := judge(replace(resumed.steps, start=1), again.steps).faults:
             how = f"does not start from its last whole checkpoint: {faults[0]}"
         else:
             outcome.lists.setdefault("note", []).append(
