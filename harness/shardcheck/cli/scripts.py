@@ -122,13 +122,18 @@ def request_of(options: argparse.Namespace) -> RunScript:
 def backends_of(server: "LocalForkServer", *names: str) -> list[BackendInfo]:
     from shardcheck.launch.probes import BackendError, Probes, choose
 
-    found = Probes(server, names, partial(say, end="")).found()
+    found = Probes(server, names, _say_each_line).found()
     try:
         usable = choose(names, found)
     except BackendError as error:
         raise CommandError(str(error)) from None
     best = max(usable, key=lambda info: (not info.simulated, info.device_type != "cpu"))
     return [best if name == "auto" else found[name] for name in names]
+
+
+def _say_each_line(text: str) -> None:
+    for line in filter(None, text.splitlines()):
+        say(f"shardcheck: {line}")
 
 
 def size_on(backend: BackendInfo, asked: int | str | None) -> int:

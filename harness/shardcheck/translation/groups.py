@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d, rpc
+from wrapt import register_post_import_hook
 
 from shardcheck.compat import c10d, patches
 from shardcheck.compat.patches import Reason
@@ -21,8 +23,28 @@ _FLAT_BUFFERS = {
 }
 
 
+class _AsyncSaves:
+    """Under "cpu:gloo,cuda:nccl", a save's thread has gloo to itself. Here it gets a group."""
+
+    def __init__(self) -> None:
+        self.has_a_library_for_the_host = False
+        self._groups = WeakKeyDictionary[Any, Any]()
+        register_post_import_hook(self._adapt, "torch.distributed.checkpoint")
+
+    def _adapt(self, package: Any) -> None:
+        for module in (package, package.state_dict_saver):
+            patches.convert(Reason.CUDA, module, "async_save", process_group=self._group)
+
+    def _group(self, given: Any) -> Any:
+        if given is not None or not (self.has_a_library_for_the_host and dist.is_initialized()):
+            return given
+        if dist.group.WORLD not in self._groups:
+            self._groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+        return self._groups[dist.group.WORLD]
+
+
 def translate_groups(devices: Devices, is_script: bool) -> None:
-    backend = devices.backend
+    backend, saves = devices.backend, _AsyncSaves()
 
     def library(name: Any) -> Any:
         if not isinstance(name, str):
@@ -42,6 +64,8 @@ def translate_groups(devices: Devices, is_script: bool) -> None:
 
     def own_library(name: Any) -> Any:
         """Left to itself, torch takes the library of the accelerator that it was built for."""
+        if len({pair.partition(":")[2] for pair in str(name).split(",")}) > 1:
+            saves.has_a_library_for_the_host = True
         built_for = torch.accelerator.current_accelerator() or torch.device("cpu")
         usual = dist.Backend.default_device_backend_map.get(built_for.type)
         return library("nccl" if name is None and usual != backend.collectives else name)
