@@ -89,6 +89,7 @@ def test_the_hook_that_does_nothing_leaves_each_rank_its_own(world):
     assert (got.tolist(), trace) == (own[world.rank].tolist(), [])
 
 
+@pytest.mark.world(min_size=2)
 def test_a_hook_can_be_registered_by_name_and_only_once(world):
     model = DistributedDataParallel(Given([(3,)]).to(world.device))
     register_ddp_comm_hook(DDPCommHookType.ALLREDUCE, model, world.group)
@@ -131,6 +132,7 @@ def power_state(**options):
     )
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize("rank", [1, 2])
 @pytest.mark.parametrize("stacks", [False, True], ids=["apart", "stacked"])
 @pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "warm"])
@@ -155,6 +157,7 @@ def test_powersgd_is_exact_for_gradients_of_its_rank(world, rank, stacks, is_war
     assert state.compression_stats() == (262 / (2 * (5 + 32 * rank)), 262, 2 * (5 + 32 * rank))
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize(
     "hook",
     [
@@ -172,6 +175,7 @@ def test_powersgd_keeps_what_it_leaves_out_for_the_next_step(world, hook):
     torch.testing.assert_close(sum(results) + left_out, steps.mean(1).sum(0))
 
 
+@pytest.mark.world(min_size=2)
 def test_batched_powersgd_averages_exactly_until_it_starts_to_compress(world):
     reduce = hooked(world, [(6, 6)], power_state(), powerSGD_hook.batched_powerSGD_hook)
     for own in torch.randn(2, 2, 6, 6):
@@ -206,6 +210,7 @@ def test_post_local_sgd_narrows_its_average_after_the_warm_up(world, averages):
         assert_matches(got, own.mean(0) if step < 2 else later)
 
 
+@pytest.mark.world(min_size=2)
 def test_local_steps_are_averaged_periodically(world):
     model, expected = Given([(3,), (2, 2)]).to(world.device), torch.zeros(2, 3)
 

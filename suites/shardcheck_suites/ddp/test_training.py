@@ -92,6 +92,7 @@ def test_tied_weights_are_reduced_once(world):
     assert sum(reduced(result.traces[-1])) == sum(p.numel() for p in result.model.parameters())
 
 
+@pytest.mark.world(min_size=2)
 def test_a_sparse_gradient_is_averaged(world):
     model = nn.Embedding(5, 3, sparse=world.device.type == "cpu").to(world.device)
     wrapper = DistributedDataParallel(model)

@@ -139,7 +139,7 @@ def test_a_flattened_mesh_needs_only_one_collective(world, source, target):
     assert [len(call.members) for call in trace] == [4]
 
 
-@pytest.mark.world(needs="bf16")
+@pytest.mark.world(min_size=2, needs="bf16")
 def test_a_gradient_that_travels_in_half_precision_arrives_in_full(world):
     before = placed(torch.randn(4, 3), world.mesh(), named("S0")).requires_grad_()
     with record_collectives() as trace:
@@ -149,7 +149,7 @@ def test_a_gradient_that_travels_in_half_precision_arrives_in_full(world):
     assert (before.grad.dtype, before.grad.to_local().dtype) == (torch.float32, torch.float32)
 
 
-@pytest.mark.world(needs="bf16")
+@pytest.mark.world(min_size=2, needs="bf16")
 def test_each_direction_can_communicate_in_another_dtype(world):
     mesh, whole = world.mesh(), torch.randn(4, 3)
     before = placed(whole, mesh, named("S0")).requires_grad_()
@@ -171,6 +171,7 @@ def test_a_negative_dimension_counts_from_the_end(world):
     assert_matches(after, whole, exact=True)
 
 
+@pytest.mark.world(min_size=2)
 def test_a_scalar_and_a_complex_tensor(world):
     mesh = world.mesh()
     for whole in (torch.randn(()), torch.randn(3, 2, dtype=torch.complex64)):
@@ -179,6 +180,7 @@ def test_a_scalar_and_a_complex_tensor(world):
         assert_matches(after, whole)
 
 
+@pytest.mark.world(min_size=2)
 def test_what_has_no_meaning_is_refused(world):
     tensor = placed(torch.randn(4, 4), world.mesh(), named("S0"))
     with pytest.raises(RuntimeError, match="placements is needed"):

@@ -79,6 +79,7 @@ def test_reduction_is_held_back_where_asked(world, layout, method, held, reshard
         assert counts(trace, "all_gather")[unit] == MICROBATCHES * (2 if reshard else 1)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_training.py::TestFullyShardGradientAccumulation::test_gradient_accumulation"
 )
@@ -152,7 +153,7 @@ def test_one_forward_one_backward_pipeline(world, gathers_first, stays):
 @pytest.mark.covers(
     "test_fully_shard_mixed_precision.py::TestFullyShardMixedPrecisionTraining::test_grad_acc_with_reduce_dtype"
 )
-@pytest.mark.world(needs="bf16")
+@pytest.mark.world(min_size=2, needs="bf16")
 @pytest.mark.parametrize("reshard", [True, False])
 def test_low_precision_gradients_accumulate_in_the_reduce_dtype(world, reshard):
     def prepare(model, last):

@@ -112,6 +112,7 @@ class Boxed(Model):
         return self.unpack(box)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_autograd.py::TestFullyShardAutograd::test_nontensor_activations"
 )
@@ -127,6 +128,7 @@ def test_activations_travel_in_containers(world, container):
     assert trace.of("reduce_scatter").units == ["blocks.2", "blocks.1", "blocks.0"]
 
 
+@pytest.mark.world(min_size=2)
 def test_an_activation_passed_by_keyword_triggers_the_reduction(world):
     class ByKeyword(Stack):
         def forward(self, x):

@@ -35,6 +35,7 @@ def check_clipping(model, reference, order, all_reduces):
     assert_gradients_match(model, reference)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_clip_grad_norm_.py::TestClipGradNormWorldSize2::test_clip_grad_norm_1d"
 )

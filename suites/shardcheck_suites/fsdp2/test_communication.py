@@ -151,6 +151,7 @@ def test_collectives_in_a_step(world, reshard, gathers):
         }
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardCommunication::test_manual_reshard_with_reshard_after_forward_false"
 )
@@ -169,6 +170,7 @@ def test_resharding_by_hand_makes_backward_gather(world):
     assert tally(backward) == {"all_gather": UNITS, "reduce_scatter": UNITS}
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardCommunication::test_set_reshard_after_forward"
 )
@@ -203,6 +205,7 @@ def test_set_reshard_after_forward_takes_only_a_bool(world):
         fully_shard(MLP(), mesh=world.mesh()).set_reshard_after_forward(2)
 
 
+@pytest.mark.world(min_size=2)
 def test_set_unshard_in_backward_skips_the_gather(world):
     class Lookup(Model):
         def __init__(self):
@@ -307,6 +310,7 @@ def test_divide_factors_that_need_no_premultiplied_sum(world, layout, factor, po
     train(world, MLP, shard, divide_by=factor, steps=2)
 
 
+@pytest.mark.world(min_size=2)
 def test_the_old_name_of_the_divide_factor_still_works_and_warns(world):
     def shard(model, mesh):
         fully_shard(model, mesh=mesh).set_force_sum_reduction_for_comms(True)
@@ -316,6 +320,7 @@ def test_the_old_name_of_the_divide_factor_still_works_and_warns(world):
     train(world, MLP, shard, divide_by=5, steps=1)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardUnshardMultiProcess::test_unshard_async"
 )
@@ -349,6 +354,7 @@ def test_unshard_may_be_started_early_and_never_waited_for(world):
     assert_parameters_match(model, reference)
 
 
+@pytest.mark.world(min_size=2)
 @feature("set_custom_all_gather")
 def test_custom_collectives_are_used_with_their_own_buffers(world):
     class Tagging(comms.Comm):
@@ -377,6 +383,7 @@ def test_custom_collectives_are_used_with_their_own_buffers(world):
     assert calls == ["gather", "gather", "reduce"] * 2
 
 
+@pytest.mark.world(min_size=2)
 @feature("set_custom_all_gather")
 @pytest.mark.parametrize("how", ["default", "unshard", "everywhere"])
 def test_a_gather_is_asynchronous_only_when_asked(world, how):
@@ -419,6 +426,7 @@ def test_symmetric_memory_is_refused_beside_a_custom_all_gather(world):
         model.set_symm_mem_for_comm()
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize("enabled", [True, False])
 def test_group_allocation_asks_the_library_and_falls_back(world, enabled, monkeypatch):
     library, asked = type(internals.library_of(world.group, world.device)), []
@@ -544,6 +552,7 @@ def test_the_hook_runs_on_its_own_stream_except_under_hybrid_sharding(world):
     assert seen == [stream] * 2
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_training.py::TestFullyShardShareCommContext::test_share_comm_context"
 )
@@ -593,6 +602,7 @@ def test_a_divide_factor_applies_where_ranks_only_replicate(world, factor, op):
     test_a_divide_factor_applies_to_its_own_unit(world, "replicated", factor, op)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardUnshardMultiProcess::test_unshard_async"
 )

@@ -87,6 +87,7 @@ def test_the_compiler_sees_the_model_and_not_the_hooks(world):
     assert not traced & {"_fsdp_param_group.py", "_fsdp_param.py", "_fsdp_collectives.py"}
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_compile.py::TestFullyShardCompileCompute::test_compiled_autograd_fsdp2_backward"
 )

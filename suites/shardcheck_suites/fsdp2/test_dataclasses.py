@@ -52,6 +52,7 @@ class Relay(Model):
         return self.unpack(self.blocks[1](self.blocks[0](self.pack(x))))
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_mixed_precision.py::TestFullyShardMixedPrecisionTraining::test_structured_input_output"
 )

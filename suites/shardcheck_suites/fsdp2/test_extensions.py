@@ -108,6 +108,7 @@ def wrapping(kind, **options):
     return shard
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiProcess::test_all_gather_extensions_train_parity"
 )
@@ -124,7 +125,7 @@ def test_a_subclass_gathers_its_inner_tensors(world, kind, reshard):
 @pytest.mark.covers(
     "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiThread::test_all_gather_extensions_end_to_end"
 )
-@pytest.mark.world(needs="bf16")
+@pytest.mark.world(min_size=2, needs="bf16")
 @pytest.mark.parametrize("kind", [ByMesh, Padding], ids=["one_argument", "five_arguments"])
 @pytest.mark.parametrize("reshard", [True, False])
 def test_a_subclass_built_on_meta_gathers_in_the_compute_dtype(world, kind, reshard, monkeypatch):
@@ -158,7 +159,7 @@ def test_a_subclass_pads_uneven_and_empty_shards_itself(world, offloads):
     train(world, partial(Stack, 3, 9, 1, bias=False), shard)
 
 
-@pytest.mark.world(needs="device_memory")
+@pytest.mark.world(min_size=2, needs="device_memory")
 def test_an_offloaded_subclass_is_uploaded_before_it_prepares_its_gather(world):
     class Watched(ByMesh):
         def fsdp_pre_all_gather(self, mesh):
@@ -194,7 +195,7 @@ def widen(self, gathered, metadata, param_dtype, *, out=None):
 @pytest.mark.covers(
     "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiThread::test_all_gather_extensions_monkey_patch"
 )
-@pytest.mark.world(needs="bf16")
+@pytest.mark.world(min_size=2, needs="bf16")
 def test_hooks_attached_to_a_plain_shard_are_honoured(world):
     model = fully_shard(MLP(4, 6), mesh=world.mesh(), reshard_after_forward=True)
     attach(model, lambda self, mesh: ((self.bfloat16(),), None), widen)
@@ -255,6 +256,7 @@ def test_incomplete_hooks_are_refused(world, before, after, message):
         step(world, model)
 
 
+@pytest.mark.world(min_size=2)
 def test_a_hook_that_does_not_pad_is_refused_on_the_short_rank(world):
     def before(self, mesh, outer_size, outer_stride, module, mp_policy):
         if len(self) == 2:
@@ -314,6 +316,7 @@ def test_hooks_attached_after_materialising_last_through_the_steps(world):
     assert len(calls) == 2 * 3
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiProcess::test_all_gather_extensions_train_parity",
     "test_fully_shard_extensions.py::TestFullyShardAllGatherExtensionsMultiThread::test_all_gather_extension_outer_size_stride",

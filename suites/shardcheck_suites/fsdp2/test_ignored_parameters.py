@@ -48,6 +48,7 @@ def test_ddp_around_and_inside_a_sharded_module(world):
     assert not is_sharded(model.inner.inner)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize(
     "ignored", ["down.bias", "down.weight down.bias", "up.weight up.bias down.weight down.bias"]
 )

@@ -156,6 +156,7 @@ def test_reshard_after_forward_is_a_bool_or_a_factor_of_the_shard_size(world, va
         fully_shard(MLP(), mesh=world.mesh(), reshard_after_forward=value)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_init.py::TestFullyShardManagedModulesAndStates::test_managed_modules_single",
     "test_fully_shard_init.py::TestFullyShardParamModuleInfos::test_get_param_module_infos_list_of_mlps",
@@ -167,6 +168,7 @@ def test_a_unit_gathers_all_of_its_parameters_at_once(world):
     assert not is_sharded(model)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_init.py::TestFullyShardManagedModulesAndStates::test_managed_modules_nested",
     "test_fully_shard_init.py::TestFullyShardManagedModulesAndStates::test_managed_states_nested_fully_shard",
@@ -182,6 +184,7 @@ def test_a_parent_leaves_a_sharded_child_alone(world):
     assert model[0].shift is kept and (kept.device, model[1].shift.device) == (HOST, world.device)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_init.py::TestFullyShardManagedModulesAndStates::test_managed_modules_nested_fully_shard_and_replicate"
 )
@@ -196,6 +199,7 @@ def test_a_parent_leaves_a_replicated_child_alone(world):
     assert gathered_by(world, model) == ELEMENTS
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_init.py::TestFullyShardManagedModulesAndStates::test_managed_modules_duplicate",
     "test_fully_shard_init.py::TestFullyShardParamModuleInfos::test_get_param_module_infos_duplicates",
@@ -212,6 +216,7 @@ def test_a_module_that_appears_twice_is_gathered_once(world):
     assert gathered_by(world, fully_shard(sharing, mesh=world.mesh())) == 2 * ELEMENTS - 4 * 6 - 6
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_init.py::TestFullyShardManagedModulesAndStates::test_managed_modules_list_of_mlps",
     "test_fully_shard_init.py::TestFullyShardManagedModulesAndStates::test_managed_states_list_of_mlps",
@@ -231,6 +236,7 @@ def test_a_list_takes_exactly_its_members(world, members):
     assert_parameters_match(model, reference, exact=True)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_init.py::TestFullyShardManagedModulesAndStates::test_managed_states_shared_params_and_buffers",
     "test_fully_shard_init.py::TestFullyShardParamModuleInfos::test_get_param_module_infos_shared_params",
@@ -316,6 +322,7 @@ def test_tensor_parallel_parameters_gain_a_mesh_dimension(world):
     assert_parameters_match(model, reference, exact=True)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_init.py::TestFullyShardLazyInit::test_fully_shard_is_root",
     "test_fully_shard_init.py::TestFullyShardLazyInit::test_fully_shard_module_and_param_fqns",
@@ -474,6 +481,7 @@ def test_fsdp_can_split_the_dimension_that_tensor_parallelism_left(world):
     assert all(any(p.is_shard() for p in each.placements) for each in model.parameters())
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_init.py::TestFullyShardShardPlacementFn::test_init_1d_uneven_shard_largest_dim"
 )
@@ -533,6 +541,7 @@ def test_a_frozen_float8_parameter_beside_a_trainable_one(world):
     assert torch.equal(seen.put, codes)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers("test_fully_shard_init.py::TestFullyShardNonFloatParam::test_non_float_param")
 @since("2.12", "support for integer parameters")
 @pytest.mark.parametrize("names", ["uint8", "int64", "uint8_int8_int16_int32_int64"])

@@ -54,6 +54,7 @@ def test_fully_shard_starts_the_process_group_from_the_environment(world):
     assert torch.distributed.get_world_size() == world.size and is_sharded(model)
 
 
+@pytest.mark.world(min_size=2)
 def test_the_profiler_names_each_stage_and_unit(world):
     model = MLP()
     by_child()(model, world.mesh())

@@ -41,6 +41,7 @@ class Allocator:
         return peak
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_memory.py::TestFullyShardMemory::test_fully_shard_training_memory"
 )
@@ -158,6 +159,7 @@ def test_a_forward_without_gradients_keeps_no_buffer(world):
         assert memory.now() == shards
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardCommunication::test_reduce_scatter_max_input_buffers_resolves_to_max"
 )

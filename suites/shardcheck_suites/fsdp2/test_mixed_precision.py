@@ -255,7 +255,7 @@ def test_a_policy_leaves_buffers_alone(world):
 @pytest.mark.covers(
     "test_fully_shard_mixed_precision.py::TestFullyShardMixedPrecisionCasts::test_clamp_reduce_dtype"
 )
-@pytest.mark.world(needs="bf16")
+@pytest.mark.world(min_size=2, needs="bf16")
 def test_the_reduce_dtype_survives_a_conversion_of_the_model(world):
     model, policy = MLP().to(bf16), MixedPrecisionPolicy(bf16, bf16)
     by_child(mp_policy=policy)(model, world.mesh())
@@ -269,7 +269,7 @@ def test_the_reduce_dtype_survives_a_conversion_of_the_model(world):
     assert model.up.weight.grad.to_local().dtype == fp32
 
 
-@pytest.mark.world(needs="bf16")
+@pytest.mark.world(min_size=2, needs="bf16")
 def test_low_precision_parameters_can_reduce_in_float32(world):
     shard = as_one(mp_policy=MixedPrecisionPolicy(reduce_dtype=fp32))
 

@@ -39,6 +39,7 @@ def prefetch_neighbours(model, forward=0, backward=0):
             block.set_modules_to_backward_prefetch(blocks[max(index - backward, 0) : index][::-1])
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.smoke
 def test_backward_gathers_the_next_block_before_it_computes(world):
     model = shard_blocks(Stack(), world.mesh())
@@ -133,6 +134,7 @@ reduce_scatter root
         )
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardPrefetch::test_fully_shard_backward_prefetch"
 )
@@ -180,6 +182,7 @@ class Branches(Model):
         return self.early(x), self.late(x)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardPrefetch::test_fully_shard_backward_prefetch"
 )
@@ -212,6 +215,7 @@ reduce_scatter shared
     )
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardPrefetch::test_set_modules_to_forward_prefetch"
 )
@@ -266,6 +270,7 @@ reduce_scatter root
     )
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardPrefetch::test_set_modules_to_backward_prefetch"
 )
@@ -304,6 +309,7 @@ reduce_scatter root
         )
 
 
+@pytest.mark.world(min_size=2)
 def test_explicit_backward_prefetch_replaces_the_default(world):
     model = shard_blocks(Stack(), world.mesh())
     model.blocks[2].set_modules_to_backward_prefetch([model.blocks[0]])
@@ -325,6 +331,7 @@ reduce_scatter root
     )
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardPrefetch::test_set_modules_to_backward_prefetch_inside_ac"
 )
@@ -411,6 +418,7 @@ all_gather embed, position
         )
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardPrefetch::test_fully_shard_multi_module_backward_prefetch"
 )
@@ -456,6 +464,7 @@ class Idle(Model):
         return self.head(self.used[1](self.used[0](x).tanh()))
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardPrefetch::test_fully_shard_multi_module_unused_module"
 )
@@ -551,6 +560,7 @@ def test_the_order_after_two_forwards_holds_under_checkpointing(world, reshard, 
     assert backward.of("reduce_scatter").units.count("root") == 1
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.covers(
     "test_fully_shard_comm.py::TestFullyShardPrefetch::test_set_modules_to_forward_prefetch",
     "test_fully_shard_comm.py::TestFullyShardPrefetch::test_set_modules_to_backward_prefetch",

@@ -100,6 +100,7 @@ def test_unshard_before_any_forward(world, async_op):
     assert_parameters_match(model, reference, exact=True)
 
 
+@pytest.mark.world(min_size=2)
 def test_unshard_and_wait_may_be_repeated(world):
     model = fully_shard(MLP(), mesh=world.mesh())
 
@@ -131,6 +132,7 @@ def test_unshard_of_a_root_without_parameters_does_nothing(world):
     assert not trace and is_sharded(model)
 
 
+@pytest.mark.world(min_size=2)
 def test_reshard_frees_the_gathered_storage(world):
     model = fully_shard(MLP(), mesh=world.mesh())
     model.unshard()

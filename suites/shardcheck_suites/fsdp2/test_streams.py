@@ -257,7 +257,7 @@ def test_nothing_is_in_flight_after_backward(world, asynchronous):
 
 
 @feature("reset_iter_state")
-@pytest.mark.world(needs="stream_order")
+@pytest.mark.world(min_size=2, needs="stream_order")
 def test_a_reset_on_another_stream_waits_for_the_last_copy_out(world):
     model = shard_blocks(Stack(), world.mesh())
     model.blocks[1].register_forward_pre_hook(lambda *_: 1 / 0)
@@ -423,7 +423,7 @@ def test_only_the_first_gather_and_the_last_reduction_are_exposed(world, layout)
 @pytest.mark.covers(
     "test_fully_shard_overlap.py::TestFullyShardOverlap::test_fully_shard_post_optim_event_overlap"
 )
-@pytest.mark.world(needs="stream_order")
+@pytest.mark.world(min_size=2, needs="stream_order")
 @pytest.mark.parametrize("passes_event", [False, True], ids=["default", "with_event"])
 def test_an_event_lets_the_first_gather_overlap_earlier_work(world, passes_event):
     model = Stack(depth=1).to(world.device)

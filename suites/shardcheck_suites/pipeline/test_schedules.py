@@ -128,11 +128,13 @@ def test_a_stage_may_be_partly_frozen(world, schedule):
     check(world, schedule, 4, change=freeze)
 
 
+@pytest.mark.world(min_size=2)
 @each(**{name: [known_bug("frozen-first-stage", raises=None)] for name in SPLITTING})
 def test_the_first_stage_may_be_frozen_whole(world, schedule):
     check(world, schedule, 4, change=lambda model: model[0].requires_grad_(False), steps=1)
 
 
+@pytest.mark.world(min_size=2)
 @option(pipelining.ScheduleLoopedBFS, "defer_pp_recv")
 @each(
     [*LOOPED, *V_SHAPED],
@@ -187,6 +189,7 @@ def test_under_fsdp2_in_half_precision(world, schedule):
 FORWARD_ONLY = {name: [known_bug("v-schedule-forward")] for name in V_SHAPED}
 
 
+@pytest.mark.world(min_size=2)
 @each(**FORWARD_ONLY)
 def test_the_last_stage_has_the_output_and_each_microbatchs_loss(world, schedule):
     stages = 2 * stages_per_rank(schedule)
@@ -206,6 +209,7 @@ def test_the_last_stage_has_the_output_and_each_microbatchs_loss(world, schedule
             assert output is None
 
 
+@pytest.mark.world(min_size=2)
 @each(**FORWARD_ONLY)
 def test_with_no_loss_it_only_runs_forward(world, schedule):
     stages, line = 2 * stages_per_rank(schedule), world.mesh()
@@ -245,12 +249,14 @@ def test_one_stage_works_in_the_published_order(world, schedule):
     assert len(trace.of("send")) == len(trace.of("recv")) == 6 * (1 if world.rank in (0, 3) else 2)
 
 
+@pytest.mark.world(min_size=2)
 def test_breadth_first_finishes_a_stage_before_the_next(world):
     near, far = world.rank, world.rank + 2
     passes = [("F", near), ("F", far), ("B", far), ("B", near)]
     assert order_of_work(world, "LoopedBFS", 4)[0] == [each for each in passes for _ in range(4)]
 
 
+@pytest.mark.world(min_size=2)
 def test_interleaving_warms_up_and_then_alternates(world):
     events, ahead = order_of_work(world, "Interleaved1F1B", 6)[0], 5 - 2 * world.rank
     assert "".join(kind for kind, _ in events) == "F" * ahead + "BF" * (12 - ahead) + "B" * ahead
@@ -258,6 +264,7 @@ def test_interleaving_warms_up_and_then_alternates(world):
     assert [n // 2 for kind, n in events if kind == "B"] == [1, 1, 0, 0] * 3
 
 
+@pytest.mark.world(min_size=2)
 @each(SPLITTING)
 def test_a_split_backward_puts_off_the_gradients_of_weights(world, schedule):
     model, events = layers(4).to(world.device), []
@@ -285,6 +292,7 @@ def test_a_schedule_is_found_by_its_name(world):
         pipelining.schedules.get_schedule_class("Other")
 
 
+@pytest.mark.world(min_size=2)
 def test_what_a_schedule_cannot_run_is_refused(world):
     with pytest.raises(ValueError, match="greater than or equal to the number of stages"):
         build(world, layers(2), "1F1B", 1)

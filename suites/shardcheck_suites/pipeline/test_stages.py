@@ -36,6 +36,7 @@ class Relay(nn.Module):
         return y, x * y, count
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize("schedule", ["Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"])
 def test_several_tensors_cross_and_every_stage_gets_the_keywords(world, schedule):
     def loss_of(outputs, target):
@@ -64,6 +65,7 @@ def test_several_tensors_cross_and_every_stage_gets_the_keywords(world, schedule
     )
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize(
     "declares", [pytest.param(False, marks=pytest.mark.smoke), True], ids=["inferred", "declared"]
 )
@@ -85,6 +87,7 @@ def test_shapes_are_inferred_or_declared(world, declares):
     assert_gradients_match(own, reference[world.rank])
 
 
+@pytest.mark.world(min_size=2)
 @known_bug("inferred-statistics")
 @pytest.mark.parametrize("schedule", ["GPipe", "LoopedBFS"])
 def test_inferring_shapes_leaves_no_trace_in_the_buffers(world, schedule):
@@ -95,6 +98,7 @@ def test_inferring_shapes_leaves_no_trace_in_the_buffers(world, schedule):
     assert [int(n) for name, n in model.named_buffers() if "tracked" in name] == [2, 2]
 
 
+@pytest.mark.world(min_size=2)
 @option(pipelining.ScheduleGPipe.step, "loss_kwargs")
 @pytest.mark.parametrize("schedule", ["GPipe", "1F1B", "Interleaved1F1B"])
 def test_the_loss_gets_its_keywords_and_the_outputs_can_be_dropped(world, schedule):
@@ -108,6 +112,7 @@ def test_the_loss_gets_its_keywords_and_the_outputs_can_be_dropped(world, schedu
         assert_matches(sum(losses), (reference(x) - y).square().sum())
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize("schedule", ["GPipe", "1F1B", "LoopedBFS"])
 def test_every_send_is_waited_for_before_the_step_ends(world, schedule):
     model = nn.Sequential(*(MLP() for _ in range(4))).to(world.device)
@@ -168,6 +173,7 @@ def test_what_is_no_tensor_goes_to_every_microbatch(world):
     assert kwargs == [{"flag": True}] * 2
 
 
+@pytest.mark.world(min_size=2)
 def test_a_stage_beyond_the_last_is_refused(world):
     with pytest.raises(ValueError, match="out of range"):
         pipelining.PipelineStage(MLP(), 2, 2, world.device)

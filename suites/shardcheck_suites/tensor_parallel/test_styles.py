@@ -68,6 +68,7 @@ def test_a_width_that_does_not_divide_stays_a_dtensor(world, hidden, bias):
     check(world, partial(MLP, hidden=hidden, bias=bias), plan, partial(torch.randn, 2, 4, 5))
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
 @pytest.mark.parametrize("given", [WHOLE, Shard(0), Shard(1), Shard(-1)], ids=str)
 @pytest.mark.parametrize("wanted", [WHOLE, Shard(1), Shard(2)], ids=str)
@@ -98,6 +99,7 @@ def test_an_embedding_of_which_one_rank_has_no_word(world):
     check(world, partial(nn.Embedding, 4, 5), plan, partial(torch.randint, 4, (4, 6)))
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_norm_runs_on_a_share_of_the_sequence(world, norm, dim):
@@ -116,6 +118,7 @@ def test_a_norm_runs_on_a_share_of_the_sequence(world, norm, dim):
     assert getattr(output, "placements", None) == [None, (Shard(1),)][dim]
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize(
     "length", [4, pytest.param(5, marks=known_bug("padded-gradient-view", RuntimeError))]
 )
@@ -150,6 +153,7 @@ class Echo(nn.Module):
         return (*args, *kwargs.values())
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize("is_local", [False, True])
 def test_inputs_are_prepared_by_position_and_by_name(world, is_local):
     whole = torch.randn(4, 6)
@@ -174,6 +178,7 @@ def test_inputs_are_prepared_by_position_and_by_name(world, is_local):
         module(rows)
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize("is_local", [False, True])
 def test_outputs_are_prepared_by_position(world, is_local):
     whole = torch.randn(4, 6)
@@ -193,6 +198,7 @@ def test_outputs_are_prepared_by_position(world, is_local):
         module(rows)
 
 
+@pytest.mark.world(min_size=2)
 def test_a_module_can_work_on_a_share_between_two_preparations(world):
     def model():
         return nn.Sequential(nn.Linear(4, 6), nn.Softmax(-1), nn.Linear(6, 2))
@@ -215,6 +221,7 @@ def test_a_plan_names_modules_by_path_and_pattern(world):
     assert split == {"blocks.0.up", "blocks.2.up", *(f"blocks.{n}.down" for n in range(3))}
 
 
+@pytest.mark.world(min_size=2)
 @pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
 @pytest.mark.parametrize("source", [0, 1, None])
 def test_weights_come_from_the_source_rank(world, style, source):
@@ -240,7 +247,7 @@ def test_misuse_is_refused(world):
 
 
 @pytest.mark.parametrize("splits_sequence", [False, True])
-@pytest.mark.world(needs="bf16")
+@pytest.mark.world(min_size=2, needs="bf16")
 def test_a_decoder_in_half_precision_with_recomputation(world, splits_sequence):
     layout = Layout(tp=2, splits_sequence=splits_sequence, bf16=True)
     check_layouts(world, layout, has_experts=False, recomputes=True)
