@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from shardcheck.protection import guard
 from shardcheck.protocol.resume import Batch
 from shardcheck.results import files
 from shardcheck.resume import samples
@@ -106,6 +107,37 @@ def test_other_ranks_must_read_the_same_samples(project):
     run = resume(project, "no_place", "--resume-size=1")
 
     assert_says(run, 1, "step 5 reads the samples of step 1")
+
+
+@pytest.mark.skipif(not guard.is_available(), reason="needs seccomp's notifications")
+def test_with_no_private_view_a_script_that_spawns_its_ranks_is_checked_too(project):
+    project.write(
+        "no_view.py",
+        """
+        import contextlib, sys
+        from shardcheck import cli, protection
+        protection.view.private_view = lambda shared: contextlib.nullcontext()
+        sys.exit(cli.main(sys.argv[1:]))
+        """,
+    )
+    project.write(
+        "train.py",
+        f"""
+        import os, runpy, torch.multiprocessing as mp
+        def main(rank):
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+            runpy.run_path({SCRIPT!r})
+        if __name__ == "__main__":
+            mp.spawn(main, nprocs=2)
+        """,
+    )
+
+    run = project.finish(
+        project.start("no_view", "resume", "--backend=cpu", "train.py", "no_place")
+    )
+
+    assert_says(run, 1, "on 2 ranks of cpu\non ranks 0-1, step 5 reads the batch of step 1")
+    assert not [*project.folder.rglob("*.pt"), *project.folder.glob("out")]
 
 
 def test_the_example(project):

@@ -25,7 +25,7 @@ class Protection:
     """Under which others find the files as the run sees them."""
     written: Callable[[], list[str]] = list
     """The paths that the run has made or changed so far."""
-    before_writing: Callable[[Path], object] = lambda path: None
+    may_write: Callable[[Path], bool] = lambda path: True
 
     def outside(self, path: Path) -> Path:
         return self.root / path.relative_to("/")
@@ -46,7 +46,7 @@ def protected(
         yield Protection()
     elif guard.is_available():
         with guard.Guard(shared, allows_writes) as running:
-            hooks = running.written, running.before_writing
+            hooks = running.written, running.may_write
             yield Protection(f"guard {running.address}", running.refused, Path("/"), *hooks)
     elif lists_writes:
         raise CannotProtect(

@@ -131,9 +131,9 @@ class Guard:
         inside = (path for top in tops for path in top.rglob("*"))
         return list(map(str, (*tops, *inside, *self._changed.copy())))
 
-    def before_writing(self, path: Path) -> None:
+    def may_write(self, path: Path) -> bool:
         """On the script's behalf, so that a new file is removed with its own."""
-        self._allows(path, "adds")
+        return self._allows(path, "writes")
 
     def _serve(self) -> None:
         poll, listeners = select.poll(), []

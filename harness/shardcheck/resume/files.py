@@ -99,7 +99,8 @@ class Copy:
                 _remove(target)
         for path in sorted({*self.paths}):
             source, target = self.kept(path), protection.outside(path)
-            protection.before_writing(path)
+            if not protection.may_write(path):
+                continue
             if source.is_symlink() or source.is_file():
                 _remove(target)
                 shutil.copy2(source, target, follow_symlinks=False)
