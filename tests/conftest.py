@@ -143,13 +143,13 @@ class Project:
                 continue
         return found
 
-    def assert_nothing_is_left(self):
+    def assert_nothing_is_left(self, but=()):
         def leftovers():
             files = [path.name for path in self.scratch.iterdir()]
             return self.processes(), [
                 name
                 for name in files
-                if not name.startswith(("torchinductor", "torchelastic", "pytest-of"))
+                if not name.startswith(("torchinductor", "torchelastic", "pytest-of", *but))
             ]
 
         wait_until(lambda: leftovers() == ([], []), lambda: f"left behind: {leftovers()}", 10)

@@ -6,6 +6,7 @@ from shardcheck.adapters.under_torchrun import expects_torchrun
 from shardcheck.results import files
 
 ADOPT = ["--world-adopt", "--world-backends=sim", "-p", "no:randomly"]
+THEIR_OWN_FILES = ("tmp", "pymp-", "pytorch-errorfile")
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,7 @@ def test_each_test_has_the_outcome_in_its_name(spawned):
 
     assert run.outcomes() == {name: name.split("_")[1] for name in run.cases}, run.output
     assert len(run.cases) == 28
-    project.assert_nothing_is_left()
+    project.assert_nothing_is_left(but=THEIR_OWN_FILES)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_a_time_out_shows_the_childs_stack_and_the_host_runs_them_too(project):
     assert run.outcomes() == {name: name.split("_")[1] for name in run.cases}, run.output
     sleeping = project.line("# sleeps", "test_spawns.py")
     assert run["test_failed_time_out"].message.endswith(f"rank 1 still running, at {sleeping}")
-    project.assert_nothing_is_left()
+    project.assert_nothing_is_left(but=THEIR_OWN_FILES)
 
 
 UNDER_TORCHRUN = """

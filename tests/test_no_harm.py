@@ -102,7 +102,7 @@ def test_a_private_view_takes_any_change(folder, change):
     with view.private_view([]) as holder:
         if not holder:
             pytest.skip("this system has no user namespaces")
-        assert inside(f"view {holder}", change, folder) == 0
+        assert inside(f"view {holder.pid}", change, folder) == 0
 
 
 needs_seccomp = pytest.mark.skipif(not guard.is_available(), reason="this system has no seccomp")

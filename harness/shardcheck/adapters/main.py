@@ -49,10 +49,11 @@ def main(
             for name in PLACE_VARIABLES:
                 del os.environ[name]
             os.environ.update(inherited)
-        if kind != "harness":  # Forks would share them, and new processes do not.
+        if kind == "harness":  # A rank that is killed removes no file of its own.
+            tempfile.tempdir = endpoints.folder
+        else:  # Forks would share them, and new processes do not.
             torch.default_generator.seed()
             numpy.random.seed()
-        tempfile.tempdir = endpoints.folder  # A rank that is killed removes no file of its own.
         if spec.local_size < spec.size:
             _share_file_stores(store)
         return world, store
