@@ -136,19 +136,13 @@ class Recording(Listener):
         for tensor in islice(tensors_in(args), is_outermost):
             self.recorder.seeds.look_at(tensor.device, has_drawn=True)
         if is_outermost and not self.record.calls:  # By now DDP has broadcast them.
-            self.start_buffers(dict(self._buffers()))
+            self.start_buffers(dict(self.step.buffers()))
         given = self.sources.enter(args, name) if is_outermost else args
         self.recorder.entered(name, module, given, {})
         return None if given is args else given
 
     def start_buffers(self, buffers: dict[str, torch.Tensor]) -> None:
         self.record.start_buffers = {name: buffer.clone() for name, buffer in buffers.items()}
-
-    def _buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for module, own in (entry for model in self.step.models for entry in model.names.items()):
-            for name, buffer in module.named_buffers(own, recurse=False):
-                if buffer.layout == torch.strided and not buffer.is_meta:
-                    yield name, shards.local(buffer)
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         self.record.dtype = coarsest(self.record.dtype, *(t.dtype for t in tensors_in(output)))
@@ -173,7 +167,7 @@ class Recording(Listener):
         for each in update.held:
             self.keep(self.record.updated, each.name, each.piece().of(each.tensor))
         if self.record is self.recorder.record:
-            self.record.buffers = {name: buffer.clone() for name, buffer in self._buffers()}
+            self.record.buffers = {name: buffer.clone() for name, buffer in self.step.buffers()}
             self._prepare(self.step.number + 1)
 
     def ended(self) -> None:

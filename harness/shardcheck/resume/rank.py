@@ -3,7 +3,7 @@
 There the parameters and the optimizer's state are still those that a save since the last step has.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -80,13 +80,7 @@ class Recording(Listener):
 
     def entered(self, module: nn.Module, name: str, args: Any) -> None:
         if self._buffers is None and not tensors.in_backward():  # By now DDP has broadcast them.
-            self._buffers = {name: each.clone() for name, each in self._own_buffers()}
-
-    def _own_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for module, own in (entry for model in self._step.models for entry in model.names.items()):
-            for name, buffer in module.named_buffers(own, recurse=False):
-                if buffer.layout == torch.strided and not buffer.is_meta:
-                    yield name, shards.local(buffer)
+            self._buffers = {name: each.clone() for name, each in self._step.buffers()}
 
     def returned(self, module: nn.Module, name: str, output: Any) -> None:
         self._record.dtype = coarsest(self._record.dtype, *(t.dtype for t in tensors_in(output)))

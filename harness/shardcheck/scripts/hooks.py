@@ -47,6 +47,13 @@ class Step:
     def held(self) -> Iterator[Held]:
         return (held for model in self.models for held in model.held)
 
+    def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's part of the models' buffers, by name."""
+        for module, own in (entry for model in self.models for entry in model.names.items()):
+            for name, buffer in module.named_buffers(own, recurse=False):
+                if buffer.layout == torch.strided and not buffer.is_meta:
+                    yield name, shards.local(buffer)
+
 
 @dataclass
 class Update:
