@@ -6,6 +6,7 @@ PYTEST_DONT_REWRITE: a rank imports this before its pytest starts.
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from shardcheck import Accelerator, Operation
 
@@ -37,6 +38,11 @@ class Sim(Accelerator):
     def raise_faults(self) -> None:
         if races := self.module.take_races():
             raise Race(races)
+
+    def start_dry_run(self, *arguments: Any) -> Any:
+        from shardcheck_sim.dry_run import DryRun
+
+        return DryRun(*arguments)
 
     @contextmanager
     def timeline(self) -> Iterator[list[Operation]]:

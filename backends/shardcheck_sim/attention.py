@@ -12,8 +12,17 @@ def _scale(query: Tensor, scale: float | None) -> float:
     return query.size(-1) ** -0.5 if scale is None else scale
 
 
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Several heads of the query may share one of the keys or values."""
+    return x.float().repeat_interleave(query.size(1) // x.size(1), dim=1)
+
+
+def _gradient_of(x: Tensor, of_each_head: Tensor) -> Tensor:
+    return _heads_inside(of_each_head.unflatten(1, (x.size(1), -1)).sum(2), x.dtype)
+
+
 def _scores(query: Tensor, key: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
-    scores = query.float() @ key.float().mT * scale + (0 if bias is None else bias)
+    scores = query.float() @ _for_each_head(key, query).mT * scale + (0 if bias is None else bias)
     if causal:
         scores += torch.full_like(scores, -torch.inf).triu(1)
     return scores
@@ -39,14 +48,14 @@ def _scaled_dot_product_efficient_attention(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    if dropout_p:
+    if dropout_p and not query.is_meta:
         raise NotImplementedError("sim's fused attention has no dropout")
     scores = _scores(query, key, bias, is_causal, _scale(query, scale))
     logsumexp = scores.logsumexp(-1)
-    output = _heads_inside(_weights(scores, logsumexp) @ value.float(), query.dtype)
+    output = _heads_inside(_weights(scores, logsumexp) @ _for_each_head(value, query), query.dtype)
     length = query.size(2)
     logsumexp = pad(logsumexp, (0, -length % _ALIGNMENT if keeps_logsumexp else -length))
-    seed, offset = torch.tensor(0), torch.tensor(0)
+    seed, offset = (query.new_zeros((), dtype=torch.int64) for _ in range(2))
     return output, logsumexp, seed, offset
 
 
@@ -69,11 +78,12 @@ def _scaled_dot_product_efficient_attention_backward(
     """Ring attention passes one block of keys, with the output and log-sum-exp of them all."""
     scale, gradient = _scale(query, scale), gradient.float()
     weights = _weights(_scores(query, key, bias, is_causal, scale), logsumexp[..., : query.size(2)])
-    of_scores = weights * (gradient @ value.float().mT - (gradient * output).sum(-1, keepdim=True))
+    of_weights = gradient @ _for_each_head(value, query).mT
+    of_scores = weights * (of_weights - (gradient * output).sum(-1, keepdim=True))
     return (
-        _heads_inside(of_scores @ key.float() * scale, query.dtype),
-        _heads_inside(of_scores.mT @ query.float() * scale, key.dtype),
-        _heads_inside(weights.mT @ gradient, value.dtype),
+        _heads_inside(of_scores @ _for_each_head(key, query) * scale, query.dtype),
+        _gradient_of(key, of_scores.mT @ query.float() * scale),
+        _gradient_of(value, weights.mT @ gradient),
         of_scores.to(bias.dtype) if bias is not None and wanted[3] else None,
     )
 

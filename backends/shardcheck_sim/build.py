@@ -25,6 +25,8 @@ _PARTS = (
     "transfers",
     "collectives",
     "attention",
+    "shapes",
+    "dry_run",
 )
 
 

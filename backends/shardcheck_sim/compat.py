@@ -26,5 +26,17 @@ def without_autocast() -> AbstractContextManager[Any]:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(AUTOCAST))
 
 
+def signature_of(op: Any) -> str:
+    """Its schema, from the opening bracket on."""
+    return "".join(str(op._schema).partition("(")[1:])
+
+
+def assume_masks_select_everything() -> None:
+    """Otherwise the Meta kernels of `nonzero`, and of indexing by a mask, raise."""
+    from torch.fx.experimental import _config
+
+    _config.meta_nonzero_assume_all_nonzero = True
+
+
 def autocast_has_fallback() -> bool:
     return torch._C._dispatch_has_backend_fallback(AUTOCAST)

@@ -9,11 +9,11 @@ import torch
 
 from shardcheck_sim import build
 
-_library = ctypes.CDLL(str(build.library()))
-_library.sim_take_races.restype = _library.sim_timeline.restype = ctypes.c_char_p
-_library.sim_memory.restype = ctypes.c_int64
-_library.sim_generator_state.restype = ctypes.POINTER(ctypes.c_uint64 * 2)
-_generator = _library.sim_generator_state().contents  # The seed and the offset.
+library = ctypes.CDLL(str(build.library()))
+library.sim_take_races.restype = library.sim_timeline.restype = ctypes.c_char_p
+library.sim_memory.restype = ctypes.c_int64
+library.sim_generator_state.restype = ctypes.POINTER(ctypes.c_uint64 * 2)
+_generator = library.sim_generator_state().contents  # The seed and the offset.
 
 
 def is_available() -> bool:
@@ -29,7 +29,7 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    return int(_library.sim_device_count())
+    return int(library.sim_device_count())
 
 
 def current_device() -> int:
@@ -61,7 +61,7 @@ def device(index: Any) -> _Choice:
 
 
 def synchronize(device: Any = None) -> None:
-    _library.sim_synchronize()
+    library.sim_synchronize()
 
 
 class Stream(torch.Stream):
@@ -122,11 +122,11 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def memory_allocated(device: Any = None) -> int:
-    return int(_library.sim_memory(False))
+    return int(library.sim_memory(False))
 
 
 def max_memory_allocated(device: Any = None) -> int:
-    return int(_library.sim_memory(True))
+    return int(library.sim_memory(True))
 
 
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated  # Nothing is cached.
@@ -139,7 +139,7 @@ def memory_stats(device: Any = None) -> dict[str, int]:
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
-    _library.sim_reset_peak_memory()
+    library.sim_reset_peak_memory()
 
 
 def _sleep(cycles: int) -> None:
@@ -153,8 +153,8 @@ def empty_cache() -> None:
 
 def take_races() -> str:
     """The races found since the last call, which then no longer fail the test."""
-    return str(_library.sim_take_races().decode())
+    return str(library.sim_take_races().decode())
 
 
 def timeline(on: bool) -> str:
-    return str(_library.sim_timeline(on).decode())
+    return str(library.sim_timeline(on).decode())

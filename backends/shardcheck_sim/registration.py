@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shardcheck import Unavailable
-from shardcheck_sim import attention, batch_norm, compat
+from shardcheck_sim import attention, batch_norm, compat, rms_norm
 
 _LOWER_PRECISION = (
     *(
@@ -55,6 +55,15 @@ def _as_one_op(function: Any) -> Any:
     return kernel
 
 
+def _register(kernel: Any) -> None:
+    """Through an op of our own, so that it runs on the host, and its temporaries do not count."""
+    name = kernel.__name__
+    _own.define(name + compat.signature_of(getattr(torch.ops.aten, name).default))
+    for key in ("CPU", "Meta"):
+        _own.impl(name, _as_one_op(kernel), key)
+    _libraries[0].impl(name, _as_one_op(getattr(torch.ops.sim, name).default), "PrivateUse1")
+
+
 if _owner := compat.outside_device():
     raise Unavailable(f"torch's one slot for an outside device is taken by {_owner}")
 _module = import_module("shardcheck_sim.module")
@@ -68,7 +77,10 @@ dist.Backend.backend_capability["gloo"].append("sim")
 _libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 for _name in (*_LOWER_PRECISION, *_FLOAT32):
     _libraries[0].impl(_name, _autocasting(_name, _name in _LOWER_PRECISION), compat.AUTOCAST.name)
-for _kernel in (*attention.KERNELS, *batch_norm.KERNELS):
+_own = torch.library.Library("sim", "FRAGMENT")
+for _kernel in (*attention.KERNELS, *rms_norm.KERNELS):
+    _register(_kernel)
+for _kernel in batch_norm.KERNELS:
     _libraries[0].impl(_kernel.__name__, _as_one_op(_kernel), "PrivateUse1")
 if not compat.autocast_has_fallback():
     _libraries[1].fallback(torch.library.fallthrough_kernel, compat.AUTOCAST.name)

@@ -8,16 +8,17 @@
 namespace at::native {
 namespace {
 
-// Only where the plain ops will not do: DTensor has no rule for some, and a test may forbid them.
+// Its one fused kernel stands for CUDA's flash, memory-efficient and cuDNN ones.
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                         const std::optional<Tensor>&, double dropout, bool, std::optional<double>,
-                         bool) {
+                         const std::optional<Tensor>& mask, double dropout, bool, std::optional<double>,
+                         bool shares_heads) {
+  bool may_share = shares_heads && query.itemsize() == 2 && !(mask && mask->defined());  // Only flash can.
   auto fits = [&](const Tensor& t) {
-    return t.dim() == 4 && t.sym_size(0) == query.sym_size(0) && t.sym_size(1) == query.sym_size(1);
+    return t.dim() == 4 && t.sym_size(0) == query.sym_size(0) && (may_share || t.sym_size(1) == query.sym_size(1));
   };
-  // Its one fused kernel stands for CUDA's flash and cuDNN ones too.
-  bool wanted = !globalContext().userEnabledMathSDP() ||
-                (query.key_set().has(c10::DispatchKey::Python) && globalContext().userEnabledMemEfficientSDP());
+  bool wanted = !globalContext().userEnabledMathSDP() || globalContext().userEnabledMemEfficientSDP() ||
+                globalContext().userEnabledFlashSDP();
+  if (sim::is_dry) dropout = 0;  // It takes no memory.
   bool fused = wanted && dropout == 0 &&
                query.scalar_type() != kDouble && fits(query) && fits(key) && fits(value);
   TORCH_CHECK_NOT_IMPLEMENTED(

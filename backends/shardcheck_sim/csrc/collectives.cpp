@@ -19,7 +19,7 @@ struct Collective final : c10d::Work {
   std::set<const Block*> blocks;
   std::shared_ptr<Operation> operation;
   Clock done;
-  bool pairwise = false, moved = false;
+  bool pairwise = false, moved = false, has_future = false;
   std::function<void()> unpack = [] {};
   std::exception_ptr error;
   std::mutex moving;
@@ -34,8 +34,11 @@ struct Collective final : c10d::Work {
         error = std::current_exception();
       }
     }
-    Lock lock(mutex);
-    blocks.clear();
+    {
+      Lock lock(mutex);
+      blocks.clear();
+    }
+    if (has_future) let_go();  // Nobody may wait for it. NCCL's watchdog lets go once it has ended.
   }
 
   void let_go() {
@@ -63,6 +66,12 @@ struct Collective final : c10d::Work {
   std::vector<at::Tensor> result() override { return outputs; }
   // As NCCL's, it is complete at once, and orders only those who wait for it or are called back.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    {
+      Lock lock(mutex);
+      has_future = true;
+      for (const auto& tensor : held)
+        if (Block* block = block_of(tensor)) block->recorded.insert(operation->stream);
+    }
     std::set<c10::DeviceIndex> indices;
     for (const auto& tensor : outputs) indices.insert(tensor.device().index());
     std::vector<c10::Device> devices;
@@ -151,7 +160,7 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   auto group = argument("process_group")->toCustomClass<c10d::ProcessGroup>();
   refuse_what_nccl_does(name, argument("reduce_op"));
   if (c10::IValue* tag = argument("tag")) *tag = 0;  // NCCL ignores tags, and matches in order.
-  *argument("process_group") = host_twin(*group);
+  if (!is_dry) *argument("process_group") = host_twin(*group);  // A dry run has its own host kernels.
 
   auto work = c10::make_intrusive<Collective>();
   work->pairwise = argument("tag") != nullptr;
@@ -186,15 +195,15 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         alias = alias.view(at::kByte);
       return takes_any_shape && alias.is_contiguous() ? alias.view(-1) : alias;
     });
-  if (c10::IValue* reduce_op = argument("reduce_op"))
+  if (c10::IValue* reduce_op = argument("reduce_op"); reduce_op && !is_dry)
     premultiply(*reduce_op, (*stack)[first + tensor_arguments - 1], tensor_arguments == 1,
                 group->getSize());
 
   c10::IValue* peer = work->pairwise ? argument(name == "c10d::send" ? "dst" : "src") : nullptr;
-  if (peer && peer->toInt() == group->getRank()) {
+  if (!is_dry && peer && peer->toInt() == group->getRank()) {
     pass_to_self(group->getGroupName(), only_reads, work->held.front());
     stack->resize(first + 1);
-  } else if (name == "c10d::alltoall_" && work->held.size() == 2 * size_t(group->getSize()) &&
+  } else if (!is_dry && name == "c10d::alltoall_" && work->held.size() == 2 * size_t(group->getSize()) &&
              work->outputs.size() == size_t(group->getSize())) {
     exchange_lists(*group, (*stack)[first].toTensorVector(), (*stack)[first + 1].toTensorVector(), *work);
     stack->resize(first + 2);

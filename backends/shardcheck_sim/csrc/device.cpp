@@ -99,7 +99,11 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
+    bool was_freed = storage.nbytes() == 0;
     resize_storage(storage, size);
+    Lock lock(mutex);
+    if (Block* block = block_at(storage.data()); was_freed && block && block->entry >= 0)
+      allocations[block->entry].is_refill = true;
   }
 };
 

@@ -85,10 +85,10 @@ void run_batch_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack, siz
   for (auto& [own, wide] : widened) own.copy_(wide);
 }
 
-void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+std::shared_ptr<Operation> launch_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool computes) {
   const auto& schema = op.schema();
   const std::string& name = schema.name();
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+  TORCH_CHECK_NOT_IMPLEMENTED(!computes || op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
                               "sim cannot run ", name, ", because it has no CPU kernel");
   std::vector<Argument> arguments;
   std::optional<c10::Device> device;
@@ -122,11 +122,12 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   auto operation = launch(name, current_stream);
   bool normalises = name.find("native_batch_norm") != std::string::npos;
   auto kernel = [&] { normalises ? run_batch_norm(op, stack, first) : op.redispatchBoxed(kHostKeys, stack); };
-  op.hasTag(at::Tag::nondeterministic_seeded) ? draw(generator, kernel) : kernel();
+  if (computes) op.hasTag(at::Tag::nondeterministic_seeded) ? draw(generator, kernel) : kernel();
   for (const Argument& argument : arguments) {
     if (argument.written) carry_back(argument);
     touch(operation, argument.ours, argument.written);
   }
+  if (!computes) return operation;
 
   for (size_t i = first; i < stack->size(); ++i)
     (*stack)[i] = map_tensors((*stack)[i], [&](const at::Tensor& result) {
@@ -146,6 +147,18 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       return ours;
     });
   if (reads_back(op)) host_waits(clock_of(current_stream));
+  return operation;
+}
+
+// Checks its devices and orders it on the stream, but runs no kernel.
+std::shared_ptr<Operation> launch_only(const Call& call) {
+  torch::jit::Stack stack = call.values;
+  return launch_kernel(call.op, &stack, false);
+}
+
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  auto kernel = [&] { launch_kernel(op, stack, true); };
+  is_dry ? run_dry(op, stack, true, kernel) : kernel();
 }
 
 const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,

@@ -41,14 +41,40 @@ struct Access {
   bool freed = false;  // It was made to memory that has since been freed and handed out again.
 };
 
-// One allocation, of device or pinned memory.
+enum Place { kOnDevice, kPinned, kOnHost };  // The last only in a dry run.
+// In a dry run, what is made from a tensor with no values gets assumed ones if it is small.
+enum Values { kComputed, kAssumed, kNone };
+
+// One allocation.
 struct Block {
   char* data;
   size_t size;
-  bool pinned;
+  Place place;
   StreamId stream;
   std::vector<Access> accesses;
   std::set<StreamId> recorded;
+  Values values = kComputed;
+  bool is_mapped = false;
+  int64_t entry = -1;  // In a dry run's log of allocations.
+};
+
+// An op with its arguments.
+struct Call {
+  const c10::OperatorHandle& op;
+  torch::jit::Stack values;
+  std::vector<at::Tensor> tensors;
+  std::vector<size_t> written;  // Places in `tensors`.
+  bool is_dynamic;              // The shape of its result depends on values,
+  bool is_bounded = false;      // and those are not known.
+
+  Call(const c10::OperatorHandle& op, const torch::jit::Stack& stack);
+};
+
+// A call's tensors after it has run, and its results, all on the meta device.
+struct Shapes {
+  std::vector<at::Tensor> arguments;
+  torch::jit::Stack results;
+  int64_t flops;
 };
 
 // Guards all of the device's state. Never take the GIL or wait for a collective under it.
@@ -56,6 +82,8 @@ inline std::recursive_mutex mutex;
 using Lock = std::lock_guard<std::recursive_mutex>;
 inline thread_local c10::DeviceIndex current_device = 0;
 inline thread_local StreamId current_stream = 0;
+inline bool is_dry = false;
+inline int64_t device_capacity = 0;
 
 // order.cpp
 StreamId new_stream();
@@ -83,7 +111,9 @@ class WithoutGil {
 };
 
 // memory.cpp
+c10::DataPtr acquire(size_t size, Place place);
 Block* block_of(const at::Tensor& tensor);
+Block* block_at(const void* data);
 c10::Allocator* device_allocator();
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* data);
@@ -99,6 +129,16 @@ void draw(std::optional<at::Generator> generator, const std::function<void()>& k
 
 // collectives.cpp: moves the data of collectives in flight on this block, or on any if null.
 void finish_collectives(const Block* block);
+
+// shapes.cpp
+std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values);
+std::shared_ptr<const Shapes> shapes_of(const Call& call);
+
+// dry_run.cpp
+c10::IValue call_python(const char* op, torch::jit::Stack arguments);
+Values values_of(const at::Tensor& tensor);
+bool skips_copy(const at::Tensor& from, const at::Tensor& to);
+void run_dry(const c10::OperatorHandle&, torch::jit::Stack*, bool on_device, const std::function<void()>& kernel);
 
 // kernels.cpp
 at::Tensor on_host(const at::Tensor& tensor, const std::string& op);

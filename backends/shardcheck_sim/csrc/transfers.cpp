@@ -42,12 +42,11 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   touch(operation, from, false);
   touch(operation, to, true);
   const at::Tensor& host = is_ours(from) ? to : from;
-  if (is_ours(host)) return target.copy_(source), to;
-  if (!non_blocking || (is_ours(from) && block_of(host) == nullptr)) {
-    host_waits(clock_of(current_stream));
-    return target.copy_(source), to;
-  }
-  if (block_of(host) == nullptr) return target.copy_(source), to;  // Pageable memory is staged.
+  bool is_pageable = !is_ours(host) && !is_pinned(host.storage().data());
+  bool blocks = !is_ours(host) && (!non_blocking || (is_ours(from) && is_pageable));
+  if (blocks) host_waits(clock_of(current_stream));
+  if (is_dry && skips_copy(from, to)) return to;
+  if (blocks || is_ours(host) || is_pageable) return target.copy_(source), to;  // Pageable memory is staged.
 
   Lock lock(mutex);
   if (is_ours(from)) {

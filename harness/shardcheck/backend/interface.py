@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shardcheck.protocol.capabilities import CAPABILITIES, UNCOMMON
 from shardcheck.protocol.wording import unknown
 
 if TYPE_CHECKING:
+    import numpy
     import torch
 
 
@@ -34,6 +35,33 @@ class Operation:
 
     def can_overlap(self, other: "Operation") -> bool:
         return not self.precedes(other) and not other.precedes(self)
+
+
+class DryDevice(Protocol):
+    """A device whose large tensors have no memory behind them. The host's then have none either."""
+
+    def values(self, tensor: "torch.Tensor") -> str:
+        """`computed`, `none`, or `assumed` for a small tensor that was made from one with none."""
+
+    def assume_values(self, tensor: "torch.Tensor") -> None: ...
+    def drop_values(self, tensor: "torch.Tensor") -> None:
+        """As if an operator had been skipped that writes to it."""
+
+    def free_on_host(self, tensor: "torch.Tensor") -> None:
+        """Give back its memory, if it is large."""
+
+    def defer(self, finish: Callable[[], None], outputs: list["torch.Tensor"]) -> Any:
+        """A boxed `Work` that calls `finish` when it is first waited for."""
+
+    def flops(self) -> int: ...
+    def now(self) -> int:
+        """The number of allocations and releases so far, which is the time in `allocations`."""
+
+    def allocation_of(self, tensor: "torch.Tensor") -> int:
+        """Its row in `allocations`, or -1."""
+
+    def allocations(self) -> "numpy.ndarray":
+        """Rows with `size`, `stream`, `line`, `allocated`, `released` and `is_refill`."""
 
 
 class Backend(ABC):
@@ -215,6 +243,19 @@ class Backend(ABC):
     def timeline(self) -> AbstractContextManager[list[Operation]]:
         """Record the device's operations inside the block. The list is filled when it ends."""
         raise NotImplementedError(self._needs("stream_order"))
+
+    def start_dry_run(
+        self,
+        capacity: int,
+        number_line: Callable[[], int],
+        on_read: Callable[[], None],
+        on_bound: Callable[[str], None],
+    ) -> DryDevice:
+        """For the life of the process. `number_line` is asked at each large allocation, and at the
+        one that passes `capacity`. The others are told of each read of an assumed value, and of
+        each operator whose result gets the largest shape that it can have.
+        """
+        raise NotImplementedError(f"{self.name} has no dry run")
 
     def _needs(self, capability: str) -> str:
         return f"{self.name} lacks {capability}; mark the test world(needs={capability!r})"

@@ -16,6 +16,7 @@ from shardcheck.cli import (
     compare,
     coverage,
     draft,
+    dry_run,
     report,
     resume,
     run,
@@ -25,7 +26,7 @@ from shardcheck.cli.suites import CommandError
 from shardcheck.results.files import ResultsError
 
 __all__ = ["CommandError", "main"]
-_OF_SCRIPTS = (watch, compare, resume)
+_OF_SCRIPTS = (watch, compare, resume, dry_run)
 """These have torchrun's parser, which takes torch to make."""
 
 
@@ -35,8 +36,8 @@ def main(arguments: list[str] | None = None) -> int:
         "--version", action="version", version=f"shardcheck {version('shardcheck')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    own = (backends, run, bench, watch, compare, resume, check, report, draft, coverage)
-    modules = {module.__name__.rpartition(".")[2]: module for module in own}
+    own = (backends, run, bench, watch, compare, resume, dry_run, check, report, draft, coverage)
+    modules = {module.__name__.rpartition(".")[2].replace("_", "-"): module for module in own}
     modules |= {point.name: point.load() for point in entry_points(group="shardcheck.commands")}
     for name, module in modules.items():
         about = module.__doc__ or ""

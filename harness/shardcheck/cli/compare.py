@@ -16,6 +16,7 @@ from shardcheck.cli.suites import CommandError
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.wording import first_line
 from shardcheck.results.files import Errors, Result, Run
+from shardcheck.verdict import outcome as verdicts
 
 if TYPE_CHECKING:
     from shardcheck.compare.outcome import Outcome, Row
@@ -75,7 +76,7 @@ def run(arguments: list[str]) -> int:
         "changed": outcome.changed,
         "warning": outcome.warnings,
     }
-    status = scripts.conclude(outcome.outcome, outcome.text, lists)
+    status = scripts.conclude(verdicts.Outcome(outcome.outcome, outcome.text, lists))
     test_id = f"{request.target}::{shlex.join(['compare', *request.arguments])}"
     writer.write(_results(outcome, test_id, backend, runs.judged.size, started))
     if outcome.rows:

@@ -6,13 +6,10 @@ if it could not be checked.
 """
 
 import argparse
-import shlex
 from datetime import datetime, timezone
 
 from shardcheck.cli import scripts
 from shardcheck.cli.suites import CommandError
-from shardcheck.protocol.wording import first_line
-from shardcheck.results.files import Result
 
 
 def _configure(parser: argparse.ArgumentParser) -> None:
@@ -59,10 +56,7 @@ def run(arguments: list[str]) -> int:
                 outcome = runs.check()
             except CannotProtect as error:
                 raise CommandError(str(error)) from None
-    test_id = f"{request.target}::{shlex.join(['resume', *request.arguments])}"
-    result = Result(test_id, backend.name, runs.size, outcome.outcome)
-    if outcome.outcome != "passed":
-        result.reason, result.detail = first_line(outcome.text), outcome.text
-    status = scripts.conclude(outcome.outcome, outcome.text, outcome.lists)
+    status = scripts.conclude(outcome)
+    result = scripts.result_of("resume", request, backend, runs.size, outcome)
     writer.write(scripts.results_of(result, backend, started))
     return status

@@ -25,7 +25,9 @@ from shardcheck.cli.suites import CommandError
 from shardcheck.protocol.capabilities import why_devices_do_not_fit
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import CHECKS, RunScript
+from shardcheck.protocol.wording import first_line
 from shardcheck.results.files import Result, Run, Writer
+from shardcheck.verdict.outcome import Outcome
 
 if TYPE_CHECKING:
     from shardcheck.launch.fork_server import LocalForkServer
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_SIZE, _MOST_INPUT = 2, 2**30
 _SPAWNS = re.compile(rb"\b(mp|multiprocessing)\.(spawn|start_processes)\(")
+_VERDICTS = {"passed": "passed", "failed": "FAILED", "skipped": "not checked"}
 say = partial(print, file=sys.stderr, flush=True)
 
 
@@ -284,11 +287,24 @@ def results_of(result: Result, backend: BackendInfo, started: datetime) -> Run:
     )
 
 
-def conclude(outcome: str, text: str, lists: dict[str, list[str]]) -> int:
+def result_of(
+    command: str, request: RunScript, backend: BackendInfo, size: int, outcome: Outcome
+) -> Result:
+    test_id = f"{request.target}::{shlex.join([command, *request.arguments])}"
+    result = Result(test_id, backend.name, size, outcome.outcome)
+    if outcome.outcome != "passed":
+        result.reason = first_line(outcome.text)
+    result.detail = _text_of(outcome).rstrip()
+    return result
+
+
+def _text_of(outcome: Outcome) -> str:
+    lists = (_VERDICTS[outcome.outcome], [outcome.text]), *outcome.lists.items()
+    return "".join(starmap(list_under, lists))
+
+
+def conclude(outcome: Outcome) -> int:
     """Print the verdict, and return its exit code."""
-    verdicts = {"passed": "passed", "failed": "FAILED", "skipped": "not checked"}
     show_progress("")
-    print(
-        list_under(verdicts[outcome], [text]), *starmap(list_under, lists.items()), sep="", end=""
-    )
-    return list(verdicts).index(outcome)
+    print(_text_of(outcome), end="")
+    return list(_VERDICTS).index(outcome.outcome)

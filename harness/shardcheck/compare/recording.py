@@ -14,7 +14,7 @@ from shardcheck.compare.data import Capturing, Sources
 from shardcheck.compare.room import shortage
 from shardcheck.compare.store import Store
 from shardcheck.compat import patches, scalers, tensors, torch_state
-from shardcheck.compat.patches import Reason
+from shardcheck.compat.patches import Reason, stand_in
 from shardcheck.oracle import measures, shards
 from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.masks import Assembly
@@ -28,7 +28,6 @@ from shardcheck.scripts.hooks import Listener, Step, Update
 from shardcheck.scripts.invariants import facts_of
 from shardcheck.scripts.models import Held
 from shardcheck.scripts.reporter import Reporter
-from shardcheck.translation.wrapping import stand_in
 
 _MOST_SKIPS = 50
 

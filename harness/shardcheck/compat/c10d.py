@@ -120,6 +120,10 @@ def convert_everywhere(reason: Reason, name: str, **converters: Callable[[Any], 
             patches.convert(reason, module, name, inspect.signature(original), **converters)
 
 
+def number_of_results(op: torch._ops.OpOverload) -> int:
+    return len(op._schema.returns)
+
+
 def argument_names(op: torch._ops.OpOverload) -> list[str]:
     """A kernel gets its arguments by position only."""
     return [argument.name for argument in op._schema.arguments]

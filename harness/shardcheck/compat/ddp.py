@@ -1,5 +1,9 @@
 """DDP's state, and its way to join a reduction that this rank would have missed."""
 
+import sys
+import traceback
+
+from torch.distributed.utils import _verify_param_shape_across_processes
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -17,3 +21,9 @@ def reduce_zeros(wrapper: DistributedDataParallel) -> None:
 def is_under_join(wrapper: DistributedDataParallel) -> bool:
     """Whether its ranks may take unequal numbers of steps."""
     return bool(wrapper._join_config.enable)
+
+
+def is_verifying() -> bool:
+    """Whether the caller is inside DDP's check that all ranks have the same parameters."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code is _verify_param_shape_across_processes.__code__ for frame, _ in frames)

@@ -35,6 +35,7 @@ class Reason(Enum):
     EMPTY = "a verdict must not depend on what new memory held"
     LAUNCH = "a script must start its group on the ranks that there are"
     SAVES = "torch has no hook that says when a script saves"
+    DRY_RUN = "a dry run has neither the values of large tensors nor most of the ranks"
     COMPILE = "a backend may have no compiler, and a reference uses none"
     TRACKERS = "an experiment tracker must not get the runs of a check"
     CUDA = 'code that names "cuda" or "nccl" must run on any backend'
@@ -121,6 +122,20 @@ class _Builtin:
 
     def __reduce__(self) -> str:
         return self._original.__name__
+
+
+def stand_in(original: type, make: Callable[..., Any]) -> type:
+    """Takes the place of a built-in class, whose constructor cannot be replaced, and equals it."""
+    behaviour = {
+        "__call__": staticmethod(make),
+        "__instancecheck__": staticmethod(original.__instancecheck__),
+        "__subclasscheck__": lambda cls, other: other is cls or issubclass(other, original),
+        "__getattr__": staticmethod(partial(getattr, original)),
+        "__eq__": lambda cls, other: other is cls or other is original,
+        "__hash__": lambda cls: hash(original),
+    }
+    metaclass = type("type", (type,), behaviour)
+    return metaclass(original.__name__, (), {"__module__": original.__module__})
 
 
 _patches: dict[tuple[int, str], _Patch] = {}

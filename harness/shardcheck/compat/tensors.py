@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, is_fake
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map
 
 from shardcheck.compat import patches
@@ -40,6 +40,15 @@ def has_function_modes() -> bool:
 def storage_id(tensor: torch.Tensor) -> int:
     """Unlike the address, it tells apart storages that are empty or freed."""
     return tensor.untyped_storage()._cdata
+
+
+def plain_parts(value: Any) -> Iterator[torch.Tensor]:
+    """The dense tensors that hold the memory of a tensor, which may be a DTensor or the like."""
+    if is_traceable_wrapper_subclass(value):
+        for name in value.__tensor_flatten__()[0]:
+            yield from plain_parts(getattr(value, name))
+    elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+        yield value
 
 
 def version(tensor: torch.Tensor) -> int:

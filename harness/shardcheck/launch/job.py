@@ -16,23 +16,24 @@ _numbers = itertools.count()
 
 
 class Job:
-    """Process `i` runs `module.main(endpoints, *arguments[i])` on `servers[i]`."""
+    """Process `i` runs `module.main(endpoints, *arguments[i])` on `servers[i]`, if it has any."""
 
     def __init__(
         self,
         servers: Sequence[ForkServer],
         module: str,
-        arguments: Sequence[list[Any]],
+        arguments: Sequence[list[Any] | None],
         streams: bool = False,
         spawn: bool = False,
     ) -> None:
         self.name = f"job{next(_numbers)}"
         self.servers = servers
-        self.alive = set(range(len(servers)))
+        self.alive = {index for index, own in enumerate(arguments) if own is not None}
         self._inbox: deque[FromChild] = deque()
         # Forking a process that has loaded macOS's system frameworks is not safe.
         spawn |= sys.platform == "darwin" or os.environ.get("SHARDCHECK_SPAWN") == "1"
-        for index, (server, own) in enumerate(zip(servers, arguments, strict=True)):
+        for index in sorted(self.alive):
+            server, own = servers[index], arguments[index] or []
             server.inboxes[self.name] = self._inbox
             start = Start(self.name, index, module, own, None, spawn, streams)
             start.inheritance = server.inheritance(start)
@@ -80,7 +81,7 @@ class Job:
             server.inboxes.pop(self.name, None)
 
     def _listen(self, timeout: float) -> bool:
-        servers = {server.channel.fileno(): server for server in self.servers if not server.lost}
+        servers = {server.channel.fileno(): server for server in {*self.servers} if not server.lost}
         poll = select.poll()
         for descriptor in servers:
             poll.register(descriptor, select.POLLIN)

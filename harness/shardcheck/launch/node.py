@@ -93,8 +93,9 @@ class Node(ExitStack):
             **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), spec.size),
             "LOCAL_RANK": spec.local_rank,
             "LOCAL_WORLD_SIZE": spec.local_size,
-            "GROUP_RANK": self.rank,
-            "GROUP_WORLD_SIZE": self.nodes,
+            "GROUP_RANK": self.rank
+            or spec.rank // spec.local_size,  # A dry run has all nodes here.
+            "GROUP_WORLD_SIZE": self.nodes if self.nodes > 1 else spec.size // spec.local_size,
             "ROLE_NAME": config.role,
             "MASTER_ADDR": spec.store.host,
             "MASTER_PORT": spec.store.port,

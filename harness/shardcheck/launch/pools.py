@@ -37,8 +37,9 @@ class Placement:
     address: str = "127.0.0.1"
 
     @classmethod
-    def on(cls, server: ForkServer, size: int) -> "Placement":
-        return cls([server] * size, [(rank, size) for rank in range(size)])
+    def on(cls, server: ForkServer, size: int, local_size: int | None = None) -> "Placement":
+        local_size = min(local_size or size, size)
+        return cls([server] * size, [(rank % local_size, local_size) for rank in range(size)])
 
     def for_each_local_rank(self) -> "Placement":
         """Where each of these servers stands for a whole machine."""

@@ -34,6 +34,7 @@ from shardcheck.protocol.scripts import (
     Stepped,
 )
 from shardcheck.verdict.judge import Verdict, judge
+from shardcheck.verdict.outcome import Outcome
 
 _PATIENCE = 5.0
 """A script may mean to catch a time-out that is shorter."""
@@ -61,6 +62,14 @@ class ScriptRun:
     def last_output(self) -> str:
         lines = [f"\n  {line[-300:]}" for line in self.output.strip().splitlines()[-5:]]
         return "".join(["\nits last output:", *lines]) if lines else ""
+
+    def ending(self) -> Outcome | None:
+        """A command's outcome, if the run did not end well."""
+        if self.verdict.outcome == "failed":
+            return Outcome("failed", self.fault)
+        if self.verdict.outcome != "passed":
+            return Outcome("skipped", self.verdict.message + self.last_output())
+        return None
 
     @property
     def fault(self) -> str:
@@ -94,6 +103,10 @@ class Launcher:
     """Whether the script's own number of ranks counts, as the user gave none."""
     on_message: Callable[[int, Message], Message | None] = lambda rank, message: None
     """What it returns is sent to every rank."""
+    choose_ranks: Callable[[int], list[int]] | None = None
+    """Given the world's size, the ranks that run, if not all do."""
+    local_size: int | None = None
+    """That of the nodes which the ranks are told of, if they are not told the truth."""
     signalled: tuple[int, float] | None = None
     """The signal that has asked for an end, and when."""
 
@@ -174,18 +187,25 @@ class _Watch:
 
     def _start(self) -> Pool:
         launcher, size = self.launcher, self.size
-        placement = launcher.placement or Placement.on(launcher.server, size)
+        placement = launcher.placement or Placement.on(launcher.server, size, launcher.local_size)
         most_local = max(local_size for _, local_size in placement.local)
         devices = list(range(min(most_local, self.backend.devices or most_local)))
         store = launcher.node.store(self.attempt)
+        running = launcher.choose_ranks(size) if launcher.choose_ranks else None
         specs = [
-            [RankSpec(self.backend.name, rank, size, *local, devices, False, store)]
+            [
+                RankSpec(
+                    self.backend.name, rank, size, *local, devices, False, store, running=running
+                )
+            ]
+            if running is None or rank in running
+            else None
             for rank, local in enumerate(placement.local)
         ]
         pool = Pool(
             Job(placement.servers, RANK_MODULE, specs, spawn=launcher.is_fresh), _NoConsole()
         )
-        pool.kills_the_stuck = False
+        pool.kills_the_stuck, pool.matcher.running = False, running
         return pool
 
     def _is_decisive(self, rank: int, message: Message) -> bool:

@@ -205,6 +205,8 @@ class RankSpec(Message):
     """By default, a file in the pool's folder."""
     address: str = "127.0.0.1"
     """Where the others can reach rank 0."""
+    running: list[int] | None = None
+    """The ranks that run, in a dry run."""
 
 
 @dataclass

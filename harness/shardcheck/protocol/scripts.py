@@ -33,6 +33,10 @@ class RunScript(Message):
     """The arguments of the `observer`'s listener."""
     observer: str = "shardcheck.compare.rank"
     triage: Triage | None = None
+    is_dry: bool = False
+    """Whether large tensors have no values, so that no check may read them."""
+    memory: int | None = None
+    """What the script is told that a device has, in a dry run."""
     lacks: dict[str, str] = field(default_factory=dict)
     """As the probe found. Asking the device would start it before the script can set it up."""
     spawned: str = ""

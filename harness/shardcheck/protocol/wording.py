@@ -22,6 +22,14 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def amount(size: float) -> str:
+    """Of bytes, as in `1.50 GiB`."""
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >= 2**power:
+            return f"{size / 2**power:.2f} {unit}"
+    return f"{size:.0f} B"
+
+
 def some(names: Sequence[str]) -> str:
     return ", ".join([*names[:8], "..."] if len(names) > 8 else names)
 

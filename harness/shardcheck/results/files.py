@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "shardcheck-results", 4
+FORMAT, VERSION = "shardcheck-results", 5
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed", "not run")
 ON_HOST = "passed on the host"
 """How reports show a pass that never touched its backend's device."""
@@ -22,6 +22,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {"run": {"adopted": []}, "test": {"touched_device": None}},
     3: {"run": {"errors": []}, "test": {}},
     4: {"run": {"timings": []}, "test": {"cause": "", "flaky": None}},
+    5: {"run": {"memory": []}, "test": {}},
 }
 """The fields that came with each version, and their values in an earlier file."""
 
@@ -98,6 +99,19 @@ class Timing:
 
 
 @dataclass
+class MemoryUse:
+    """What `shardcheck dry-run` found on one rank, through the step with its peak."""
+
+    id: str
+    size: int
+    rank: int
+    capacity: int | None
+    kinds: list[str]
+    points: list[list[int]]
+    """Each has the bytes of every kind."""
+
+
+@dataclass
 class Run:
     """The content of one results file."""
 
@@ -112,6 +126,7 @@ class Run:
     """The files that hold adopted tests."""
     errors: list[Errors] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
+    memory: list[MemoryUse] = field(default_factory=list)
     tests: list[Result] = field(default_factory=list)
 
     def torch_version(self, backend: str) -> str:
@@ -135,7 +150,7 @@ class Writer:
     def write(self, run: Run) -> None:
         head = {"format": FORMAT, "version": VERSION, **vars(run)}
         del head["tests"]
-        head["errors"], head["timings"] = list(map(vars, run.errors)), list(map(vars, run.timings))
+        head |= {name: list(map(vars, head[name])) for name in ("errors", "timings", "memory")}
         tests = ",\n".join(json.dumps(asdict(test)) for test in run.tests)
         self._path.parent.mkdir(parents=True, exist_ok=True)
         draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
@@ -205,9 +220,9 @@ def _parse(data: dict[str, Any]) -> Run:
         numbers = type(test.size) is int and _is_number(test.seconds)
         error = test.worst_error is None or _is_number(test.worst_error)
         touched = test.touched_device is None or type(test.touched_device) is bool
-        counts = test.flaky is None or [*map(type, test.flaky)] == [int, int]
+        is_pair = test.flaky is None or [*map(type, test.flaky)] == [int, int]
         texts &= type(test.cause) is str
-        if not (texts and numbers and error and touched and counts and test.outcome in OUTCOMES):
+        if not (texts and numbers and error and touched and is_pair and test.outcome in OUTCOMES):
             raise ValueError(f"the entry for {test.id!r} is not valid")
     for test_id, backend, size in run.planned:
         _require(
@@ -229,6 +244,17 @@ def _parse(data: dict[str, Any]) -> Run:
         amounts = [each.size, each.bytes, *each.seconds]
         numbers = all(_is_number(n) and 0 < n < math.inf for n in amounts) and len(amounts) > 2
         _require(texts and numbers and _is_number(each.bus_bytes), "timings is not valid")
+    run.memory = [MemoryUse(**use) for use in data["memory"]]
+    for use in run.memory:
+        counts = [
+            use.size,
+            use.rank,
+            use.capacity or 0,
+            *(n for point in use.points for n in point),
+        ]
+        texts = {*map(type, (use.id, *use.kinds))} == {str}
+        is_table = all(len(point) == len(use.kinds) for point in use.points)
+        _require(texts and is_table and all(map(_is_number, counts)), "memory is not valid")
     for info in run.backends:
         _require(
             isinstance(info["name"], str) and isinstance(info["versions"], dict), "bad backend"

@@ -7,7 +7,17 @@ from functools import cache
 from typing import NamedTuple
 
 from shardcheck.protocol.wording import count
-from shardcheck.results.files import BAD, FLAKY, ON_HOST, OUTCOMES, Errors, Result, Run, Timing
+from shardcheck.results.files import (
+    BAD,
+    FLAKY,
+    ON_HOST,
+    OUTCOMES,
+    Errors,
+    MemoryUse,
+    Result,
+    Run,
+    Timing,
+)
 from shardcheck.results.timings import slowdowns
 
 Test = tuple[str, int]
@@ -55,6 +65,7 @@ class Matrix:
         self.unfinished = 0
         self.errors: list[Errors] = []
         self.timings: list[Timing] = []
+        self.memory: list[MemoryUse] = []
         self._outcomes: dict[tuple[Column, Test], Counter[str]] = {}
         """Of the tests that more than one run has."""
         self._adopted: set[str] = set()
@@ -62,6 +73,7 @@ class Matrix:
             self._adopted.update(run.adopted)
             self.errors += run.errors
             self.timings += run.timings
+            self.memory += run.memory
             self.unfinished += not run.complete
             column_of = cache(lambda backend, run=run: Column(backend, run.torch_version(backend)))
             for info in run.backends:

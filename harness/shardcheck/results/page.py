@@ -39,6 +39,7 @@ def page(matrix: Matrix, sections: Sections) -> str:
         "texts": list(texts),
         "sections": sections,
         "errors": list(map(vars, matrix.errors)),
+        "memory": list(map(vars, matrix.memory)),
         "timings": [vars(each) | {"latency": each.latency} for each in matrix.timings],
     }
     template, plot = (

@@ -88,3 +88,34 @@ for (const collective of new Set(data.timings.map((timing) => timing.collective)
     make("div", { className: "pair" }, curves(lines, (t) => t.bus_bytes / t.latency / 1e9, "bus bandwidth, GB/s"),
       curves(lines, (t) => t.latency * 1e6, "latency, us")));
 }
+
+// For each dry run and rank: device memory through a step, stacked by kind.
+const gibibytes = (bytes) => `${+(bytes / 2 ** 30).toPrecision(4)} GiB`;
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+
+function stacked({ kinds, points, capacity }, peak) {
+  const H = 260, EDGE = 80, limit = capacity && capacity < 2 * peak ? capacity : 0, top = Math.max(peak, limit, 1) * 1.05;
+  const x = (index) => EDGE + (WIDTH - EDGE) * index / Math.max(points.length - 1, 1), y = (bytes) => H - 6 - (H - 12) * bytes / top;
+  const svg = shape("svg", { viewBox: `0 0 ${WIDTH} ${H}`, role: "img", "aria-label": "device memory through a step" });
+  const edge = (layers) => points.map((point, index) => `${x(index)},${y(sum(point.slice(0, layers)))}`);
+  kinds.forEach((kind, layer) => svg.append(shape("polygon",
+    { points: [...edge(layer + 1), ...edge(layer).reverse()].join(" "), fill: hue(layer) }, shape("title", {}, kind))));
+  for (const bytes of [0, peak / 2, peak])
+    svg.append(shape("line", { x1: EDGE, x2: WIDTH, y1: y(bytes), y2: y(bytes) }),
+      shape("text", { x: EDGE - 6, y: y(bytes) + 4, "text-anchor": "end" }, gibibytes(bytes)));
+  if (limit) svg.append(shape("line", { x1: EDGE, x2: WIDTH, y1: y(limit), y2: y(limit), class: "limit" }));
+  return svg;
+}
+
+const plotted = new Set();
+for (const use of data.memory) {
+  const peak = Math.max(0, ...use.points.map(sum)), name = `${use.id}, on ${use.size} ranks`;
+  const isFirst = !plotted.has(name), heading = `rank ${use.rank}: a peak of ${gibibytes(peak)}`;
+  if (isFirst)
+    $("plots").append(make("h2", {}, name),
+      make("p", {}, "Device memory through the step with the peak, in the order of allocations: ",
+        ...use.kinds.map((kind, layer) => make("span", { style: `color: ${hue(layer)}` }, `${kind}. `)),
+        use.capacity ? `The device has ${gibibytes(use.capacity)}.` : ""));
+  plotted.add(name);
+  $("plots").append(make("details", { open: isFirst }, make("summary", {}, heading), stacked(use, peak)));
+}

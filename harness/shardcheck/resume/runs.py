@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import count as numbers
 from itertools import takewhile
 from pathlib import Path
@@ -20,20 +20,12 @@ from shardcheck.resume.comparison import Findings, Run
 from shardcheck.resume.conducting import Conductor, UntilCut, UntilSaved
 from shardcheck.resume.judging import judge
 from shardcheck.verdict.judge import Verdict
+from shardcheck.verdict.outcome import Outcome
 from shardcheck.verdict.stacks import short_path
 
 PLACEHOLDER = "{checkpoint}"
 _NO_LATER_SAVE = "--interrupt: the resumed run reached no later save. Let it train for longer."
 _WRONG_PATH = ("IsADirectoryError", "NotADirectoryError", "FileNotFoundError")
-
-
-@dataclass
-class Outcome:
-    """`passed`, `failed`, or `skipped` if it could not be checked."""
-
-    outcome: str
-    text: str
-    lists: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -74,7 +66,7 @@ class Runs:
         self.size, save = run.size, conductor.save
         records = self._records(name, save.step, run.size) if save else []
         if not (save and records):
-            return _ending(run) or Outcome("skipped", self._why_no_save(run, conductor))
+            return run.ending() or Outcome("skipped", self._why_no_save(run, conductor))
         self._save, self._first = save, Run(save.step, records, conductor.pauses)
         self._follows = [f"{name}{save.step + at}" for at in range(len(records))]
         resumed = self._resume_from_any_path()
@@ -268,11 +260,3 @@ def _and_also(outcome: Outcome, verdict: str, text: str) -> Outcome:
     if outcome.outcome == "failed":
         return replace(outcome, text=f"{outcome.text}\n{text}")
     return Outcome(verdict, f"{text}\napart from that, {outcome.text}")
-
-
-def _ending(run: ScriptRun) -> Outcome | None:
-    if run.verdict.outcome == "failed":
-        return Outcome("failed", run.fault)
-    if run.verdict.outcome != "passed":
-        return Outcome("skipped", run.verdict.message + run.last_output())
-    return None

@@ -86,6 +86,7 @@ class Listener:
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         """Anything but None takes the output's place."""
 
+    def communicated(self, call: Call) -> None: ...
     def before(self, update: Update) -> None: ...
     def after(self, update: Update) -> None: ...
     def ended(self) -> None: ...
@@ -100,6 +101,8 @@ class Training:
         self, listeners: list[Listener], last_step: int | None, stop: Callable[[], object]
     ) -> None:
         self._listeners, self._last_step, self._stop = listeners, last_step, stop
+        self.stops_at_once = True
+        """After the last optimizer's step. Otherwise it stops at the forward that follows."""
         self._models = Models()
         self._step, self._is_open = Step(0), False
         self._depth = 0
@@ -120,6 +123,8 @@ class Training:
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
 
     def note_collective(self, call: Call) -> None:
+        for listener in self._listeners:
+            listener.communicated(call)
         if self._update and self._update.has_gradients:
             self._update.communicated = True
         if self._model and not call.unit:
@@ -300,7 +305,11 @@ class Training:
         with torch.no_grad():
             for listener in self._listeners:
                 listener.after(update)
-        if self._step.number == self._last_step and not tensors.in_backward():
+        if (
+            self.stops_at_once
+            and self._step.number == self._last_step
+            and not tensors.in_backward()
+        ):
             trained = {held.tensor for held in self._step.held() if held.tensor.grad is not None}
             if trained <= self._step.stepped:
                 self._finish()

@@ -41,17 +41,19 @@ def main(endpoints: Endpoints, spec: RankSpec) -> NoReturn:
     call = request.spawned and spawning.prepare(request.spawned, spec.rank)
     os.environ[_AUTOLOAD] = "0"  # The backend loads its vendor, and another's may be broken.
     register_post_import_hook(start, "torch")
+    left_at = ""
     try:
         call() if call else _run(request)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (0, None)):
             reporter.end(_report(error, sessions))
             sys.exit(1)
+        left_at = stacks.describe(traceback.TracebackException.from_exception(error))[1]
     python.join_threads()
     python.run_exit_handlers()
     for session in sessions:
         session.finish()
-    reporter.end(Report("passed"))
+    reporter.end(Report("passed", where=left_at))
     sys.exit(0)
 
 

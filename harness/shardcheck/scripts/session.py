@@ -6,6 +6,7 @@ import warnings
 from importlib import import_module
 
 import numpy
+import psutil
 import torch
 
 from shardcheck.backend.registry import create
@@ -46,8 +47,9 @@ class Session:
         index = backend.select(spec.devices, spec.local_rank)
         backend.load()
         count = max(request.devices, spec.local_size)
-        card = "A100" if backend.has("bf16") else "V100"
+        card = "H100" if request.is_dry else "A100" if backend.has("bf16") else "V100"
         self._devices = devices = Devices(backend, backend.unbound(index), count, card)
+        devices.memory = request.memory if request.is_dry else psutil.virtual_memory().total
         self._compile_only_where_it_can()
         translate(devices, is_script=True)
         keep_to_our_ranks(spec, request, reporter, endpoints.folder)
@@ -60,14 +62,15 @@ class Session:
             keep_trackers_away()
             make = import_module(request.observer).listener
             observers.append(make(spec, reporter, **request.observes))
-        checks = Invariants(reporter, devices, request.ignored, self._raise_device_faults)
-        listeners = [
-            SumReductions(backend, reporter),
-            checks,
-            Memory(devices, reporter),
-            *observers,
-        ]
+        listeners: list[Listener] = [SumReductions(backend, reporter)]
+        if not request.is_dry:
+            listeners.append(
+                Invariants(reporter, devices, request.ignored, self._raise_device_faults)
+            )
+            listeners.append(Memory(devices, reporter))
+        listeners += observers
         self._training = Training(listeners, request.steps, self._stop)
+        self._training.stops_at_once = not request.is_dry
         self._recorder = Recorder(endpoints.journal)
         self._recorder.vet, journal.patience = self._vet, _PATIENCE
         if backend.collectives != "gloo":
@@ -127,6 +130,8 @@ class Session:
         """Why the error is no fault of the script's, if it is none."""
         if self._request.observes and getattr(error, "errno", None) in _OF_THE_VIEW:
             return f"the private view of the files cannot do what the script asks ({error})"
+        if isinstance(error, NotImplementedError) and str(error).startswith("a dry run cannot"):
+            return str(error).partition("\n")[0]
         return self._devices.lack_behind(text)
 
     def hints(self, error: BaseException, message: str) -> list[str]:

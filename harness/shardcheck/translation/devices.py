@@ -40,6 +40,8 @@ class Devices:
         self.backend, self.own, self.count = backend, own, count
         self.card = card
         """What they say that they are, unless they are CUDA's."""
+        self.memory: int | None = None
+        """The bytes that they say they have, if not those of the `card`."""
         self.on_touch: Callable[[], object] = lambda: None
         self.type = own.type
         self.is_host = own.type == "cpu"

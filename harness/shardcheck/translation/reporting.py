@@ -7,8 +7,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import psutil
-
 from shardcheck.protocol import cards
 from shardcheck.translation.devices import Devices
 
@@ -28,9 +26,9 @@ def _range(*_: Any, **__: Any) -> Iterator[None]:
 def stand_in_answers(devices: Devices, is_script: bool) -> dict[str, Any]:
     """A test might assert on a count of memory, so there it has no counterpart."""
     card, name = cards.CARDS[devices.card], f"NVIDIA {devices.card}"
-    memory = card.gibibytes * 2**30
-    if is_script:  # It may size its batches by that.
-        name, memory = devices.backend.device_name(), psutil.virtual_memory().total
+    memory = devices.memory or card.gibibytes * 2**30  # A script may size its batches by that.
+    if is_script:
+        name = devices.backend.device_name()
     (major, minor), has_bf16 = card.capability, devices.backend.has("bf16")
     answers: dict[str, Any] = {
         **dict.fromkeys(_ACTIONS),

@@ -10,10 +10,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck.compat import builtins, host_kernels, patches
-from shardcheck.compat.patches import Reason
+from shardcheck.compat.patches import Reason, stand_in
 from shardcheck.translation import host
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import Either, is_read_by_a_user, stand_in
+from shardcheck.translation.wrapping import Either, is_read_by_a_user
 from shardcheck.world.journal import caller
 
 _FILLED = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")

@@ -1,8 +1,7 @@
 """Values for patches: those that only users' code sees, and those for a built-in class."""
 
 import sys
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -61,17 +60,3 @@ class Either(str):
         return str, (str(self),)
 
     __hash__ = str.__hash__
-
-
-def stand_in(original: type, make: Callable[..., Any]) -> type:
-    """Takes the place of a built-in class, whose constructor cannot be replaced, and equals it."""
-    behaviour = {
-        "__call__": staticmethod(make),
-        "__instancecheck__": staticmethod(original.__instancecheck__),
-        "__subclasscheck__": lambda cls, other: other is cls or issubclass(other, original),
-        "__getattr__": staticmethod(partial(getattr, original)),
-        "__eq__": lambda cls, other: other is cls or other is original,
-        "__hash__": lambda cls: hash(original),
-    }
-    metaclass = type("type", (type,), behaviour)
-    return metaclass(original.__name__, (), {"__module__": original.__module__})

@@ -145,7 +145,7 @@ def _exception(phase: Phase) -> Verdict | None:
     failed.sort(key=lambda rank: lost_its_peer(reports[rank]))
     first = reports[failed[0]]
     alike = [rank for rank in failed if _identity(reports[rank]) == _identity(first)]
-    verb = "failed" if len(alike) == len(phase.ranks) else "failed first"
+    verb = "failed" if len(alike) + len(phase.absent) == len(phase.ranks) else "failed first"
     at = f", {_at(first.where)}" if first.where else ""
     message = f"{first.thread or _of(phase, alike)} {verb}{at}: {first_line(first.message)}"
     evidence = [first.traceback, *_other_ranks(phase, told=alike, shown={first.where})]
@@ -170,6 +170,8 @@ def _missing_partner(phase: Phase) -> Verdict | None:
     else:
         message = f"{who} left an unmatched {first.call.op} that {name_ranks(left)} never joined"
     evidence = _waiting(phase.deadlocked() or calls)
+    if report and report.outcome == "passed" and report.where:
+        evidence.append(f"rank {left[0]} exited {_at(report.where)}")
     return Verdict("failed", f"{message}, {_at(first.call.where)}", first.call.where, evidence)
 
 

@@ -68,6 +68,8 @@ class Matcher:
         self._unpaired: dict[tuple[int, int], Entry] = {}
         self._changed: dict[_Key, None] = {}
         self._mismatches: dict[_Key, list[Entry]] = {}
+        self.running: list[int] | None = None
+        """In a dry run, the only ranks that count as partners."""
         self.begin_test()
 
     def begin_test(self) -> None:
@@ -119,7 +121,7 @@ class Matcher:
         for key in changed:
             self._mismatches.pop(key, None)
             while (heads := self._heads(key)) and not self._is_mismatch(key, heads):
-                if _partners(heads[0]) - {head.rank for head in heads}:
+                if self._partners(heads[0]) - {head.rank for head in heads}:
                     break
                 self._complete(heads)
         # Receives from any source take the sends that are left over.
@@ -152,6 +154,11 @@ class Matcher:
         heads = next(iter(self._mismatches.values()), [])
         return {head.rank: head.call for head in sorted(heads, key=lambda head: head.rank)}
 
+    def _partners(self, entry: Entry) -> set[int]:
+        peer = entry.call.peer
+        partners = entry.call.members if peer is None else [entry.rank, peer]
+        return set(partners) if self.running is None else set(self.running).intersection(partners)
+
     def pending(self) -> list[Pending]:
         self._pair_up()
         return sorted(self._pending(), key=lambda pending: (pending.rank, not pending.waits))
@@ -165,7 +172,7 @@ class Matcher:
         }
         for entry in self._unpaired.values():
             queues, call, wait = self._queues[entry.key], entry.call, entry.wait
-            missing = {p for p in _partners(entry) if len(queues.get(p, ())) <= places[entry]}
+            missing = {p for p in self._partners(entry) if len(queues.get(p, ())) <= places[entry]}
             if missing and not entry.given_up:
                 timeout = min(call.timeout, wait.timeout) if wait else call.timeout
                 blocked = wait is not None and wait.threads == 0
@@ -181,11 +188,6 @@ def _key_of(rank: int, call: Call) -> _Key:
         case "new_group":  # Two groups of one name would share their keys in the store.
             return (call.group,)
     return call.group, tuple(call.members)
-
-
-def _partners(entry: Entry) -> set[int]:
-    peer = entry.call.peer
-    return set(entry.call.members) if peer is None else {entry.rank, peer}
 
 
 def _disagree(heads: list[Entry]) -> bool:

@@ -40,7 +40,7 @@ class Phase:
     may_stay_unmatched: tuple[Owner, ...] = ()
     """Whose calls a later phase may still answer."""
     absent: set[int] = field(default_factory=set)
-    """Ranks that were killed in an earlier phase."""
+    """Ranks that were killed in an earlier phase, or that a dry run leaves out."""
     failed_ranks: list[int] = field(default_factory=list)
     """Ranks that failed or died, in the order that we heard of it."""
     patience: float = math.inf

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -33,9 +34,11 @@ from shardcheck.protocol.wording import name_ranks
 from shardcheck.world.threads import busy_identities, owners, unlisted
 
 _RECOUNT_EVERY = 0.12
+_SIMULATED = [spec.origin for spec in [find_spec("shardcheck_sim")] if spec and spec.origin]
 _NOT_THE_CALLER = (
     f"{Path(torch.__file__).parent}{os.sep}",
     f"{Path(__file__).parents[1]}{os.sep}",
+    *(f"{Path(each).parent}{os.sep}" for each in _SIMULATED),
     os.path.join(sysconfig.get_path("stdlib"), "contextlib"),
     "<",
 )

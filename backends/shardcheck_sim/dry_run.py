@@ -1,0 +1,127 @@
+"""`sim` without memory behind its large tensors: the Python half of csrc/dry_run.cpp."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from shardcheck_sim import compat
+from shardcheck_sim.module import library
+
+_FIELDS = ("size", "stream", "line", "allocated", "released", "is_refill")
+_ROW = numpy.dtype([(name, numpy.int64) for name in _FIELDS])
+_COUNTS = ("aten::all", "aten::sum", "aten::count_nonzero")
+"""They give 1, or True: a script asserts the first, and divides by the others."""
+_MOST_ENUMERATED = 2**21
+
+
+class DryRun:
+    """Making one turns the process's device into a dry one, for good."""
+
+    def __init__(
+        self,
+        capacity: int,
+        number_line: Callable[[], int],
+        on_read: Callable[[], None],
+        on_bound: Callable[[str], None],
+    ) -> None:
+        self._deferred: dict[int, Callable[[], None]] = {}
+        self._numbers = count()
+        self._libraries = own, aten = [
+            torch.library.Library("sim", "FRAGMENT"),
+            torch.library.Library("aten", "IMPL"),
+        ]
+        callbacks: dict[str, Callable[..., Any]] = {
+            "line() -> int": number_line,
+            "read() -> ()": on_read,
+            "bounded(str op) -> ()": on_bound,
+            "finish(int number) -> ()": lambda number: self._deferred.pop(number)(),
+            "answer(str op, Tensor[] results, int[] input) -> ()": _answer,
+            "flops(str op, Any[] arguments, Tensor[] results) -> int": _flops,
+        }
+        for schema, callback in callbacks.items():
+            own.impl(own.define(schema), callback, "CPU")
+        compat.assume_masks_select_everything()
+        aten.impl("masked_select", _masked_select, "Meta")
+        aten.impl("bincount", _bincount, "Meta", allow_override=True)
+        for name in ("sim_flops", "sim_memory_events", "sim_allocation_at", "sim_allocations"):
+            getattr(library, name).restype = ctypes.c_int64
+        library.sim_start_dry_run(ctypes.c_int64(capacity))
+
+    def values(self, tensor: Tensor) -> str:
+        return ("computed", "assumed", "none")[torch.ops.sim.values(tensor)]
+
+    def assume_values(self, tensor: Tensor) -> None:
+        torch.ops.sim.assume_values(tensor)
+
+    def drop_values(self, tensor: Tensor) -> None:
+        torch.ops.sim.drop_values(tensor)
+
+    def free_on_host(self, tensor: Tensor) -> None:
+        torch.ops.sim.free_on_host(tensor)
+
+    def defer(self, finish: Callable[[], None], outputs: list[Tensor]) -> Any:
+        self._deferred[number := next(self._numbers)] = finish
+        return torch.ops.sim.defer(number, outputs)
+
+    def flops(self) -> int:
+        return int(library.sim_flops())
+
+    def now(self) -> int:
+        return int(library.sim_memory_events())
+
+    def allocation_of(self, tensor: Tensor) -> int:
+        return int(library.sim_allocation_at(ctypes.c_void_p(tensor.untyped_storage().data_ptr())))
+
+    def allocations(self) -> numpy.ndarray:
+        rows = numpy.empty(library.sim_allocations(None, ctypes.c_int64(0)), _ROW)
+        library.sim_allocations(ctypes.c_void_p(rows.ctypes.data), ctypes.c_int64(len(rows)))
+        return rows
+
+
+def _answer(op: str, results: list[Tensor], shape: list[int]) -> None:
+    """The values of small results that were not computed. docs/dry-run.md states them."""
+    for result in results:
+        if result.is_floating_point() or result.is_complex() or op in _COUNTS:
+            result.fill_(1)
+        elif op in ("aten::topk", "aten::sort") and shape:  # So a router spreads its tokens evenly.
+            result.copy_(torch.arange(result.numel(), device="cpu").view(result.shape) % shape[-1])
+        elif op == "aten::nonzero" and math.prod(shape) <= _MOST_ENUMERATED:
+            result.copy_(torch.ones(shape, dtype=torch.bool, device="cpu").nonzero())
+        else:
+            result.zero_()
+
+
+def _flops(op: str, arguments: list[Any], results: list[Tensor]) -> int:
+    name = op.partition("::")[2]
+    if "attention" in name:  # torch's formula refuses heads that share their keys.
+        query, key, value = arguments[name.endswith("backward") :][:3]
+        products = [3, 2] if name.endswith("backward") else [1, 1]
+        widths = products[0] * query.size(-1) + products[1] * value.size(-1)
+        return 2 * math.prod(query.shape[:-1]) * key.size(-2) * widths
+    if name == "_grouped_mm":
+        left, right = arguments[:2]
+        return 2 * max(
+            left.numel() * right.size(-1), right.numel() * left.size(-2) * (right.ndim < 3)
+        )
+    formula = flop_registry.get(getattr(torch.ops.aten, name, None))
+    return (
+        int(formula(*arguments, out_val=results if results[1:] else results[0])) if formula else 0
+    )
+
+
+def _masked_select(tensor: Tensor, mask: Tensor) -> Tensor:
+    shape = torch.broadcast_shapes(tensor.shape, mask.shape)
+    return tensor.new_empty(shape.numel() if mask.is_meta else int(mask.expand(shape).sum()))
+
+
+def _bincount(tensor: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if not minlength:
+        raise NotImplementedError("its length is that of its largest value")
+    return tensor.new_empty(minlength, dtype=torch.int64 if weights is None else weights.dtype)

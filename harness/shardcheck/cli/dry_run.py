@@ -1,0 +1,103 @@
+"""Run a few ranks of a large job on this machine, to see whether it fits and whether it hangs.
+
+The script runs unchanged, at its real model and world size, on a device that holds and computes no
+large tensor. No file is changed. Exits with 0 if all is well, 1 if ranks disagree, fail or run out
+of memory, and 2 if it could not be checked.
+"""
+
+import argparse
+import re
+import shlex
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from shardcheck.cli import scripts
+from shardcheck.cli.suites import CommandError
+from shardcheck.protocol.dry_run import KINDS
+from shardcheck.results.files import MemoryUse
+
+_USUAL_NODE, _MOST_RANKS = 8, 2**17
+_SIZE = re.compile(r"\s*(\d+\.?\d*)\s*([KMGT])(I?B)?\s*", re.IGNORECASE)
+
+
+def _configure(parser: argparse.ArgumentParser) -> None:
+    about = "fail if a rank needs more, as in 80GiB or 24GB"
+    parser.add_argument("--device-memory", type=size_in_bytes, metavar="SIZE", help=about)
+    about = "optimizer steps to run; default: 3"
+    parser.add_argument("--steps", type=scripts.positive, default=3, metavar="K", help=about)
+    scripts.add_protection_options(parser, "dry-run")
+
+
+def size_in_bytes(text: str) -> int:
+    if not (found := _SIZE.fullmatch(text)) or not 0 < float(found[1]) < 2**20:
+        raise argparse.ArgumentTypeError(f"{text!r} is no size with a unit, such as 80GiB")
+    base = 1000 if str(found[3]).upper() == "B" else 1024
+    return max(round(float(found[1]) * base ** ("KMGT".index(found[2].upper()) + 1)), 1)
+
+
+def layout_of(options: argparse.Namespace) -> tuple[int, int]:
+    """The number of ranks, and that of each node."""
+    nodes, size, asked = scripts.nodes_of(options), options.world_size, options.nproc_per_node
+    if str(asked).isdecimal() and int(asked):
+        local_size = int(asked)
+    elif asked not in (None, "auto", "gpu", "xpu"):
+        raise CommandError(f"--nproc-per-node: {asked!r} is no number of 1 or more, nor gpu")
+    elif size and nodes > 1:
+        local_size = max(size // nodes, 1)
+    elif size:
+        local_size = max(n for n in range(1, _USUAL_NODE + 1) if size % n == 0)
+    else:
+        local_size = _USUAL_NODE if asked or nodes > 1 else 2
+    size = size or nodes * local_size
+    if size % local_size or nodes not in (1, size // local_size):
+        raise CommandError("--world-size must be --nnodes times --nproc-per-node")
+    if size > _MOST_RANKS:
+        raise CommandError(f"a dry run takes up to {_MOST_RANKS:,} ranks, not {size:,}")
+    return size, local_size
+
+
+def run(arguments: list[str]) -> int:
+    started = datetime.now(timezone.utc)
+    with scripts.serving("shardcheck.protocol.dry_run") as (server, _), scripts.ended_by_signals():
+        options = scripts.parse(arguments, "dry-run", __doc__, _configure)
+        request, writer = scripts.request_of(options), scripts.writer_of(options)
+        size, local_size = layout_of(options)
+        is_sized = bool(options.world_size or options.nproc_per_node or size > 2)
+        if options.backend not in ("auto", "sim"):
+            scripts.say(f"shardcheck: a dry run is always on sim, in {options.backend}'s place")
+        [backend] = scripts.backends_of(server, "sim")
+        options.nnodes, options.world_size, options.nproc_per_node = "1", None, "2"
+        scripts.keep_to_this_machine(options, backend)
+        streams: list[int | str] = [scripts.saved_input(server.scratch), "", ""]
+        with scripts.launching(server, streams, options, backend, request) as launcher:
+            from shardcheck.dry_run.runs import DryRuns
+            from shardcheck.protection import CannotProtect
+
+            if request.devices:  # It starts its own ranks, and sees them all on one node.
+                request.devices, local_size, size = size, size, 1
+            runs = DryRuns(
+                replace(launcher, local_size=local_size, may_resize=not is_sized),
+                replace(request, steps=options.steps, is_dry=True, memory=options.device_memory),
+                backend,
+                size,
+                options.device_memory,
+                options.allow_writes,
+                scripts.show_progress,
+            )
+            try:
+                outcome = runs.check()
+            except CannotProtect as error:
+                raise CommandError(str(error)) from None
+    status = scripts.conclude(outcome)
+    result = scripts.result_of("dry-run", request, backend, runs.size, outcome)
+    results = scripts.results_of(result, backend, started)
+    results.memory = [
+        MemoryUse(result.id, runs.size, rank, options.device_memory, [*KINDS], usage.timeline)
+        for rank, usage in sorted(runs.usages.items(), key=lambda each: (-each[1].peak, each[0]))
+        if usage.peak
+    ]
+    writer.write(results)
+    if results.memory:
+        command = f"shardcheck report {shlex.quote(str(options.results))} --html dry-run.html"
+        print(f"shardcheck: to plot the memory: {command}")
+    return status

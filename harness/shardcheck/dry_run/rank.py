@@ -1,0 +1,129 @@
+"""The listener of a rank in a dry run. It says what each allocation holds, and counts traffic."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardcheck.backend.registry import create
+from shardcheck.compat import ddp
+from shardcheck.compat.tensors import in_backward, outside_modes, plain_parts, tree_leaves
+from shardcheck.dry_run import allocator, roles
+from shardcheck.dry_run.exchange import Exchange, Mailbox
+from shardcheck.dry_run.memory import MemoryLog, Stretch
+from shardcheck.dry_run.traffic import Traffic
+from shardcheck.dry_run.weights import keep_weights_empty
+from shardcheck.protocol.dry_run import KINDS, StepTaken, Usage
+from shardcheck.protocol.journal import Call
+from shardcheck.protocol.messages import RankSpec, Report
+from shardcheck.scripts.hooks import Listener, Step, Update
+from shardcheck.scripts.models import Held
+from shardcheck.scripts.reporter import Reporter
+from shardcheck.world.journal import caller
+
+
+class Measuring(Listener):
+    """Unless it `may_ask` for more ranks, it goes on without a peer that does not run."""
+
+    def __init__(self, spec: RankSpec, reporter: Reporter, capacity: int, may_ask: bool) -> None:
+        assert spec.store and spec.running
+        self._spec, self._reporter = spec, reporter
+        self._capacity, self._may_ask = capacity, may_ask
+        self._lines, self._reads, self._bounds = {"": 0}, dict[str, None](), dict[str, None]()
+        self._stretches, self._kinds = [Stretch(0, 0, "other")], dict[int, str]()
+        self._hooked = WeakIdKeyDictionary()
+        self._step, self._steps = Step(0), 0
+        self._traffic, self._flops = Traffic(spec.rank, spec.local_size), 0
+        self._device = device = create(spec.backend).start_dry_run(
+            capacity, self._number_line, self._note_read, self._note_bound
+        )
+        self._exchange = Exchange(device, Mailbox(spec.store), spec.running, self._miss_peer)
+        self._exchange.on_buffers = lambda tensors: self._label(tensors, "communication buffers")
+        keep_weights_empty(device, reporter.changed)
+
+    def _number_line(self) -> int:
+        line = caller() + (" (backward)" if in_backward() else "")
+        return self._lines.setdefault(line, len(self._lines))
+
+    def _note_read(self) -> None:
+        if not ddp.is_verifying():
+            self._reads[caller()] = None
+
+    def _note_bound(self, op: str) -> None:
+        self._bounds[f"{op} at {caller()}"] = None
+
+    def _miss_peer(self, op: str, peer: int, members: list[int]) -> None:
+        if self._may_ask:
+            self._reporter.send(roles.needs_for(op, self._spec.rank, peer, members))
+            self._reporter.abort(Report("passed"))
+        self._reporter.note(f"the {op} at {caller()}, with a rank that was not run")
+
+    def _label(self, tensors: Iterable[Any], kind: str) -> None:
+        """Of two kinds, the earlier in `KINDS` counts: a gradient may be sent as it is."""
+        with outside_modes():
+            for part in (part for tensor in tensors for part in plain_parts(tensor)):
+                row = self._device.allocation_of(part)
+                self._kinds[row] = min(self._kinds.get(row, kind), kind, key=KINDS.index)
+
+    def _begin(self, kind: str) -> None:
+        self._stretches.append(Stretch(self._device.now(), self._step.number, kind))
+
+    def began(self, step: Step) -> None:
+        self._step, self._flops = step, self._device.flops()
+        self._traffic = Traffic(self._spec.rank, self._spec.local_size)
+        self._begin("activations")
+
+    def found(self, held: list[Held]) -> None:
+        self._label((each.tensor for each in held), "parameters")
+        self._follow(each.tensor for each in held)
+
+    def returned(self, module: nn.Module, name: str, output: Any) -> None:
+        """FSDP's gathered copies are the module's parameters only now."""
+        self._follow(module.parameters(recurse=False))
+
+    def _follow(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in (each for each in parameters if each not in self._hooked):
+            self._hooked[parameter] = None
+            self._label([parameter], "parameters")
+            if parameter.requires_grad and parameter.is_leaf:
+                parameter.register_post_accumulate_grad_hook(
+                    lambda each: self._label([each.grad], "gradients")
+                )
+
+    def communicated(self, call: Call) -> None:
+        self._traffic.add(call, getattr(torch, call.dtype or "uint8").itemsize)
+
+    def before(self, update: Update) -> None:
+        self._label(update.groups, "parameters")
+        self._label((parameter.grad for parameter in update.groups), "gradients")
+        self._begin("optimizer temporaries")
+
+    def after(self, update: Update) -> None:
+        self._label(tree_leaves(list(update.optimizer.state.values())), "optimizer state")
+        self._begin("other")
+        self._steps = self._step.number
+        self._reporter.send(StepTaken(self._steps))
+
+    def closed(self) -> None:
+        rows = self._device.allocations()
+        log = MemoryLog(rows, self._stretches, self._kinds, list(self._lines))
+        usage = Usage(
+            steps=self._steps,
+            peak=log.peak,
+            reserved=allocator.reserved(rows[["size", "stream", "allocated", "released"]].tolist()),
+            moment=log.moment(),
+            at_peak=log.at_peak(),
+            largest=log.largest(),
+            overflow=log.overflow(self._capacity),
+            timeline=log.timeline(),
+            traffic=self._traffic.rows(),
+            flops=self._device.flops() - self._flops,
+            reads=list(filter(None, self._reads)),
+            bounds=list(self._bounds),
+        )
+        self._reporter.send(usage)
+
+
+listener = Measuring

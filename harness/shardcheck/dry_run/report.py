@@ -1,0 +1,130 @@
+"""The verdict of a dry run whose ranks agreed, with its memory and traffic in words."""
+
+from dataclasses import dataclass
+
+from shardcheck.protocol.dry_run import Usage
+from shardcheck.protocol.wording import amount, count, name_ranks, table
+from shardcheck.verdict.outcome import Outcome
+
+_UNCOUNTED = (
+    "CUDA's context and NCCL's own buffers (often 1 to 3 GiB together), and the workspaces of "
+    "cuBLAS, cuDNN and other kernels"
+)
+_MOST_BOUNDS = 5
+
+
+@dataclass
+class Findings:
+    """`reasons` has the ranks that ran, each with why."""
+
+    size: int
+    local_size: int
+    reasons: dict[int, str]
+    usages: dict[int, Usage]
+    capacity: int | None
+    notes: dict[str, list[str]]
+
+    @property
+    def fullest(self) -> int:
+        return max(sorted(self.usages), key=lambda rank: self.usages[rank].peak)
+
+
+def conclude(found: Findings) -> Outcome:
+    if not found.usages:
+        return Outcome("skipped", "the script never imports torch")
+    usage = found.usages[found.fullest]
+    bounds = list(dict.fromkeys(b for each in found.usages.values() for b in each.bounds))
+    lists = {
+        "ranks run": [_roles(found)],
+        "peak memory": [_memory(found)],
+        "traffic": [_traffic(found.fullest, usage)],
+        "not counted": [_UNCOUNTED],
+        "note": _notes(found, bounds),
+        "not checked": found.notes.get("not checked", []),
+        "changed": found.notes.get("changed", []),
+    }
+    return Outcome(*_verdict(found, bounds), lists)
+
+
+def _verdict(found: Findings, bounds: list[str]) -> tuple[str, str]:
+    usage, capacity = found.usages[found.fullest], found.capacity
+    if capacity and usage.overflow:
+        limit = f"the {amount(capacity)} of its device {usage.overflow}"
+        if bounds:
+            why = f"The shape of {bounds[0]} depends on values, and was taken at its largest"
+            return "skipped", f"rank {found.fullest} may run out of {limit}. {why}."
+        return "failed", f"out of memory: rank {found.fullest} would run out of {limit}"
+    if not usage.peak:
+        return "skipped", "the script put nothing on the device. Does it choose the CPU?"
+    if not (steps := max(each.steps for each in found.usages.values())):
+        return "skipped", "the script never steps: no torch.optim optimizer does"
+    fits = f", and their tensors fit in {amount(capacity)}" if capacity else ""
+    agree = f"the ranks agree on their collectives through {count(steps, 'step')}{fits}"
+    return "passed", f"{agree}. Numbers were not checked, as a dry run does not compute them."
+
+
+def _roles(found: Findings) -> str:
+    nodes = f"on {count(-(-found.size // found.local_size), 'node')} of {found.local_size}"
+    if len(found.reasons) == found.size:
+        return f"all {found.size}, {nodes}"
+    ranks: dict[str, list[int]] = {}
+    for rank, reason in sorted(found.reasons.items()):
+        ranks.setdefault(reason, []).append(rank)
+    listed = "; ".join(f"{name_ranks(each)} ({reason})" for reason, each in ranks.items())
+    return f"{len(found.reasons)} of {found.size}, {nodes}: {listed}"
+
+
+def _gibibytes(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _memory(found: Findings) -> str:
+    usage = found.usages[found.fullest]
+    head = f"{_gibibytes(usage.peak)} ({usage.peak:,} bytes) on rank {found.fullest}"
+    lines = table([[f"  {kind}", amount(size)] for kind, size in usage.at_peak.items() if size])
+    lines += ["  the largest allocations then:"] if usage.largest else []
+    lines += table(
+        [
+            [f"    {amount(size)}", f"in {count(number, 'block')}", f"of {kind}", f"at {line}"]
+            for size, number, kind, line in usage.largest
+        ]
+    )
+    peaks: dict[str, list[int]] = {}
+    for rank, other in sorted(found.usages.items()):
+        peaks.setdefault(amount(other.peak), []).append(rank)
+    del peaks[amount(usage.peak)]
+    lines += [f"  the peak of {name_ranks(ranks)}: {peak}" for peak, ranks in peaks.items()]
+    reserved = max(each.reserved for each in found.usages.values())
+    lines.append(f"  CUDA's caching allocator would reserve up to {amount(reserved)}")
+    return "\n".join([f"{head}, {usage.moment}".rstrip(", "), *lines])
+
+
+def _traffic(rank: int, usage: Usage) -> str:
+    head = f"in the last step, rank {rank} does {usage.flops:.3e} FLOPs in products and attention"
+    if not usage.traffic:
+        return f"{head}, and no collective"
+    rows = [
+        [f"  {op}", group, str(calls), *map(amount, sizes)]
+        for op, group, calls, *sizes in usage.traffic
+    ]
+    titles = ["  collective", "group", "calls", "size", "sent within nodes", "sent between nodes"]
+    return "\n".join([f"{head}, and these collectives", *table([titles, *rows])])
+
+
+def _notes(found: Findings, bounds: list[str]) -> list[str]:
+    notes = []
+    if reads := dict.fromkeys(read for each in found.usages.values() for read in each.reads):
+        notes.append(
+            "these lines read values that were not computed, and may branch otherwise in the job. "
+            "They got 1 for a float, 0 for an index, and this run's values for absent ranks:"
+            + "".join(f"\n  {read}" for read in reads)
+        )
+    for bound in bounds[:_MOST_BOUNDS]:
+        notes.append(f"the peak is an upper bound, as {bound} was given its largest shape")
+    reserved = max(each.reserved for each in found.usages.values())
+    if found.capacity and found.usages[found.fullest].peak <= found.capacity < reserved:
+        notes.append(
+            "the allocator's cache would not fit, so it would be emptied now and then, or run out "
+            "by fragmentation. PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True reduces that."
+        )
+    return notes

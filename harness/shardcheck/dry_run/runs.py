@@ -1,0 +1,104 @@
+"""Runs the ranks of a dry run, again with more of them if they ask, and reaches the verdict."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from shardcheck.dry_run.branches import depends_on_a_read
+from shardcheck.dry_run.report import Findings, conclude
+from shardcheck.dry_run.roles import Roles
+from shardcheck.launch.limits import available_memory
+from shardcheck.launch.scripts import Launcher, ScriptRun
+from shardcheck.protection import protected
+from shardcheck.protocol.dry_run import NeedsRanks, StepTaken, Usage
+from shardcheck.protocol.messages import BackendInfo, Message
+from shardcheck.protocol.scripts import RunScript
+from shardcheck.protocol.wording import name_ranks
+from shardcheck.verdict.judge import Verdict
+from shardcheck.verdict.outcome import Outcome
+from shardcheck.verdict.stacks import short_path
+
+_MOST_RESTARTS, _MOST_RANKS, _BYTES_PER_RANK = 4, 64, 2**30
+_UNLIMITED = 2**62
+
+
+@dataclass
+class DryRuns:
+    """None changes a file. `usages` and `size` are the last one's."""
+
+    launcher: Launcher
+    request: RunScript
+    backend: BackendInfo
+    size: int
+    capacity: int | None
+    allows_writes: bool
+    say: Callable[[str], object]
+    usages: dict[int, Usage] = field(default_factory=dict)
+    _roles: dict[int, Roles] = field(default_factory=dict)
+    """By size, since a script may start a number of ranks of its own."""
+
+    def check(self) -> Outcome:
+        for _ in range(_MOST_RESTARTS):
+            run = self._run(may_ask=True)
+            if not self._needs:
+                return self._conclude(run)
+            if not self._roles[run.size].extend(self._needs):
+                break
+        return self._conclude(self._run(may_ask=False))
+
+    def _local_size(self, size: int) -> int:
+        return min(self.launcher.local_size or size, size)
+
+    def _choose(self, size: int) -> list[int]:
+        if size not in self._roles:
+            source = b"" if self.request.is_module else Path(self.request.target).read_bytes()
+            most = min(max(available_memory() // _BYTES_PER_RANK, 2), _MOST_RANKS)
+            self._roles[size] = Roles(size, self._local_size(size), source, most)
+        ranks = sorted(self._roles[size].reasons)
+        self.usages, self._step = {}, 0
+        self.say(f"running {name_ranks(ranks)} of {size}")
+        return ranks
+
+    def _hear(self, rank: int, message: Message) -> None:
+        match message:
+            case NeedsRanks():
+                self._needs[rank] = message
+            case Usage():
+                self.usages[rank] = message
+            case StepTaken(number) if number > self._step:
+                self._step = number
+                self.say(f"step {number} of {self.request.steps}")
+
+    def _run(self, may_ask: bool) -> ScriptRun:
+        self._needs: dict[int, NeedsRanks] = {}
+        observes = {"capacity": self.capacity or _UNLIMITED, "may_ask": may_ask}
+        request = replace(self.request, observes=observes, observer="shardcheck.dry_run.rank")
+        launcher = replace(self.launcher, on_message=self._hear, choose_ranks=self._choose)
+        with protected([str(launcher.server.scratch)], self.allows_writes) as protection:  # type: ignore[attr-defined]
+            return launcher.run(self.backend, self.size, request, protection)
+
+    def _conclude(self, run: ScriptRun) -> Outcome:
+        self.size, reasons = run.size, self._roles[run.size].reasons
+        has_stopped = [usage.steps == self.request.steps for usage in self.usages.values()]
+        if run.verdict.kind == "missing_partner" and sum(has_stopped) == len(reasons):
+            run.verdict = Verdict("passed")  # We stopped its partner.
+        if run.verdict.outcome == "failed" and (cause := self._our_part_in(run)):
+            return Outcome("skipped", f"{cause}, so this may be no fault: {run.verdict.text}")
+        if ending := run.ending():
+            return ending
+        layout = run.size, self._local_size(run.size)
+        return conclude(Findings(*layout, reasons, self.usages, self.capacity, run.notes))
+
+    def _our_part_in(self, run: ScriptRun) -> str:
+        """What the dry run made up, if that may have caused the failure."""
+        if run.verdict.kind not in ("exception", "mismatch", "missing_partner"):
+            return ""
+        reads = [read for usage in self.usages.values() for read in usage.reads]
+        if read := depends_on_a_read(short_path(run.verdict.where), reads):
+            return f"the script branches on a value that a dry run does not compute, at {read}"
+        if run.verdict.kind == "exception":
+            for bound in (bound for usage in self.usages.values() for bound in usage.bounds):
+                return f"the result of {bound} has a shape that depends on values"
+            for gap in (gap for gap in run.notes.get("not checked", ()) if "was not run" in gap):
+                return f"there were no values for {gap}"
+        return ""

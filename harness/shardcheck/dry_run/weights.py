@@ -1,0 +1,67 @@
+"""Keeps a model's weights out of the host's memory, and off the disk."""
+
+import os
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from wrapt import register_post_import_hook
+
+from shardcheck.backend.interface import DryDevice
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
+from shardcheck.compat.tensors import plain_parts, tree_leaves
+
+_SKIPPED = "checkpoints were written without their large tensors, or not at all"
+
+
+def keep_weights_empty(device: DryDevice, note: Callable[[str], object]) -> None:
+    def free(module: nn.Module, name: str, parameter: Any) -> None:
+        if type(parameter) is nn.Parameter and parameter.is_cpu and not parameter.is_sparse:
+            device.free_on_host(parameter.detach())
+
+    def is_empty(value: Any) -> bool:
+        return "none" in map(device.values, plain_parts(value))
+
+    def load(original: Callable[..., Any], f: Any, *args: Any, **options: Any) -> Any:
+        can_map = isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f)
+        return original(f, *args, **options | ({"mmap": True} if can_map else {}))
+
+    def save(original: Callable[..., Any], obj: Any, f: Any, *args: Any, **options: Any) -> None:
+        if not any(map(is_empty, tree_leaves(obj))):
+            return original(obj, f, *args, **options)
+        note(_SKIPPED)
+        with torch.serialization.skip_data():
+            return original(obj, f, *args, **options)
+
+    def save_file(original: Callable[..., Any], tensors: Any, *args: Any, **options: Any) -> None:
+        if len(small := {k: t for k, t in tensors.items() if not is_empty(t)}) < len(tensors):
+            note(_SKIPPED)
+        original(small, *args, **options)
+
+    def meet_only(_: object, *args: Any, **options: Any) -> Any:
+        """Its plan needs every rank's shards. That all ranks call it can still be checked."""
+        note(_SKIPPED)
+        if dist.is_initialized() and not options.get("no_dist"):
+            dist.barrier(options.get("process_group"))
+        (done := Future[None]()).set_result(None)
+        return done
+
+    def adapt_safetensors(module: Any) -> None:
+        patches.wrap(Reason.DRY_RUN, module, "save_file", save_file)
+
+    def adapt_checkpoint(package: Any) -> None:
+        for module in (package, package.state_dict_saver):
+            for name in ("save", "async_save", "save_state_dict"):
+                patches.wrap(Reason.DRY_RUN, module, name, meet_only)
+
+    register_module_parameter_registration_hook(free)
+    patches.wrap(Reason.DRY_RUN, torch, "load", load)
+    patches.wrap(Reason.DRY_RUN, torch, "save", save)
+    register_post_import_hook(adapt_safetensors, "safetensors.torch")
+    register_post_import_hook(adapt_checkpoint, "torch.distributed.checkpoint")

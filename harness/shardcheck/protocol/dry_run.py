@@ -1,0 +1,60 @@
+"""What the ranks of `shardcheck dry-run` tell the controller."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shardcheck.protocol.messages import Message
+
+KINDS = (
+    "parameters",
+    "gradients",
+    "optimizer state",
+    "activations",
+    "communication buffers",
+    "optimizer temporaries",
+    "other",
+)
+"""Of device memory."""
+
+
+@dataclass
+class NeedsRanks(Message):
+    """The rank has stopped, since it takes values from one that does not run."""
+
+    ranks: list[int]
+    why: str
+
+
+@dataclass
+class StepTaken(Message):
+    """An optimizer has stepped."""
+
+    number: int
+
+
+@dataclass
+class Usage(Message):
+    """What one rank used. Sizes are in bytes."""
+
+    steps: int
+    peak: int
+    reserved: int
+    """The peak, had CUDA's caching allocator served the same requests."""
+    moment: str
+    """Of the peak, as in `in step 2, at train.py:9`."""
+    at_peak: dict[str, int]
+    largest: list[list[Any]]
+    """At the peak: the size, the number of allocations, their kind and their line."""
+    overflow: str
+    """The first allocation past the device's memory, in words. Empty if there is none."""
+    timeline: list[list[int]]
+    """Through the step with the peak: the size of each of `KINDS`."""
+    traffic: list[list[Any]]
+    """In the last step: the op, the group, its calls, their size, and what the rank sent inside
+    its node and to other nodes."""
+    flops: int
+    """In the last step."""
+    reads: list[str]
+    """The lines that read a value which was not computed."""
+    bounds: list[str]
+    """The operators whose results got the largest shape that they can have, with their lines."""
