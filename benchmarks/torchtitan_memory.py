@@ -16,18 +16,19 @@ import tempfile
 import time
 from pathlib import Path
 
-FULL = "--activation_checkpoint.mode full"
-LARGEST = "--model.converters= --compile.no-enable --parallelism.no-enable-async-tensor-parallel"
+LONG = "--activation_checkpoint.mode full --training.seq_len"
+CONTEXT = "--parallelism.context_parallel_degree"
+LARGEST = "--model.converters --compile.no-enable --parallelism.no-enable-async-tensor-parallel"
 STAGES = f"{LARGEST} --parallelism.pipeline_parallel_degree 8"
 ROWS = {
     "8b-8": (82.4, "8b", 8, 2, ""),
     "8b-128": (67.0, "8b", 128, 2, ""),
-    "8b-long": (83.9, "8b", 8, 1, f"{FULL} --training.seq_len 32768"),
-    "8b-cp2": (84.2, "8b", 8, 1, f"{FULL} --training.seq_len 65536 --parallelism.context_parallel_degree 2"),
-    "8b-cp8": (84.5, "8b", 8, 1, f"{FULL} --training.seq_len 262144 --parallelism.context_parallel_degree 8"),
+    "8b-long": (83.9, "8b", 8, 1, f"{LONG} 32768"),
+    "8b-cp2": (84.2, "8b", 8, 1, f"{LONG} 65536 {CONTEXT} 2"),
+    "8b-cp8": (84.5, "8b", 8, 1, f"{LONG} 262144 {CONTEXT} 8"),
     "70b-256": (71.9, "70b", 256, 16, ""),
     "405b-1f1b": (82.5, "405b", 512, 32, f"{STAGES} --parallelism.pipeline_parallel_schedule 1F1B"),
-}  # fmt: skip
+}
 
 
 def prepare(checkout: Path, folder: Path) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
 from shardcheck_sim import compat
 from shardcheck_sim.module import library
@@ -18,6 +17,7 @@ _FIELDS = ("size", "stream", "line", "allocated", "released", "is_refill")
 _ROW = numpy.dtype([(name, numpy.int64) for name in _FIELDS])
 _COUNTS = ("aten::all", "aten::sum", "aten::count_nonzero")
 """They give 1, or True: a script asserts the first, and divides by the others."""
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_int_mm")
 _MOST_ENUMERATED = 2**21
 
 
@@ -99,21 +99,23 @@ def _answer(op: str, results: list[Tensor], shape: list[int]) -> None:
 
 
 def _flops(op: str, arguments: list[Any], results: list[Tensor]) -> int:
+    """As `torch.utils.flop_counter` counts: products only, and causal attention in full."""
     name = op.partition("::")[2]
-    if "attention" in name:  # torch's formula refuses heads that share their keys.
-        query, key, value = arguments[name.endswith("backward") :][:3]
-        products = [3, 2] if name.endswith("backward") else [1, 1]
-        widths = products[0] * query.size(-1) + products[1] * value.size(-1)
+    is_backward = name.endswith("backward")
+    if "attention" in name and name.startswith("_scaled_dot_product"):
+        query, key, value = arguments[is_backward:][:3]
+        of_keys, of_values = (3, 2) if is_backward else (1, 1)
+        widths = of_keys * query.size(-1) + of_values * value.size(-1)
         return 2 * math.prod(query.shape[:-1]) * key.size(-2) * widths
-    if name == "_grouped_mm":
-        left, right = arguments[:2]
-        return 2 * max(
-            left.numel() * right.size(-1), right.numel() * left.size(-2) * (right.ndim < 3)
-        )
-    formula = flop_registry.get(getattr(torch.ops.aten, name, None))
-    return (
-        int(formula(*arguments, out_val=results if results[1:] else results[0])) if formula else 0
-    )
+    if name in ("convolution", "convolution_backward"):
+        x, weight = arguments[is_backward:][:2]
+        y, is_transposed = arguments[0] if is_backward else results[0], arguments[6 + is_backward]
+        products = sum(arguments[-1][:2]) if is_backward else 1
+        return int(2 * products * (x if is_transposed else y).numel() * weight.shape[1:].numel())
+    if name.rstrip("_") not in _PRODUCTS:
+        return 0
+    left, right = arguments["add" in name :][:2]
+    return int(2 * left.numel() * right.size(-1))
 
 
 def _masked_select(tensor: Tensor, mask: Tensor) -> Tensor:

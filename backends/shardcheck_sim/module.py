@@ -94,8 +94,8 @@ def set_stream(stream: torch.Stream) -> None:
     torch.accelerator.set_stream(stream)
 
 
-def stream(chosen: torch.Stream | None) -> _Choice:
-    return _Choice(chosen, current_stream, set_stream)
+def stream(stream: torch.Stream | None) -> _Choice:
+    return _Choice(stream, current_stream, set_stream)
 
 
 def manual_seed(seed: int) -> None:

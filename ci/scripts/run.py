@@ -1,5 +1,5 @@
 """Run public training scripts under `shardcheck compare`, as they are and with a planted bug.
-Those that can resume also run under `shardcheck resume`.
+They also run under `shardcheck dry-run`, and those that can resume under `shardcheck resume`.
 
 python ci/scripts/run.py CHECKOUTS [NAME ...]      # This is not part of CI.
 
@@ -24,7 +24,7 @@ import tomllib
 HERE = Path(__file__).resolve().parent
 LOGS = HERE.parents[1] / "build" / "scripts"
 VERDICTS = {0: "passed", 1: "FAILED", 2: "not checked"}
-KINDS = {"unchanged": "command", "planted": "bug", "resumed": "resume"}
+KINDS = {"unchanged": "command", "planted": "bug", "resumed": "resume", "dry": "command"}
 PLACE = {"size": "WORLD_SIZE", "rank": "RANK"}
 
 
@@ -53,6 +53,9 @@ def plant(folder: Path, file: str, pattern: str, replacement: str) -> None:
 
 
 def arguments_of(script: dict, kind: str) -> list[str]:
+    if kind == "dry":  # On four nodes, unless it starts its own ranks.
+        command = script["command"].replace("--standalone", "--nnodes=4")
+        return ["dry-run", *shlex.split(command)]
     if kind != "resumed":
         return ["compare", *shlex.split(script["command"])]
     resume = script["resume"]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.backend.registry import create
-from shardcheck.compat import ddp
+from shardcheck.compat import c10d, ddp
 from shardcheck.compat.tensors import in_backward, outside_modes, plain_parts, tree_leaves
 from shardcheck.dry_run import allocator, roles
 from shardcheck.dry_run.exchange import Exchange, Mailbox
@@ -42,6 +42,19 @@ class Measuring(Listener):
         self._exchange = Exchange(device, Mailbox(spec.store), spec.running, self._miss_peer)
         self._exchange.on_buffers = lambda tensors: self._label(tensors, "communication buffers")
         keep_weights_empty(device, reporter.changed)
+        c10d.before_default_groups(self._check_place)
+
+    def _check_place(self, _: object, rank: int, size: int) -> None:
+        """The ranks that run were chosen by the launcher's numbers."""
+        spec, where = self._spec, caller()
+        if (rank, size) == (spec.rank, spec.size):
+            return
+        text = f"rank {spec.rank} of {spec.size} starts its process group as rank {rank} of {size}"
+        if (rank, size) == (spec.local_rank, spec.size):
+            text = f"{text}, which is its LOCAL_RANK. On several nodes, the job would hang there."
+            self._reporter.abort(Report("failed", text, where))
+        text = f"{text}, at {where}. A dry run needs the launcher's ranks."
+        self._reporter.abort(Report("skipped", text, where, skips_all=True))
 
     def _number_line(self) -> int:
         line = caller() + (" (backward)" if in_backward() else "")

@@ -1,5 +1,6 @@
 """The verdict of a dry run whose ranks agreed, with its memory and traffic in words."""
 
+import re
 from dataclasses import dataclass
 
 from shardcheck.protocol.dry_run import Usage
@@ -11,6 +12,7 @@ _UNCOUNTED = (
     "cuBLAS, cuDNN and other kernels"
 )
 _MOST_BOUNDS = 5
+_PACKAGES = re.compile(r"\S*/(site|dist)-packages/")
 
 
 @dataclass
@@ -42,7 +44,9 @@ def conclude(found: Findings) -> Outcome:
         "note": _notes(found, bounds),
         "not checked": found.notes.get("not checked", []),
         "changed": found.notes.get("changed", []),
+        "warning": found.notes.get("warning", [])[:1],
     }
+    lists = {heading: [_PACKAGES.sub("", text) for text in each] for heading, each in lists.items()}
     return Outcome(*_verdict(found, bounds), lists)
 
 

@@ -1,5 +1,6 @@
 """Runs the ranks of a dry run, again with more of them if they ask, and reaches the verdict."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from shardcheck.verdict.stacks import short_path
 
 _MOST_RESTARTS, _MOST_RANKS, _BYTES_PER_RANK = 4, 64, 2**30
 _UNLIMITED = 2**62
+_FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 
 
 @dataclass
@@ -94,8 +96,10 @@ class DryRuns:
         if run.verdict.kind not in ("exception", "mismatch", "missing_partner"):
             return ""
         reads = [read for usage in self.usages.values() for read in usage.reads]
-        if read := depends_on_a_read(short_path(run.verdict.where), reads):
-            return f"the script branches on a value that a dry run does not compute, at {read}"
+        frames = [":".join(f) for f in _FRAME.findall(run.verdict.text) if "/torch/" not in f[0]]
+        for where in (run.verdict.where, *frames[-1:]):
+            if read := depends_on_a_read(short_path(where), reads):
+                return f"the script branches on a value that a dry run does not compute, at {read}"
         if run.verdict.kind == "exception":
             for bound in (bound for usage in self.usages.values() for bound in usage.bounds):
                 return f"the result of {bound} has a shape that depends on values"

@@ -58,6 +58,6 @@ class Reporter:
 
     def abort(self, report: Report) -> None:
         """From inside the script's own call. It then gets SIGTERM, which it may handle."""
-        if not self._has_ended:
+        if os.getpid() == self._pid and not self._has_ended:
             self.end(report)
             signal.raise_signal(signal.SIGTERM)

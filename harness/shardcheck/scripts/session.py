@@ -26,6 +26,7 @@ from shardcheck.scripts.reductions import SumReductions
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.scripts.trackers import keep_trackers_away
 from shardcheck.translation import Devices, translate
+from shardcheck.translation.tensors import answer_to_cuda
 from shardcheck.world.journal import journal
 from shardcheck.world.recorder import Recorder
 
@@ -52,6 +53,8 @@ class Session:
         devices.memory = request.memory if request.is_dry else psutil.virtual_memory().total
         self._compile_only_where_it_can()
         translate(devices, is_script=True)
+        if request.is_dry:  # The job will run on CUDA. A library would go on to its own kernels.
+            answer_to_cuda(devices, in_libraries=False)
         keep_to_our_ranks(spec, request, reporter, endpoints.folder)
         print_freed_tensors_safely()
         self._seed()
@@ -111,6 +114,8 @@ class Session:
             self._backend.finish_phase() if waits else self._backend.raise_faults()
         except Exception as error:
             text = f"{type(error).__name__}: {error}"
+            if self._request.is_dry:  # A race changes neither memory nor collectives.
+                return self._reporter.warn(text.partition("\n\n")[0])
             self._reporter.abort(Report("failed", text, traceback=text.partition("\n")[2]))
 
     def finish(self) -> None:

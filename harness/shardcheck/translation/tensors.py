@@ -1,5 +1,6 @@
 """Everything that takes a device: factories, `to`, `torch.device` and a few classes."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -56,21 +57,24 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
         _replace(torch.Tensor, "is_cuda", property(is_cuda))
         _wrap(torch.Tensor, "type", type_name)
         if not is_script:
-            _answer_to_cuda(devices)
+            answer_to_cuda(devices)
     if devices.is_host:
         _translate_for_the_host()
     if not devices.backend.has("pinned_memory"):
         _replace(torch.Tensor, "pin_memory", pin_memory)
 
 
-def _answer_to_cuda(devices: Devices) -> None:
+def answer_to_cuda(devices: Devices, in_libraries: bool = True) -> None:
     """So that `x.device.type == "cuda"` is true where `x.is_cuda` is."""
     kind, both = type(devices.own), Either(devices.type, "cuda")
     real, own = vars(kind)["type"].__get__, devices.type
 
     def read(device: torch.device) -> str:
         found: str = real(device)
-        return both if found == own and is_read_by_a_user() else found
+        if found != own or not is_read_by_a_user():
+            return found
+        is_told = in_libraries or "-packages" not in sys._getframe(1).f_code.co_filename
+        return both if is_told else found
 
     _replace(kind, "type", property(read))
 
