@@ -18,8 +18,7 @@ from pathlib import Path
 
 LONG = "--activation_checkpoint.mode full --training.seq_len"
 CONTEXT = "--parallelism.context_parallel_degree"
-LARGEST = "--model.converters --compile.no-enable --parallelism.no-enable-async-tensor-parallel"
-STAGES = f"{LARGEST} --parallelism.pipeline_parallel_degree 8"
+STAGES = "--parallelism.pipeline_parallel_degree 8 --parallelism.pipeline_parallel_schedule"
 ROWS = {
     "8b-8": (82.4, "8b", 8, 2, ""),
     "8b-128": (67.0, "8b", 128, 2, ""),
@@ -27,7 +26,7 @@ ROWS = {
     "8b-cp2": (84.2, "8b", 8, 1, f"{LONG} 65536 {CONTEXT} 2"),
     "8b-cp8": (84.5, "8b", 8, 1, f"{LONG} 262144 {CONTEXT} 8"),
     "70b-256": (71.9, "70b", 256, 16, ""),
-    "405b-1f1b": (82.5, "405b", 512, 32, f"{STAGES} --parallelism.pipeline_parallel_schedule 1F1B"),
+    "405b-1f1b": (82.5, "70b", 512, 32, f"--model.flavor 405B {STAGES} 1F1B"),
 }
 
 

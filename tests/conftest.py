@@ -45,6 +45,10 @@ class Run:
     def outcomes(self):
         return {name: case.outcome for name, case in self.cases.items()}
 
+    def assert_says(self, status, *patterns):
+        assert self.status == status, self.output
+        assert [p for p in patterns if not re.search(p, self.output)] == [], self.output
+
     def assert_all_passed(self, number):
         assert (self.status, [*self.outcomes().values()]) == (0, ["passed"] * number), self.output
 

@@ -161,7 +161,7 @@ def test_the_file_is_whole_after_every_test(tmp_path):
         (lambda text: "", "is damaged or is not JSON"),
         (lambda text: '{"tests": []}', "not a shardcheck results file"),
         (lambda text: "[]", "not a shardcheck results file"),
-        (lambda text: text.replace('"version": 4', '"version": 5'), "Upgrade shardcheck"),
+        (lambda text: text.replace('"version": 5', '"version": 6'), "Upgrade shardcheck"),
         (lambda text: text.replace('"passed"', '"fine"'), "is not valid"),
         (lambda text: text.replace('"size": 2', '"size": "2"'), "is not valid"),
         (lambda text: text.replace('"touched_device": null', '"touched_device": 0'), "not valid"),
@@ -242,6 +242,18 @@ def page():
         pytest.skip("needs Chromium on the PATH, or BROWSER_PATH")
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=browser).new_page()
+
+
+def test_version_5_of_results_opens_whole_and_its_page_plots_memory(tmp_path, page):
+    [use] = files.read(FORMATS / "results-v5.json").memory
+    assert (use.rank, use.capacity, use.points[1]) == (7, 2**32, [2**30, 2**31])
+
+    main(["report", str(FORMATS / "results-v5.json"), "--html", str(tmp_path / "page.html")])
+    page.goto((tmp_path / "page.html").as_uri())
+
+    assert page.locator("#plots h2").inner_text() == "train.py::dry-run <b>, on 512 ranks"
+    assert page.locator("#plots summary").inner_text() == "rank 7: a peak of 3 GiB"
+    assert page.locator("#plots polygon").count() == 2 and page.locator(".limit").count() == 1
 
 
 def test_version_3_of_results_opens_whole():

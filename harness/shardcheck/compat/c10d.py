@@ -133,7 +133,7 @@ def reduce_op_name(boxed: Any) -> str:
     if hasattr(boxed, "op"):
         return _REDUCE_OPS[boxed.op()]
     # Older releases hide it from Python, so read the caller's, if it has one.
-    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 8):
+    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 24):
         if frame.f_code.co_filename == c10d.__file__ and "opts" in frame.f_locals:
             return str(frame.f_locals["opts"].reduceOp.op.name)
     return ""

@@ -103,13 +103,13 @@ class _Builtin:
     def __init__(self, original: Callable[..., Any], call: Callable[..., Any]) -> None:
         update_wrapper(self, original, updated=())
         self._original, self._call = original, call
+        self._is_method = inspect.ismethoddescriptor(original)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
     def __get__(self, owner: object, kind: type | None = None) -> Any:
-        is_method = owner is not None and inspect.ismethoddescriptor(self._original)
-        return MethodType(self, owner) if is_method else self
+        return MethodType(self, owner) if owner is not None and self._is_method else self
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self._original

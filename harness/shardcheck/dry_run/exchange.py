@@ -184,7 +184,7 @@ class Exchange:
                 return
             elif None in data.values() or "none" in map(self._device.values, outputs):
                 self._fill(outputs, None, False)
-            elif reduction:
+            elif "reduce" in op:
                 _reduce(outputs, data, Counter(group.doubles), reduction)
                 self._note(outputs, is_exact and reduction != "PREMUL_SUM")
             else:

@@ -60,10 +60,12 @@ def _verdict(found: Findings, bounds: list[str]) -> tuple[str, str]:
         return "failed", f"out of memory: rank {found.fullest} would run out of {limit}"
     if not usage.peak:
         return "skipped", "the script put nothing on the device. Does it choose the CPU?"
-    if not (steps := max(each.steps for each in found.usages.values())):
-        return "skipped", "the script never steps: no torch.optim optimizer does"
+    steps = max(each.steps for each in found.usages.values())
+    if not (steps or usage.flops):
+        return "skipped", "the script ended before it ran a model. Has each rank a whole batch?"
+    span = f"through {count(steps, 'step')}" if steps else "to the script's end, with no optimizer"
     fits = f", and their tensors fit in {amount(capacity)}" if capacity else ""
-    agree = f"the ranks agree on their collectives through {count(steps, 'step')}{fits}"
+    agree = f"the ranks agree on their collectives {span}{fits}"
     return "passed", f"{agree}. Numbers were not checked, as a dry run does not compute them."
 
 

@@ -61,6 +61,8 @@ class Devices:
 
     def note(self, made: Any) -> None:
         """A tensor that the code has made, moved or read."""
+        if self.touched and not made.numel():  # FSDP2 makes one for each rank that gets no shard.
+            return
         if (device := made.device).type == self.type:
             if not self.touched:
                 self.touched = True

@@ -42,6 +42,7 @@ _NOT_THE_CALLER = (
     os.path.join(sysconfig.get_path("stdlib"), "contextlib"),
     "<",
 )
+_KERNELS_OWN = str(Path(__file__).parent), str(Path(torch.__file__).with_name("_dynamo"))
 _TORCHS_TESTS = f"{Path(torch.__file__).with_name('testing')}{os.sep}"
 
 
@@ -164,6 +165,12 @@ journal = Journal()
 def caller() -> str:
     """The line of the user's code from which this call comes."""
     return _origin()[0].removeprefix(os.getcwd() + os.sep)
+
+
+def has_python_caller() -> bool:
+    """False where C++ calls from a thread of autograd's, as DDP's reducer does."""
+    paths = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return not all(path.startswith(_KERNELS_OWN) for path in paths)
 
 
 def _origin() -> tuple[str, str]:

@@ -22,7 +22,7 @@ from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import storage_id
 from shardcheck.protocol.journal import Call, Refused
 from shardcheck.world import signatures
-from shardcheck.world.journal import journal
+from shardcheck.world.journal import has_python_caller, journal
 from shardcheck.world.trace import add_to_open_traces
 
 
@@ -107,7 +107,8 @@ class Recorder:
         tensors = signatures.flatten(next(iter(arguments.values())))
         if tensors and tensors[0].device.type == self._stream_device:
             self._on_stream.append(number)
-        self._newest.work = work = signatures.work_of(result)
+        work = signatures.work_of(result)
+        self._newest.work = work if has_python_caller() else None
         if work is not None:
             self._works[work] = number
         for tensor in tensors:

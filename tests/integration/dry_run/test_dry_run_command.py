@@ -1,0 +1,118 @@
+"""`shardcheck dry-run`, on `scripts/at_scale.py`."""
+
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from shardcheck.results import files
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "at_scale.py"
+
+
+@pytest.fixture
+def dry_run(project):
+    def run(words, *options, size=512):
+        return project.command("dry-run", f"--world-size={size}", *options, "t.py", *words.split())
+
+    project.write("t.py", SCRIPT.read_text())
+    return run
+
+
+def peak_of(run):
+    found = re.search(r"^shardcheck: peak memory: \d+\.\d\d GiB \(([\d,]+) bytes", run.output, re.M)
+    return int(found[1].replace(",", ""))
+
+
+@pytest.mark.parametrize(
+    ("size", "words"),
+    [(2, "ddp autocast scaler"), (4, "hsdp bf16 checkpointing"), (4, "tp"), (2, "pp")],
+)
+def test_the_peak_is_that_of_a_real_run(project, dry_run, size, words):
+    options = "--backend=sim", f"--world-size={size}", "--ignore=replicas"
+    real = project.command("watch", *options, "t.py", *words.split())
+
+    dry = dry_run(words, size=size)
+
+    dry.assert_says(0, "Numbers were not checked")
+    peaks = list(map(int, re.findall(r"peaks at (\d+)", real.output)))
+    assert len(peaks) == size and peak_of(dry) == pytest.approx(max(peaks), rel=0.02)
+
+
+def test_a_large_job_is_measured_in_little_memory_and_leaves_only_its_result(project):
+    project.write("t.py", SCRIPT.read_text())
+    project.write("weights.pt", "mine")
+    words = "large", "branches", "masks", "saves", "exchanges"
+    process, most = project.start("shardcheck", "dry-run", "--nnodes=64", "t.py", *words), 0
+    while process.poll() is None:
+        for pid in project.processes():
+            with suppress(psutil.Error):
+                most = max(most, psutil.Process(pid).memory_info().rss)
+        time.sleep(0.2)
+
+    run = project.finish(process)
+
+    weights = 3 * (11 * 8192**2 + 9 * 8192) * 4
+    run.assert_says(
+        0,
+        r"ranks run: 6 of 512, on 64 nodes of 8: .*rank 37 .*rank 256 \(the root of a broadcast",
+        rf"parameters +{weights / 2**30:.2f} GiB\n +gradients +{weights / 2**30:.2f} GiB",
+        rf"optimizer state +{2 * weights / 2**30:.2f} GiB",
+        rf"communication buffers +{weights / 2**30:.2f} GiB",
+        rf"all_reduce +ranks 0-511 on 64 nodes +\d+ +{weights / 2**30:.2f} GiB",
+        r"does 1\.146e\+14 FLOPs",
+        f"(?s)not computed.*  {project.line('# branch', 't.py')}\n",
+        f"upper bound, as aten::index at {project.line('# masked', 't.py')}",
+        "not counted: CUDA's context",
+    )
+    assert 0 < most < weights / 4
+    assert {path.name for path in project.folder.iterdir()} == {
+        *("t.py", "weights.pt", "shardcheck-dry-run.json")
+    }
+    assert (project.folder / "weights.pt").read_text() == "mine"
+    fullest = files.read(project.folder / "shardcheck-dry-run.json").memory[0]
+    assert max(map(sum, fullest.points)) == peak_of(run)
+    project.assert_nothing_is_left()
+
+
+def test_running_out_of_memory_names_the_line(project, dry_run):
+    run = dry_run("large", "--device-memory=24GiB", "--steps=1", size=2)
+
+    line = project.line("return x + self.down", "t.py")
+    run.assert_says(1, f"out of memory: rank 0 would run out of the 24.00 GiB .* step 1, at {line}")
+
+
+@pytest.mark.parametrize(
+    ("word", "status", "message", "line"),
+    [
+        ("last_rank_reduces", 1, r"do not match.*rank 511 +all_reduce", "# extra"),
+        ("one_rank_leaves", 1, "rank 37 finished while .*rank 37 exited", "sys.exit(0)"),
+        ("node_leaders_meet", 1, r"rank 504 +barrier", "# node leaders"),
+        ("divides", 1, "FAILED: ranks 0-1, 37, 504, 511 of 512 failed", "# does not divide"),
+        ("asserts", 2, "branches on a value that a dry run does not compute", "value = "),
+        ("unique", 2, "not checked: .*aten::_unique2", "output.unique"),
+    ],
+)
+def test_a_fault_or_a_limit_is_named_with_its_line(project, dry_run, word, status, message, line):
+    dry_run(word).assert_says(status, f"(?s){message}.*at {project.line(line, 't.py')}\\b")
+
+
+def test_every_stage_of_a_pipeline_runs(project):
+    project.write("t.py", SCRIPT.read_text().replace("rank == 37", "False"))
+
+    run = project.command("dry-run", "--nnodes=8", "--nproc-per-node=1", "t.py", "pp", "large")
+
+    run.assert_says(0, "ranks run: all 8", r"send +ranks [\d, ]+ on 4 nodes", "the peak of ranks")
+
+
+def test_a_group_that_is_started_with_the_local_rank_is_a_fault(project):
+    source = """
+        import os, torch.distributed as dist
+        dist.init_process_group("nccl", rank=int(os.environ["LOCAL_RANK"]), world_size=16)
+        """
+    project.write("t.py", source)
+
+    project.command("dry-run", "--nnodes=2", "t.py").assert_says(1, "t.py:2: .*its LOCAL_RANK")

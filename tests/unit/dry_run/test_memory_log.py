@@ -1,0 +1,33 @@
+import numpy
+
+from shardcheck.dry_run.memory import MemoryLog, Stretch
+
+NEVER = 2**63 - 1
+FIELDS = [(name, "int64") for name in ("size", "line", "allocated", "released", "is_refill")]
+ROWS = [
+    (100, 1, 0, NEVER, 0),
+    (30, 2, 1, 5, 0),
+    (30, 2, 2, 6, 0),
+    (50, 0, 3, 4, 1),
+    (10, 3, 7, NEVER, 0),
+]
+STRETCHES = [Stretch(0, 0, "other"), Stretch(1, 1, "activations"), Stretch(7, 2, "activations")]
+LOG = MemoryLog(numpy.array(ROWS, FIELDS), STRETCHES, {0: "gradients"}, ["", "a:1", "a:2", "a:3"])
+
+
+def test_the_peak_is_split_by_kind_and_by_line():
+    kinds = {kind: size for kind, size in LOG.at_peak().items() if size}
+
+    assert (LOG.peak, LOG.moment()) == (210, "in step 1, at a:2")
+    assert kinds == {"parameters": 50, "gradients": 100, "activations": 60}
+    assert LOG.largest() == [[100, 1, "gradients", "a:1"], [60, 2, "activations", "a:2"]]
+
+
+def test_the_first_allocation_past_the_capacity_is_named():
+    assert LOG.overflow(130) == "in step 1, at a:2, which asks for 30 B with 130 B in use"
+    assert LOG.overflow(99).startswith("before the first step, at a:1")
+    assert LOG.overflow(210) == ""
+
+
+def test_the_timeline_covers_the_step_of_the_peak():
+    assert list(map(sum, LOG.timeline())) == [130, 160, 210, 160, 130, 100]
