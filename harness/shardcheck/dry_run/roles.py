@@ -55,7 +55,8 @@ class Roles:
             if rank in self._essential:
                 self._essential.update(needs[rank].ranks)
             elif len(self.reasons) + len(new) > min(_FEW, self._most):
-                self.reasons.pop(rank, None)
+                if len(new) > 1:
+                    del self.reasons[rank]
                 continue
             for other in new:
                 self._add(other, needs[rank].why)
