@@ -18,21 +18,20 @@ from pathlib import Path
 
 LONG = "--activation_checkpoint.mode full --training.seq_len"
 CONTEXT = "--parallelism.context_parallel_degree"
-STAGES = "--parallelism.pipeline_parallel_degree 8 --parallelism.pipeline_parallel_schedule"
 ROWS = {
     "8b-8": (82.4, "8b", 8, 2, ""),
     "8b-128": (67.0, "8b", 128, 2, ""),
     "8b-long": (83.9, "8b", 8, 1, f"{LONG} 32768"),
     "8b-cp2": (84.2, "8b", 8, 1, f"{LONG} 65536 {CONTEXT} 2"),
+    "8b-cp4": (84.0, "8b", 8, 1, f"{LONG} 131072 {CONTEXT} 4"),
     "8b-cp8": (84.5, "8b", 8, 1, f"{LONG} 262144 {CONTEXT} 8"),
     "70b-256": (71.9, "70b", 256, 16, ""),
-    "405b-1f1b": (82.5, "70b", 512, 32, f"--model.flavor 405B {STAGES} 1F1B"),
 }
 
 
 def prepare(checkout: Path, folder: Path) -> None:
     shutil.copytree(checkout / "torchtitan", folder / "torchtitan")
-    for size in ("8B", "70B", "405B"):
+    for size in ("8B", "70B"):
         shutil.copytree(checkout / "tests/assets/tokenizer", folder / f"assets/hf/Llama-3.1-{size}")
     (data := folder / "allenai/c4").mkdir(parents=True)
     line = json.dumps({"text": "the quick brown fox jumps over the lazy dog " * 200})

@@ -1,4 +1,4 @@
-"""Most of these tests run real pytest on real ranks, in a project of their own."""
+"""The `project` fixture: a folder in which a test runs real pytest or `shardcheck`."""
 
 import os
 import re
@@ -80,7 +80,7 @@ class Project:
         for name in ("bases", "pooled", *names):
             source = (ADOPTED / f"{name}.py").read_text()
             self.write(f"test_{name}.py" if name in names else f"{name}.py", source)
-        self.write("conftest.py", "pytest_plugins = ['pooled']" * ("on_pools" in names))
+        self.write("conftest.py", "pytest_plugins = ['pooled']" if "on_pools" in names else "")
 
     def line(self, text, name="test_it.py"):
         """`test_it.py:12`, for the one line that holds `text`."""

@@ -21,7 +21,7 @@ from reports import REPORTS
 HERE = Path(__file__).parent
 TWINS = ("correct", "faulty")
 KNOWN_MISSES = {"clipping_uses_up_its_generator"}
-"""docs/corpus.md says why. Any other miss, or a false alarm, makes this exit with 1."""
+"""docs/measurements.md says why. Any other miss, or a false alarm, makes this exit with 1."""
 UNCHECKED = "unchecked"
 """Opens the message of a run that only crashed or timed out, or that could not be checked."""
 
@@ -86,7 +86,7 @@ def main() -> None:
             alarms + bool(alarm),
         )
         verdict = "explained" if is_explained else "caught" if is_caught else "MISSED"
-        print(f"{verdict:10}{'FALSE ALARM ' * bool(alarm)}{name}  {report.address}")
+        print(f"{verdict:10}{'FALSE ALARM ' if alarm else ''}{name}  {report.address}")
         if options.verbose:
             print(*filter(None, [alarm and f"correct: {alarm}", message]), sep="\n")
     count = len(options.names)

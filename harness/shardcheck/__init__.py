@@ -15,8 +15,8 @@ if TYPE_CHECKING:
         assert_gradients_match,
         assert_matches,
     )
-    from shardcheck.parity.check import check_parity
-    from shardcheck.parity.resume import check_resume
+    from shardcheck.parity.check_parity import check_parity
+    from shardcheck.parity.check_resume import check_resume
     from shardcheck.protocol.capabilities import CAPABILITIES
     from shardcheck.protocol.role import on_rank
     from shardcheck.world import World, record_collectives
@@ -50,8 +50,8 @@ _HOMES = {
     "World": "world",
     "assert_gradients_match": "oracle.tensors",
     "assert_matches": "oracle.tensors",
-    "check_parity": "parity.check",
-    "check_resume": "parity.resume",
+    "check_parity": "parity.check_parity",
+    "check_resume": "parity.check_resume",
     "on_rank": "protocol.role",
     "record_collectives": "world",
 }

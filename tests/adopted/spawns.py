@@ -108,7 +108,7 @@ def test_passed_elastic_launch():
 
 
 def reads_at_import(rank):
-    assert "pytest" in sys.modules and "shardcheck.adapters" not in sys.modules
+    assert "pytest" in sys.modules and "shardcheck.adoption.session" not in sys.modules
     torch.ones(1).cuda()
 
 

@@ -14,7 +14,7 @@ def answer(name, named):
         )
     if name == "sim":
         return BackendInfo(name, name, simulated=True)
-    return BackendInfo(name, "hpu" * (name == "hpu"), problem="no such card")
+    return BackendInfo(name, "hpu" if name == "hpu" else "", problem="no such card")
 
 
 def probe(runtime, names):

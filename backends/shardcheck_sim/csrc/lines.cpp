@@ -39,7 +39,7 @@ bool is_telling(const std::string& file) {
   auto has = [&](const char* part) { return file.find(part) != std::string::npos; };
   if (has("/torch/distributed/fsdp/")) return true;
   return !has("/torch/") && !has("/shardcheck/world/") && !has("/shardcheck/translation/") &&
-         !has("/shardcheck/compat/") && !has("/shardcheck/children/") && !has("/shardcheck_sim/");
+         !has("/shardcheck/compat/") && !has("/shardcheck/adoption/children/") && !has("/shardcheck_sim/");
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardcheck.check import huggingface
-from shardcheck.check.guessing import CannotCheck, any_loss, call, guess_batch
+from shardcheck.check.default_inputs import CannotCheck, any_loss, call, guess_batch
 from shardcheck.launch.limits import available_memory
 from shardcheck.oracle.randomness import seed_host
 from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods

@@ -6,8 +6,9 @@ Those that belong to the suites come by entry point, since the harness does not 
 import argparse
 import io
 import sys
-from functools import partial
+from functools import cache
 from importlib.metadata import entry_points, version
+from types import ModuleType
 
 from shardcheck.cli import (
     backends,
@@ -20,44 +21,69 @@ from shardcheck.cli import (
     report,
     resume,
     run,
+    scripts,
     watch,
 )
-from shardcheck.cli.suites import CommandError
+from shardcheck.cli.common import CommandError, name_of
 from shardcheck.results.files import ResultsError
 
 __all__ = ["CommandError", "main"]
 _OF_SCRIPTS = (watch, compare, resume, dry_run)
 """These have torchrun's parser, which takes torch to make."""
+_RAW = argparse.RawDescriptionHelpFormatter
+_ABOUT = """Test distributed PyTorch code on any device. Each command has its own --help.
+
+example:
+  shardcheck run -m smoke"""
 
 
-def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("shardcheck", description="Distributed tests on any device.")
+@cache
+def commands() -> dict[str, ModuleType]:
+    own = (backends, run, bench, watch, compare, resume, dry_run, check, report, draft, coverage)
+    others = {point.name: point.load() for point in entry_points(group="shardcheck.commands")}
+    return {name_of(module): module for module in own} | others
+
+
+def parser_for(name: str) -> argparse.ArgumentParser:
+    """That of one command."""
+    if (module := commands()[name]) in _OF_SCRIPTS:
+        return scripts.parser_for(module)
+    parser = argparse.ArgumentParser(
+        f"shardcheck {name}", description=module.__doc__, formatter_class=_RAW, allow_abbrev=False
+    )
+    module.configure(parser)
+    return parser
+
+
+def _main_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("shardcheck", description=_ABOUT, formatter_class=_RAW)
     parser.add_argument(
         "--version", action="version", version=f"shardcheck {version('shardcheck')}"
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    own = (backends, run, bench, watch, compare, resume, dry_run, check, report, draft, coverage)
-    modules = {module.__name__.rpartition(".")[2].replace("_", "-"): module for module in own}
-    modules |= {point.name: point.load() for point in entry_points(group="shardcheck.commands")}
-    for name, module in modules.items():
-        about = module.__doc__ or ""
-        summary = about.partition("\n")[0]
-        command = commands.add_parser(name, help=summary, description=about, allow_abbrev=False)
-        command.set_defaults(module=module)
-        if module not in _OF_SCRIPTS:
-            module.configure(command)
+    listed = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in commands().items():
+        listed.add_parser(name, help=(module.__doc__ or "").partition("\n")[0])
+    return parser
+
+
+def _run(name: str, arguments: list[str]) -> int:
+    if (module := commands()[name]) in _OF_SCRIPTS:
+        return int(module.run(arguments))
+    options, rest = (parser := parser_for(name)).parse_known_args(arguments)
+    if rest and module is not run:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.rest = rest
+    return int(module.main(options))
+
+
+def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if (chosen := modules.get(next(iter(arguments), ""))) in _OF_SCRIPTS:
-        perform = partial(chosen.run, arguments[1:])  # type: ignore[union-attr]
-    else:
-        options, rest = parser.parse_known_args(arguments)
-        if rest and options.module is not run:
-            parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        options.rest, perform = rest, partial(options.module.main, options)
+    if next(iter(arguments), "") not in commands():
+        _main_parser().parse_args(arguments)  # It prints help, the version or an error, and exits.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Tests' names and reasons are in any language.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(perform())
+        return _run(arguments[0], arguments[1:])
     except (CommandError, ResultsError, OSError) as error:
         print(f"shardcheck: {error}", file=sys.stderr)
         return 2

@@ -1,4 +1,10 @@
-"""Say what each backend found on this machine, what is missing, and how to fix it."""
+"""Say what each backend found on this machine, what is missing, and how to fix it.
+
+Exits with 0, with 1 if --try fails, and with 2 if a backend that you name is not available.
+
+example:
+  shardcheck backends cuda --try
+"""
 
 import argparse
 import sys
@@ -7,7 +13,7 @@ from contextlib import closing
 from functools import partial
 
 from shardcheck.cli import run
-from shardcheck.cli.suites import CommandError
+from shardcheck.cli.common import CommandError
 from shardcheck.plugin.summary import describe
 from shardcheck.protocol.capabilities import UNCOMMON
 from shardcheck.protocol.messages import BackendInfo
@@ -16,7 +22,9 @@ _TRIAL = "collectives/test_primitives.py::test_all_reduce_gives_every_rank_the_r
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all of them")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="the backends that must be available"
+    )
     parser.add_argument("--try", dest="tries", action="store_true", help="run a real all-reduce")
 
 

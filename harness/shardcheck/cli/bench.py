@@ -1,6 +1,10 @@
 """Measure each collective's latency and bus bandwidth by size, and check its values.
 
-Exits with 1 if a collective is wrong, or slower than in the baseline by more than the noise.
+Exits with 0, with 1 if a collective is wrong or slower than in the baseline by more than the noise,
+and with 2 if nothing could be measured or compared.
+
+example:
+  shardcheck bench --backend cuda --world-size 8 --max-bytes 1GiB
 """
 
 import argparse
@@ -13,22 +17,48 @@ from pathlib import Path
 import pytest
 
 from shardcheck.bench import collectives
-from shardcheck.cli.suites import CommandError, add_world_arguments, world_options
+from shardcheck.cli.common import CommandError, add_world_arguments, world_options
 from shardcheck.plugin.failure import COMMAND
 from shardcheck.results import files
 from shardcheck.results.timings import as_table, slowdowns, unmeasured
 
-_TESTS = Path(collectives.__file__).with_name("measuring.py")
+_TESTS = Path(collectives.__file__).with_name("bandwidth.py")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add, default = parser.add_argument, "default: %(default)s"
-    add_world_arguments(parser, "default: 2")
-    add("--collective", action="append", choices=collectives.COLLECTIVES, help="default: all")
-    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help=default)
-    add("--min-bytes", type=_bytes, default="64", metavar="SIZE", help=default)
-    add("--max-bytes", type=_bytes, default="64MiB", metavar="SIZE", help=default)
-    add("--results", type=Path, default="shardcheck-bench.json", metavar="FILE", help=default)
+    add, default = parser.add_argument, "; default: %(default)s"
+    add_world_arguments(parser, "the numbers of ranks; default: 2")
+    about = f"one of {', '.join(collectives.COLLECTIVES)}; may be repeated; default: all"
+    add(
+        "--collective", action="append", choices=collectives.COLLECTIVES, metavar="NAME", help=about
+    )
+    add(
+        "--dtype",
+        default="float32",
+        choices=["float32", "bfloat16", "float16"],
+        help=f"of the elements{default}",
+    )
+    add(
+        "--min-bytes",
+        type=_bytes,
+        default="64",
+        metavar="SIZE",
+        help=f"the smallest buffer{default}",
+    )
+    add(
+        "--max-bytes",
+        type=_bytes,
+        default="64MiB",
+        metavar="SIZE",
+        help=f"the largest buffer{default}",
+    )
+    add(
+        "--results",
+        type=Path,
+        default="shardcheck-bench.json",
+        metavar="FILE",
+        help=f"where the result goes{default}",
+    )
     about = "an earlier run on the same machine; repeat it to widen the noise"
     add("--baseline", action="append", default=[], type=Path, metavar="FILE.json", help=about)
 

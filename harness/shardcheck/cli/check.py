@@ -2,7 +2,10 @@
 
 Runs it under FSDP2 (plain, HSDP, mixed precision, checkpointed, offloaded and with accumulation),
 DDP and tensor parallelism, and resumes it from a checkpoint. Compares each with the unsharded
-model, and exits with 1 if one diverges, or with 2 if one could not be checked.
+model. Exits with 0 if all agree, 1 if one diverges, and 2 if one could not be checked.
+
+example:
+  shardcheck check my_package.models:build
 """
 
 import argparse
@@ -17,7 +20,7 @@ from typing import TextIO
 
 import pytest
 
-from shardcheck.cli.suites import CommandError, add_world_arguments, world_options
+from shardcheck.cli.common import CommandError, add_world_arguments, world_options
 from shardcheck.plugin.items import Notes, notes_of
 from shardcheck.protocol.wording import first_line, table
 
@@ -27,12 +30,18 @@ _VARIANTS = Path(__file__).parents[1] / "check" / "variants.py"
 def configure(parser: argparse.ArgumentParser) -> None:
     about = "package.module:factory, file.py:factory, or a Hugging Face name, config or model type"
     parser.add_argument("target", help=about)
-    add_world_arguments(parser, "default: 4")
+    add_world_arguments(parser, "the numbers of ranks; default: 4")
     parser.add_argument(
-        "--architecture", metavar="CLASS", help="as in Qwen3ForSequenceClassification"
+        "--architecture",
+        metavar="CLASS",
+        help="a Hugging Face class, as in Qwen3ForSequenceClassification",
     )
     parser.add_argument(
-        "-k", dest="keyword", default="", help="run some variants, as in -k 'plain or hsdp'"
+        "-k",
+        dest="keyword",
+        metavar="WORDS",
+        default="",
+        help="run some variants, as in -k 'plain or hsdp'",
     )
 
 
@@ -97,7 +106,7 @@ class Progress:
         if not isinstance(collector, pytest.Module):
             return
         from shardcheck.check import huggingface, variants
-        from shardcheck.check.guessing import CannotCheck
+        from shardcheck.check.default_inputs import CannotCheck
         from shardcheck.check.target import examine, examine_shrunk, find_factory, is_factory
 
         target = self._options.target

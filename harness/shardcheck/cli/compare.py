@@ -1,35 +1,58 @@
-"""Run a training script and a reference, and name the first tensor in which they differ.
+"""Check a training script's first steps against one process, and name the first wrong tensor.
 
 The reference is the same script on one CPU rank, given what the ranks read. No file is changed.
 Exits with 0 if the two agree, 1 on a fault, and 2 if they could not be compared.
+
+example:
+  shardcheck compare --nproc-per-node 4 train.py --epochs 1
 """
 
 import argparse
 import math
 import shlex
+import sys
 from dataclasses import replace
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 from shardcheck.cli import scripts
-from shardcheck.cli.suites import CommandError
+from shardcheck.cli.common import CommandError
 from shardcheck.protocol.messages import BackendInfo
+from shardcheck.protocol.scripts import WATCH_MODULE
 from shardcheck.protocol.wording import first_line
 from shardcheck.results.files import Errors, Result, Run
 from shardcheck.verdict import outcome as verdicts
 
 if TYPE_CHECKING:
-    from shardcheck.compare.outcome import Outcome, Row
+    from shardcheck.compare.outcome import CompareOutcome, Row
 
 
-def _configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser) -> None:
+    scripts.add_check_options(parser)
     add = parser.add_argument
-    add("--steps", type=scripts.positive, default=3, metavar="K", help="default: 3")
-    add("--reference-size", type=scripts.positive, default=1, metavar="N", help="default: 1")
-    add("--reference-backend", default="cpu", metavar="BACKEND", help="default: cpu")
-    about = "added to the script's arguments; if the first is no option, used in their place"
+    add(
+        "--steps",
+        type=scripts.positive,
+        default=3,
+        metavar="K",
+        help="steps to compare; default: 3",
+    )
+    add(
+        "--reference-size",
+        type=scripts.positive,
+        default=1,
+        metavar="N",
+        help="the reference's ranks; default: 1",
+    )
+    add(
+        "--reference-backend",
+        default="cpu",
+        metavar="NAME",
+        help="the reference's backend; default: cpu",
+    )
+    about = "added to the reference's arguments, or used in their place if the first is no option"
     add("--reference-args", metavar='"..."', help=about)
-    add("--seed", type=_seed, metavar="N", help="seed every rank alike before the script starts")
+    add("--seed", type=_seed, metavar="N", help="also compare with all ranks seeded alike")
     scripts.add_protection_options(parser, "compare")
 
 
@@ -42,11 +65,14 @@ def _seed(text: str) -> int:
 def run(arguments: list[str]) -> int:
     started = datetime.now(timezone.utc)
     with (
-        scripts.serving("shardcheck.scripts.session", "shardcheck.compare.rank") as (server, _),
+        scripts.serving("shardcheck.scripts.session", WATCH_MODULE, "shardcheck.compare.rank") as (
+            server,
+            _,
+        ),
         scripts.ended_by_signals(),
     ):
         options = scripts.parse(
-            scripts.joined(arguments, "--reference-args"), "compare", __doc__, _configure
+            scripts.joined(arguments, "--reference-args"), sys.modules[__name__]
         )
         request = replace(scripts.request_of(options), steps=options.steps, seed=options.seed)
         own = _reference_arguments(request.arguments, options.reference_args)
@@ -56,14 +82,19 @@ def run(arguments: list[str]) -> int:
         with scripts.launching(
             server, [scripts.saved_input(server.scratch), "", ""], options, backend, request
         ) as launcher:
-            from shardcheck.compare.runs import Runs, Side
+            from shardcheck.compare.runs import CompareRuns, RunConfig
             from shardcheck.protection import CannotProtect
 
-            judged = Side(backend, launcher.node.size, request.arguments)
-            reference = Side(other, scripts.size_on(other, options.reference_size), own)
+            judged = RunConfig(backend, launcher.node.size, request.arguments)
+            reference = RunConfig(other, scripts.size_on(other, options.reference_size), own)
             scripts.say(f"shardcheck: comparing {request.target} on {judged} with {reference}")
-            runs = Runs(
-                launcher, request, judged, reference, options.allow_writes, scripts.show_progress
+            runs = CompareRuns(
+                launcher,
+                request,
+                judged,
+                reference,
+                options.allow_writes,
+                scripts.show_progress,
             )
             try:
                 outcome = runs.compare()
@@ -92,7 +123,7 @@ def _reference_arguments(arguments: list[str], given: str | None) -> list[str]:
 
 
 def _results(
-    outcome: "Outcome", test_id: str, backend: BackendInfo, size: int, started: datetime
+    outcome: "CompareOutcome", test_id: str, backend: BackendInfo, size: int, started: datetime
 ) -> Run:
     result = Result(test_id, backend.name, size, outcome.outcome)
     if outcome.outcome != "passed":

@@ -1,6 +1,10 @@
-"""Show which of PyTorch's FSDP2 tests the suites port, by area.
+"""Show which of PyTorch's FSDP2 tests the suites cover, by area.
 
-Exits with 1 if a row of the inventory is neither covered nor excluded with a reason.
+Exits with 0, with 1 if one is neither covered nor excluded with a reason, and with 2 if a file
+cannot be read.
+
+example:
+  shardcheck coverage results.json
 """
 
 import argparse
@@ -11,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from shardcheck.cli.suites import CommandError, suite_settings, suites_folder
+from shardcheck.cli.common import CommandError, suite_settings, suites_folder
 from shardcheck.plugin.items import PLAN
 from shardcheck.protocol.wording import table
 from shardcheck.results import files
@@ -42,15 +46,35 @@ def main(options: argparse.Namespace) -> int:
     results = [
         result for path in options.files for result in files.read(path).tests if result.executed
     ]
-    markers, folder = Markers(), suites_folder()
+    folder = suites_folder()
+    markers = _read_markers(folder)
+    inventory, excluded = _rows(folder / "inventory.tsv"), _rows(folder / "exclusions.tsv")
+    _print_table(inventory, markers, results)
+    problems = [
+        f"not in the inventory: {name}" for name in {*markers.tests, *excluded} - inventory.keys()
+    ]
+    for name in inventory.keys() - markers.tests.keys():
+        if not excluded.get(name, {}).get("reason"):
+            problems.append(f"neither covered nor excluded with a reason: {name}")
+    for problem in sorted(problems):
+        print(problem)
+    return 1 if problems else 0
+
+
+def _read_markers(folder: Path) -> Markers:
+    markers = Markers()
     with contextlib.redirect_stdout(io.StringIO()) as log:
         status = pytest.main(
             [*suite_settings(), str(folder), "--collect-only", "-p", "no:cacheprovider"], [markers]
         )
     if status:
         raise CommandError(f"the suites could not be collected:\n{log.getvalue()[-3000:]}")
-    inventory, excluded = _rows(folder / "inventory.tsv"), _rows(folder / "exclusions.tsv")
+    return markers
 
+
+def _print_table(
+    inventory: dict[str, dict[str, str]], markers: Markers, results: list[files.Result]
+) -> None:
     executed = {
         name: {r.id for r in results if r.backend == name}
         for name in sorted({r.backend for r in results})
@@ -76,15 +100,6 @@ def main(options: argparse.Namespace) -> int:
     others = inventory.keys() - areas["all"]
     ported = len(others & markers.tests.keys())
     print(f"of {len(others)} rows for other releases of torch, {ported} are covered")
-
-    problems = [
-        f"not in the inventory: {name}" for name in {*markers.tests, *excluded} - inventory.keys()
-    ]
-    for name in inventory.keys() - markers.tests.keys():
-        if not excluded.get(name, {}).get("reason"):
-            problems.append(f"neither covered nor excluded with a reason: {name}")
-    print(*sorted(problems), sep="\n", end="\n" if problems else "")
-    return int(bool(problems))
 
 
 def _rows(path: Path) -> dict[str, dict[str, str]]:

@@ -1,16 +1,24 @@
-"""Draft an expectations file from the failures in result files."""
+"""Draft an expectations file from the failures in result files.
+
+Exits with 0, or with 2 if a file cannot be read or the output is already there.
+
+example:
+  shardcheck draft results.json -o expectations.toml
+"""
 
 import argparse
 import sys
 from pathlib import Path
 
-from shardcheck.cli.suites import CommandError
+from shardcheck.cli.common import CommandError
 from shardcheck.results import expectations, files
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE.toml", help="default: print it")
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json", help="result files")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE.toml", help="where it goes; default: print it"
+    )
 
 
 def main(options: argparse.Namespace) -> int:

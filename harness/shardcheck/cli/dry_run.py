@@ -1,18 +1,22 @@
 """Run a few ranks of a large job on this machine, to see whether it fits and whether it hangs.
 
 The script runs unchanged, at its real model and world size, on a device that holds and computes no
-large tensor. No file is changed. Exits with 0 if all is well, 1 if ranks disagree, fail or run out
-of memory, and 2 if it could not be checked.
+large tensor. A node has 8 ranks unless you say otherwise. No file is changed. Exits with 0 if all
+is well, 1 if ranks disagree, fail or run out of memory, and 2 if it could not be checked.
+
+example:
+  shardcheck dry-run --world-size 512 --device-memory 80GiB train.py --model 8b
 """
 
 import argparse
 import re
 import shlex
+import sys
 from dataclasses import replace
 from datetime import datetime, timezone
 
 from shardcheck.cli import scripts
-from shardcheck.cli.suites import CommandError
+from shardcheck.cli.common import CommandError
 from shardcheck.protocol.dry_run import KINDS
 from shardcheck.results.files import MemoryUse
 
@@ -20,7 +24,9 @@ _USUAL_NODE, _MOST_RANKS = 8, 2**17
 _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*([KMGT])(I?B)?\s*", re.IGNORECASE)
 
 
-def _configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser) -> None:
+    about = "accepted as by the other commands; a dry run is always on sim"
+    parser.add_argument("--backend", default="sim", metavar="NAME", help=about)
     about = "fail if a rank needs more, as in 80GiB or 24GB"
     parser.add_argument("--device-memory", type=size_in_bytes, metavar="SIZE", help=about)
     about = "optimizer steps to run; default: 3"
@@ -37,7 +43,11 @@ def size_in_bytes(text: str) -> int:
 
 def layout_of(options: argparse.Namespace) -> tuple[int, int]:
     """The number of ranks, and that of each node."""
-    nodes, size, asked = scripts.nodes_of(options), options.world_size, options.nproc_per_node
+    nodes, size, asked = (
+        scripts.nodes_of(options),
+        options.world_size,
+        options.nproc_per_node,
+    )
     if str(asked).isdecimal() and int(asked):
         local_size = int(asked)
     elif asked not in (None, "auto", "gpu", "xpu"):
@@ -58,8 +68,11 @@ def layout_of(options: argparse.Namespace) -> tuple[int, int]:
 
 def run(arguments: list[str]) -> int:
     started = datetime.now(timezone.utc)
-    with scripts.serving("shardcheck.protocol.dry_run") as (server, _), scripts.ended_by_signals():
-        options = scripts.parse(arguments, "dry-run", __doc__, _configure)
+    with (
+        scripts.serving("shardcheck.protocol.dry_run") as (server, _),
+        scripts.ended_by_signals(),
+    ):
+        options = scripts.parse(arguments, sys.modules[__name__])
         request, writer = scripts.request_of(options), scripts.writer_of(options)
         size, local_size = layout_of(options)
         is_sized = bool(options.world_size or options.nproc_per_node or size > 2)

@@ -1,20 +1,24 @@
 """Merge result files into a matrix of feature area by backend and torch release.
 
-Exits with 1 if anything does worse than in the baseline, or a backend executed too few tests.
+Exits with 0, with 1 if anything does worse than in the baseline or a backend executed too few
+tests, and with 2 if a file cannot be read or written.
+
+example:
+  shardcheck report results/*.json --html matrix.html
 """
 
 import argparse
 import gc
 from pathlib import Path
 
-from shardcheck.cli.suites import CommandError
+from shardcheck.cli.common import CommandError
 from shardcheck.results import files, gate, text
 from shardcheck.results.matrix import Matrix
 from shardcheck.results.page import page
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json")
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json", help="result files")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write one self-contained page")
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="write Markdown; - prints it")
     parser.add_argument(
@@ -26,7 +30,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="an earlier run; may be repeated",
     )
     parser.add_argument(
-        "--require", default="", metavar="BACKEND=COUNT", help="as in cpu=700,sim=800"
+        "--require",
+        default="",
+        metavar="BACKEND=COUNT",
+        help="the fewest tests that each must have executed, as in cpu=700,sim=800",
     )
 
 

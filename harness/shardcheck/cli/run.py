@@ -1,6 +1,10 @@
 """Run the installed suites.
 
-Other arguments go to pytest. Paths of tests are relative to the suites, as in fsdp2/test_init.py.
+Other arguments go to pytest. Paths of tests are relative to the suites. Exits as pytest does: with
+0 if all passed, 1 if a test failed, and 2 or more if the run could not be made.
+
+example:
+  shardcheck run --backend cuda --world-size 2,4 fsdp2/test_training.py
 """
 
 import argparse
@@ -8,13 +12,13 @@ import os
 
 import pytest
 
-from shardcheck.cli.suites import add_world_arguments, suite_settings, suites_folder, world_options
+from shardcheck.cli.common import add_world_arguments, suite_settings, suites_folder, world_options
 from shardcheck.compat.pytest import run_from_elsewhere
 from shardcheck.plugin.failure import COMMAND
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_world_arguments(parser, "for the tests that do not pin their size")
+    add_world_arguments(parser, "the numbers of ranks, for tests that do not fix theirs")
 
 
 def main(options: argparse.Namespace) -> int:

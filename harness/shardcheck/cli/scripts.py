@@ -10,7 +10,7 @@ import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime, timezone
@@ -18,12 +18,15 @@ from functools import partial
 from importlib.metadata import version
 from itertools import starmap
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 from unittest import mock
 
-from shardcheck.cli.suites import CommandError
+from shardcheck.cli.common import CommandError, name_of
+from shardcheck.compat import argparsing
 from shardcheck.protocol.capabilities import why_devices_do_not_fit
 from shardcheck.protocol.messages import BackendInfo
+from shardcheck.protocol.role import AUTOLOAD
 from shardcheck.protocol.scripts import CHECKS, RunScript
 from shardcheck.protocol.wording import first_line
 from shardcheck.results.files import Result, Run, Writer
@@ -31,10 +34,15 @@ from shardcheck.verdict.outcome import Outcome
 
 if TYPE_CHECKING:
     from shardcheck.launch.fork_server import LocalForkServer
-    from shardcheck.launch.scripts import Launcher
+    from shardcheck.launch.scripts import ScriptLauncher
 
 _DEFAULT_SIZE, _MOST_INPUT = 2, 2**30
 _SPAWNS = re.compile(rb"\b(mp|multiprocessing)\.(spawn|start_processes)\(")
+_TORCHRUNS_HELP = {
+    "nnodes": ("N", "the number of nodes; default: 1"),
+    "nproc_per_node": ("N", "the ranks of each node; default: one for each device, or 2 with none"),
+    "module": (None, "SCRIPT is a module, as with python -m"),
+}
 _VERDICTS = {"passed": "passed", "failed": "FAILED", "skipped": "not checked"}
 say = partial(print, file=sys.stderr, flush=True)
 
@@ -56,33 +64,44 @@ def serving(*preload: str) -> Iterator[tuple["LocalForkServer", list[int | str]]
         streams = [os.dup(standard) for standard in range(3)]
         for each in streams:
             stack.callback(os.close, each)
-        known = ["shardcheck.backend.probe", "shardcheck.oracle.invariants"]  # It relays theirs.
+        known = ["shardcheck.backend.probe", "shardcheck.watch.cross_rank"]  # It relays theirs.
         server = LocalForkServer([*known, *preload], streams)
         yield stack.enter_context(closing(server)), [*streams]
 
 
-def parse(
-    arguments: list[str], name: str, about: str, configure: Callable[..., object]
-) -> argparse.Namespace:
-    """With torchrun's own parser. Its script's arguments are never taken for options."""
-    with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):  # We touch no device.
+def parser_for(command: ModuleType) -> argparse.ArgumentParser:
+    """torchrun's own, with the command's options. Its help leaves most of torchrun's out."""
+    with mock.patch.dict(os.environ, {AUTOLOAD: "0"}):  # We touch no device.
         from torch.distributed.run import get_args_parser
 
     parser = get_args_parser()
-    parser.prog, parser.description = f"shardcheck {name}", f"{about} It takes torchrun's options."
-    parser.usage = "%(prog)s [options] SCRIPT [ARGS...]"
-    parser.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"))
-    group = parser.add_argument_group("shardcheck's own")
-    default = f"default: one rank for each device, or {_DEFAULT_SIZE} on cpu and sim"
-    group.add_argument("--world-size", type=positive, metavar="N", help=f"of all nodes; {default}")
-    group.add_argument("--backend", default="auto", help="default: an accelerator, or else cpu")
-    group.add_argument(
-        "--ignore", action="append", default=[], choices=CHECKS, help="leave out one of the checks"
+    argparsing.keep_help_of(parser, _TORCHRUNS_HELP)
+    parser.prog, parser.usage = (
+        f"shardcheck {name_of(command)}",
+        "%(prog)s [options] SCRIPT [ARGS...]",
     )
-    group.add_argument(
-        "--timeout", type=positive, default=math.inf, metavar="SECONDS", help="default: none"
-    )
-    configure(group)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.description = command.__doc__
+    parser.epilog = "It also takes torchrun's other options; see torchrun --help."
+    parser.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"), ignore=[])
+    about = "the number of ranks on all nodes together"
+    parser.add_argument("--world-size", type=positive, metavar="N", help=about)
+    about = "end a run that takes longer; default: none"
+    parser.add_argument("--timeout", type=positive, default=math.inf, metavar="SECONDS", help=about)
+    command.configure(parser)
+    return parser
+
+
+def add_check_options(parser: argparse.ArgumentParser) -> None:
+    about = "as in cuda or sim; default: an accelerator, or else cpu"
+    parser.add_argument("--backend", default="auto", metavar="NAME", help=about)
+    about = f"leave out a check of each step: {', '.join(CHECKS)}; may be repeated"
+    parser.add_argument("--ignore", action="append", choices=CHECKS, metavar="CHECK", help=about)
+
+
+def parse(arguments: list[str], command: ModuleType) -> argparse.Namespace:
+    """The script's arguments are never taken for options."""
+    parser = parser_for(command)
 
     def refuse(message: str) -> NoReturn:
         raise CommandError(
@@ -119,7 +138,8 @@ def request_of(options: argparse.Namespace) -> RunScript:
             )
     if not is_module and not Path(target).is_file():
         raise CommandError(f"there is no file {target}. For a module, use -m.")
-    return RunScript(target, is_module, arguments, options.ignore)
+    allows_writes = getattr(options, "allow_writes", False)
+    return RunScript(target, is_module, arguments, options.ignore, allows_writes=allows_writes)
 
 
 def backends_of(server: "LocalForkServer", *names: str) -> list[BackendInfo]:
@@ -173,9 +193,9 @@ def launching(
     options: argparse.Namespace,
     backend: BackendInfo,
     request: RunScript,
-) -> Iterator["Launcher"]:
+) -> Iterator["ScriptLauncher"]:
     from shardcheck.launch.node import Node
-    from shardcheck.launch.scripts import Launcher
+    from shardcheck.launch.scripts import ScriptLauncher
     from shardcheck.launch.torchrun import TorchrunError
 
     asked, nodes = options.nproc_per_node, nodes_of(options)
@@ -199,7 +219,9 @@ def launching(
             node = Node(options, streams)
         with node:
             grace = getattr(options, "shutdown_timeout", None) or 30
-            yield Launcher(server, node, options.timeout, grace, may_resize=asked in (None, "1"))
+            yield ScriptLauncher(
+                server, node, options.timeout, grace, may_resize=asked in (None, "1")
+            )
     except TorchrunError as error:
         raise CommandError(str(error)) from None
 
@@ -263,9 +285,9 @@ def words_of(flag: str, given: str | None) -> list[str]:
 
 
 def add_protection_options(parser: argparse.ArgumentParser, command: str) -> None:
-    about, default = "for shardcheck report; default: %(default)s", f"shardcheck-{command}.json"
+    about, default = "where the result goes; default: %(default)s", f"shardcheck-{command}.json"
     parser.add_argument("--results", type=Path, default=default, metavar="FILE", help=about)
-    about = "where files cannot be protected, let the script change them"
+    about = "let the script upload, and change files where they cannot be protected"
     parser.add_argument("--allow-writes", action="store_true", help=about)
 
 

@@ -1,10 +1,16 @@
 """Run a training script in torchrun's place, and end it at its first fault.
 
 Names the rank and line of a crash, a mismatched collective, a deadlock or a race, and checks each
-optimizer step. Exits with 0 if all is well, 1 on a fault, and 2 if nothing could be checked.
+optimizer step. Exits with 0 if all is well, 1 on a fault, 2 if nothing could be checked, and 128
+plus its number after a signal.
+
+example:
+  shardcheck watch --nproc-per-node 4 train.py --epochs 1
 """
 
+import argparse
 import signal
+import sys
 from typing import TYPE_CHECKING
 
 from shardcheck.cli import scripts
@@ -13,14 +19,18 @@ from shardcheck.protocol.scripts import RunScript
 from shardcheck.protocol.wording import count, first_line
 
 if TYPE_CHECKING:
-    from shardcheck.launch.scripts import Launcher
+    from shardcheck.launch.scripts import ScriptLauncher
 
 _MEETING_TIMEOUT = 600.0
 
 
+def configure(parser: argparse.ArgumentParser) -> None:
+    scripts.add_check_options(parser)
+
+
 def run(arguments: list[str]) -> int:
     with scripts.serving() as (server, streams):
-        options = scripts.parse(arguments, "watch", __doc__, lambda group: None)
+        options = scripts.parse(arguments, sys.modules[__name__])
         request, [backend] = (
             scripts.request_of(options),
             scripts.backends_of(server, options.backend),
@@ -42,7 +52,7 @@ def run(arguments: list[str]) -> int:
     return status
 
 
-def _watch(launcher: "Launcher", backend: BackendInfo, request: RunScript) -> tuple[int, str]:
+def _watch(launcher: "ScriptLauncher", backend: BackendInfo, request: RunScript) -> tuple[int, str]:
     restarts: list[str] = []
     for attempt in range(launcher.node.config.max_restarts + 1):
         run = launcher.run(backend, launcher.node.size, request, attempt=attempt)

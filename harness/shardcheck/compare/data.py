@@ -26,7 +26,7 @@ from shardcheck.compare.store import Store
 from shardcheck.compat import loaders, patches, tensors
 from shardcheck.compat.patches import Reason
 from shardcheck.oracle.pytrees import map_tensors, tensors_in
-from shardcheck.oracle.recorder import Recorder
+from shardcheck.oracle.recorder import StepRecorder
 from shardcheck.oracle.tensors import checksum
 
 LOADER, UPLOAD, DRAW, NOISE, ENTRY = "loader", "upload", "draw", "noise", "entry"
@@ -36,7 +36,7 @@ _MOST_ELEMENTS, _MOST_BYTES = 2**26, 2**32
 _OURS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 
 
-class Taken(NamedTuple):
+class CapturedValue(NamedTuple):
     """What a source gave once."""
 
     stack: str
@@ -47,10 +47,10 @@ class Taken(NamedTuple):
     """Python's, numpy's and torch's, just after."""
 
 
-class Sources:
+class DataHooks:
     """Passes all that the script reads through `_take`."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: StepRecorder) -> None:
         self._recorder, self._pid, self._is_busy = recorder, os.getpid(), False
         self._iterators, self._numbers = weakref.WeakKeyDictionary[Any, int](), count()
         loaders.around_batches(self._load)
@@ -151,13 +151,13 @@ def _first_caller() -> str:
     return next((path for path in paths if not path.startswith(_OURS[1])), "")
 
 
-class Capturing(Sources):
+class DataCapture(DataHooks):
     """On a rank."""
 
-    def __init__(self, recorder: Recorder, store: Store) -> None:
+    def __init__(self, recorder: StepRecorder, store: Store) -> None:
         super().__init__(recorder)
         self._store, self._room = store, _MOST_BYTES
-        self.taken: dict[str, list[Taken]] = {}
+        self.taken: dict[str, list[CapturedValue]] = {}
 
     def _take(self, source: str, stack: str, value: Any) -> Any:
         if tensors.in_backward() or (self._room < 0 and not torch.is_grad_enabled()):
@@ -170,16 +170,16 @@ class Capturing(Sources):
             data = b"" if value is StopIteration else self._store.dumps(value)
             digest = checksum(*held) if held else hashlib.sha256(data).hexdigest()
             generators = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-            self.taken.setdefault(source, []).append(Taken(stack, digest, data, generators))
+            self.taken.setdefault(source, []).append(CapturedValue(stack, digest, data, generators))
         return value
 
 
-class Shares:
+class CapturedData:
     """All ranks' data, by source, in the order of the ranks that first have each share."""
 
-    def __init__(self, ranks: dict[int, dict[str, list[Taken]]]) -> None:
+    def __init__(self, ranks: dict[int, dict[str, list[CapturedValue]]]) -> None:
         ranks = _with_first_ranks_loaders(ranks)
-        self.of: dict[str, list[list[Taken]]] = {}
+        self.of: dict[str, list[list[CapturedValue]]] = {}
         self.skipped: set[str] = set()
         """The stacks that only some ranks came by, as to evaluate."""
         self.of_rank = dict.fromkeys(ranks, 0)
@@ -206,11 +206,11 @@ class Shares:
 
 
 def _with_first_ranks_loaders(
-    ranks: dict[int, dict[str, list[Taken]]],
-) -> dict[int, dict[str, list[Taken]]]:
+    ranks: dict[int, dict[str, list[CapturedValue]]],
+) -> dict[int, dict[str, list[CapturedValue]]]:
     """Loaders are numbered as they are first used, and some ranks may use more."""
 
-    def places(own: dict[str, list[Taken]]) -> dict[str, tuple[str, int]]:
+    def places(own: dict[str, list[CapturedValue]]) -> dict[str, tuple[str, int]]:
         seen, found = Counter[str](), {}
         for source in (source for source in own if source.startswith(LOADER)):
             seen[stack := own[source][0].stack] += 1
@@ -227,13 +227,13 @@ def _with_first_ranks_loaders(
     }
 
 
-class Giving(Sources):
+class DataReplay(DataHooks):
     """On a reference. It gets the `chosen` shares joined, or else one after another."""
 
     def __init__(
         self,
-        recorder: Recorder,
-        shares: Shares,
+        recorder: StepRecorder,
+        shares: CapturedData,
         chosen: list[int],
         in_turn: bool,
         refuse: Callable[[str], None],

@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class CompareOutcome:
     """It is `skipped` if the runs could not be compared."""
 
     outcome: str
@@ -39,8 +39,8 @@ class Outcome:
     reproduction: str = ""
 
 
-def cannot_tell(kind: str, text: str) -> Outcome:
-    return Outcome("skipped", report(Difference(kind, text, is_fault=False)))
+def cannot_tell(kind: str, text: str) -> CompareOutcome:
+    return CompareOutcome("skipped", report(Difference(kind, text, is_fault=False)))
 
 
 class Steps:
@@ -52,7 +52,7 @@ class Steps:
         self.dtype = tolerance.coarsest("float32", *(found.dtype for found in run))
         self.scaled = _take_out_scaled_settings(run, has_grown)
         self.twins: list[Measure] = []
-        self.doubt: Difference | None = None
+        self.unrepeatable: Difference | None = None
         """Why a twin was no measure of rounding."""
         self._judge()
 
@@ -98,7 +98,7 @@ class Steps:
             reasons.append(f"its second run ended early. {ending}".strip())
         if reasons:
             text = f"the script differs from itself between two runs: {reasons[0]}"
-            self.doubt = Difference("unrepeatable", text, is_fault=False)
+            self.unrepeatable = Difference("unrepeatable", text, is_fault=False)
         else:
             self.twins += [measure for found in twin for measure in found.measures]
             self._judge()
@@ -129,12 +129,12 @@ class Steps:
                 worst[key] = max(worst.get(key, row), row, key=lambda each: each.measure.error)
         return [worst[key] for key in sorted(worst)]
 
-    def conclusion(self, most_steps: int) -> Outcome:
+    def conclusion(self, most_steps: int) -> CompareOutcome:
         """Where no step shows a difference."""
         ranks = [rank for evidence in self._steps.values() for rank in evidence.ranks]
         flags = any(r.has_gradients for r in ranks), any(r.has_trained for r in ranks)
         if found := differences.could_not_fail(*flags):
-            return Outcome("skipped", report(found))
+            return CompareOutcome("skipped", report(found))
         rows, every = self.rows(), [measure for _, measure in self._measures()]
         kinds = {m.kind for m in every if m.kind == "loss" or not m.is_wrong}
         decisive = (m for _, m in rows if m.kind not in (*_EXPLANATORY, "loss"))
@@ -144,7 +144,7 @@ class Steps:
             f"{count(len(rows), 'value')} in {count(len(self._steps), 'step')} agree with the "
             f"reference; the worst is at {used:.0%} of what {self.dtype}{noise}"
         )
-        outcome = Outcome("passed", text, rows, [kind for kind in KINDS if kind in kinds])
+        outcome = CompareOutcome("passed", text, rows, [kind for kind in KINDS if kind in kinds])
         unseen = (kind for kind in (*_EXPLANATORY, "loss") if kind not in kinds)
         outcome.not_compared = [
             f"any {kind}, as none was seen like the reference's" for kind in unseen
@@ -179,12 +179,12 @@ def _take_out_scaled_settings(run: list[Findings], has_grown: bool) -> list[str]
     return [f"{what} {text}" for what, text in notes.items()]
 
 
-def other_length(taken: int, wanted: int, most: int, may_differ: bool) -> Outcome | None:
+def other_length(taken: int, wanted: int, most: int, may_differ: bool) -> CompareOutcome | None:
     ours, theirs = (
         f"{'at least ' if n == most else ''}{count(n, 'step')}" for n in (taken, wanted)
     )
     text = report(Difference("steps", f"the ranks take {ours}, and the reference takes {theirs}"))
-    return Outcome("skipped" if may_differ else "failed", text) if taken != wanted else None
+    return CompareOutcome("skipped" if may_differ else "failed", text) if taken != wanted else None
 
 
 def _by_step(findings: list[Findings]) -> dict[int, Evidence]:

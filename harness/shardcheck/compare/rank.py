@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from shardcheck.compare.following import Following
-from shardcheck.compare.recording import RanksRecording
+from shardcheck.compare.recording import RankRecorder
+from shardcheck.compare.reference import ReferenceRecorder
 from shardcheck.protocol.messages import RankSpec
 from shardcheck.scripts.hooks import Listener
 from shardcheck.scripts.reporter import Reporter
 
 
 def listener(spec: RankSpec, reporter: Reporter, folder: str, **options: Any) -> Listener:
-    return (Following if "name" in options else RanksRecording)(spec, reporter, folder, **options)
+    return (ReferenceRecorder if "name" in options else RankRecorder)(
+        spec, reporter, folder, **options
+    )

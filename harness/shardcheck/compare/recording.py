@@ -10,36 +10,36 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from shardcheck.compare.data import Capturing, Sources
-from shardcheck.compare.room import shortage
+from shardcheck.compare.capacity import shortage
+from shardcheck.compare.data import DataCapture, DataHooks
 from shardcheck.compare.store import Store
 from shardcheck.compat import patches, scalers, tensors, torch_state
 from shardcheck.compat.patches import Reason, stand_in
 from shardcheck.oracle import measures, shards
 from shardcheck.oracle.findings import Difference
-from shardcheck.oracle.masks import Assembly
+from shardcheck.oracle.masks import MaskAssembly
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.oracle.record import Parts, Record, settings_of
-from shardcheck.oracle.recorder import Recorder, number
+from shardcheck.oracle.recorder import StepRecorder, number
 from shardcheck.oracle.tolerance import coarsest
 from shardcheck.protocol.messages import RankSpec, Report
 from shardcheck.protocol.wording import dimensions_named
-from shardcheck.scripts.hooks import Listener, Step, Update
-from shardcheck.scripts.invariants import facts_of
-from shardcheck.scripts.models import Held
+from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
+from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.reporter import Reporter
+from shardcheck.watch.rank import facts_of
 
 _MOST_SKIPS = 50
 
 
-class Recording(Listener):
+class CompareRecorder(Listener):
     """A step's draws count from the last optimizer's step, since no hook may see its forward."""
 
-    sources: Sources
+    sources: DataHooks
 
     def __init__(self, spec: RankSpec, reporter: Reporter, folder: str, name: str) -> None:
         self.spec, self.reporter, self.store, self.name = spec, reporter, Store(folder), name
-        self.recorder, self.record, self.step = Recorder(), Record(), Step(0)
+        self.recorder, self.record, self.step = StepRecorder(), Record(), Step(0)
         self.skips: list[bool] = []
         """For each call of a scaler's `step`, whether it skipped the optimizer's."""
         self.recorder.install()
@@ -56,7 +56,7 @@ class Recording(Listener):
         record = Record(masks=masks or [], dtype=self.recorder.record.dtype)
         self.recorder.begin(record, self.masks_for(number))
 
-    def masks_for(self, number: int) -> Assembly | None:
+    def masks_for(self, number: int) -> MaskAssembly | None:
         return None
 
     def refuse(self, why: str) -> None:
@@ -115,15 +115,13 @@ class Recording(Listener):
                 else part | {"values": self.store.keep(part["values"])}
             ]
         except OSError as error:
-            self.refuse(
-                f"a step does not fit in {self.store.folder.parent}: {error.strerror}. Set TMPDIR."
-            )
+            self.refuse(self.store.explain(error))
 
-    def found(self, held: list[Held]) -> None:
+    def found(self, params: list[LocalParameter]) -> None:
         record = self.record
-        trained = (each.tensor.dtype for each in held if each.tensor.requires_grad)
+        trained = (each.tensor.dtype for each in params if each.tensor.requires_grad)
         record.dtype = coarsest(record.dtype, *trained)
-        for each in held:
+        for each in params:
             record.shapes[each.name] = each.shape
             self.keep(record.start, each.name, each.piece().of(each.tensor))
 
@@ -150,7 +148,7 @@ class Recording(Listener):
             for tensor in islice(tensors_in(output), 1):
                 self.recorder.seeds.look_at(tensor.device)
 
-    def before(self, update: Update) -> None:
+    def before(self, update: OptimizerStep) -> None:
         record, settings = self.record, settings_of(update.optimizer)
         record.reduces_in = coarsest(record.reduces_in, *self.step.dtypes)
         losses = map(number, record.losses)  # Now, as a DTensor's ranks must all ask.
@@ -158,12 +156,12 @@ class Recording(Listener):
         record.loss_terms = self.spec.size**2 * len(record.losses)
         for tensor in update.groups:
             tensor.grad = shards.settled_gradient(tensor)
-        for each in update.held:
+        for each in update.params:
             record.settings[each.name] = settings[each.tensor]
             self.keep(record.gradients, each.name, each.piece().gradient(each.tensor.grad))
 
-    def after(self, update: Update) -> None:
-        for each in update.held:
+    def after(self, update: OptimizerStep) -> None:
+        for each in update.params:
             self.keep(self.record.updated, each.name, each.piece().of(each.tensor))
         if self.record is self.recorder.record:
             self.record.buffers = {name: buffer.clone() for name, buffer in self.step.buffers()}
@@ -184,24 +182,24 @@ class Recording(Listener):
         self.store.save(f"{self.name}{self.step.number}-{self.spec.rank}", record)
 
 
-class RanksRecording(Recording):
+class RankRecorder(CompareRecorder):
     """The script runs as it is written. Nothing of its own is overwritten."""
 
     def __init__(self, spec: RankSpec, reporter: Reporter, folder: str, steps: int) -> None:
         super().__init__(spec, reporter, folder, "ranks")
         self._steps = steps
         self.store.save(f"seed-{spec.rank}", torch.initial_seed())
-        self.sources = self._capturing = Capturing(self.recorder, self.store)
+        self.sources = self._capturing = DataCapture(self.recorder, self.store)
         self._prepare(1)
 
-    def found(self, held: list[Held]) -> None:
-        elements = sum(each.shape.numel() for each in self.step.held())
+    def found(self, params: list[LocalParameter]) -> None:
+        elements = sum(each.shape.numel() for each in self.step.params())
         free = shutil.disk_usage(self.store.folder).free
         if self.step.number == 1 and (why := shortage(elements, self._steps, free)):
             self.refuse(why)
-        super().found(held)
+        super().found(params)
 
-    def after(self, update: Update) -> None:
+    def after(self, update: OptimizerStep) -> None:
         super().after(update)
         is_torchs = type(update.optimizer).__module__.startswith("torch.")
         has_dtensors = any(isinstance(tensor, DTensor) for tensor in update.groups)
@@ -222,8 +220,8 @@ class RanksRecording(Recording):
 
     def _mesh_facts(self) -> Iterator[tuple[str, dict[str, int]]]:
         sizes, place = {"the number of ranks": self.spec.size}, {}
-        held = (each.tensor for each in self.step.held())
-        for mesh in {t.device_mesh for t in held if isinstance(t, DTensor)}:
+        params = (each.tensor for each in self.step.params())
+        for mesh in {t.device_mesh for t in params if isinstance(t, DTensor)}:
             dimensions = mesh.mesh_dim_names or (), mesh.shape, mesh.get_coordinate() or ()
             for name, size, at in zip(*dimensions, strict=False):
                 sizes[f"the size of {dimensions_named([name])}"], place[name] = size, at

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from shardcheck.compare import judging
-from shardcheck.compare.outcome import Outcome, Steps, cannot_tell, other_length
+from shardcheck.compare import comparison
+from shardcheck.compare.outcome import CompareOutcome, Steps, cannot_tell, other_length
 from shardcheck.compare.store import Store
-from shardcheck.launch.scripts import Launcher, ScriptRun
+from shardcheck.launch.scripts import ScriptLauncher, ScriptRun
 from shardcheck.oracle.differences import CERTAIN, NOISY
 from shardcheck.oracle.findings import Difference, Measure
 from shardcheck.oracle.rules import report
@@ -24,7 +24,7 @@ from shardcheck.protocol.scripts import TAKES_TURNS, RunScript, Stepped
 from shardcheck.protocol.triage import Triage
 from shardcheck.protocol.wording import count, first_line
 from shardcheck.triage import report as triage
-from shardcheck.triage.report import Evidence
+from shardcheck.triage.report import TriageEvidence
 
 _OF_THE_BATCH = ("input", "batch size", "share of samples", "lost mask", "other draws")
 _OF_THE_STEP = ("activation", "gradient", "slope", "clipping norm", *_OF_THE_BATCH)
@@ -32,7 +32,7 @@ _OF_THE_STEP = ("activation", "gradient", "slope", "clipping norm", *_OF_THE_BAT
 
 
 @dataclass
-class Side:
+class RunConfig:
     """One way to run the script."""
 
     backend: BackendInfo
@@ -44,11 +44,11 @@ class Side:
 
 
 @dataclass
-class _Followed:
+class _ReferenceRun:
     """One run of the reference."""
 
     run: ScriptRun
-    records: judging.Run
+    records: comparison.Run
     options: dict[str, Any]
 
     def __bool__(self) -> bool:
@@ -59,19 +59,19 @@ class _Followed:
 
 
 @dataclass
-class Runs:
+class CompareRuns:
     """Each starts from the same files, and none has anything switched off."""
 
-    launcher: Launcher
+    launcher: ScriptLauncher
     request: RunScript
-    judged: Side
-    reference: Side
+    judged: RunConfig
+    reference: RunConfig
     allows_writes: bool = False
     say: Callable[[str], object] = lambda text: None
     _changed: list[str] = field(default_factory=list)
-    _evidence: Evidence = field(default_factory=Evidence)
+    _evidence: TriageEvidence = field(default_factory=TriageEvidence)
 
-    def compare(self) -> Outcome:
+    def compare(self) -> CompareOutcome:
         ignored = [f"{check}, because of --ignore" for check in self.request.ignored]
         if self.request.seed is not None:  # It could hide a fault, so first go without.
             unseeded = replace(
@@ -91,7 +91,9 @@ class Runs:
             outcome.changed += [*self._changed, *self._ranks.notes.get("changed", ())]
         return outcome
 
-    def _run(self, what: str, side: Side, request: RunScript, is_fresh: bool = False) -> ScriptRun:
+    def _run(
+        self, what: str, side: RunConfig, request: RunScript, is_fresh: bool = False
+    ) -> ScriptRun:
         def show_progress(rank: int, message: Message) -> None:
             self._evidence.take(rank, message)
             if isinstance(message, Stepped) and not (rank or message.optimizer):
@@ -106,11 +108,11 @@ class Runs:
             request = replace(request, arguments=side.arguments)
             return launcher.run(side.backend, side.size, request, protection)
 
-    def _compare(self) -> Outcome:
+    def _compare(self) -> CompareOutcome:
         observes = {"folder": str(self._store.folder), "steps": self.request.steps}
         run = self._run("the ranks", self.judged, replace(self.request, observes=observes), True)
         self._ranks, self.judged = run, replace(self.judged, size=run.size)
-        records = judging.load(self._store, "ranks")
+        records = comparison.load(self._store, "ranks")
         self._records = [step for step in records if not run.fault or len(step) == len(records[0])]
         is_void = run.invariants.kind in ("never initialised", "not finite", "stale optimizer")
         if (
@@ -133,7 +135,7 @@ class Runs:
         outcome.warnings += run.notes.get("warning", ())
         return outcome
 
-    def _triage(self, outcome: Outcome) -> None:
+    def _triage(self, outcome: CompareOutcome) -> None:
         """The device may be at fault, and not the script."""
         request = replace(self.request, triage=Triage())
         run = self._run("the ranks again, with each operator checked", self.judged, request)
@@ -152,27 +154,27 @@ class Runs:
     def _differs_otherwise(self) -> bool:
         return replace(self.judged, size=0) != replace(self.reference, size=0)
 
-    def _follow(self, what: str, **options: Any) -> _Followed:
+    def _run_reference(self, what: str, **options: Any) -> _ReferenceRun:
         """A reference is never compiled, so that the compiler's faults cannot cancel out."""
         name, seed = f"run{next(self._names)}.", self._store.load("seed")[0]
         observes = {"folder": str(self._store.folder), "name": name, **options}
         request = replace(self.request, observes=observes, compiles=False, seed=seed)
         request.keeps_to_one_rank = self.reference.size == 1
         run = self._run(what, self.reference, request)
-        return _Followed(run, judging.load(self._store, name), options)
+        return _ReferenceRun(run, comparison.load(self._store, name), options)
 
-    def _joined(self, **options: Any) -> _Followed:
-        joined = self._follow("the reference", **options)
+    def _joined(self, **options: Any) -> _ReferenceRun:
+        joined = self._run_reference("the reference", **options)
         if joined.run.verdict.message == TAKES_TURNS:
-            joined = self._follow(
+            joined = self._run_reference(
                 "the reference, on one batch after another", in_turn=True, **options
             )
         return joined
 
-    def _against_the_reference(self) -> Outcome:
+    def _against_the_reference(self) -> CompareOutcome:
         joined, first = self._joined(), None
         if not joined and self.reference.size == 1:
-            first = self._follow("the reference, on the first rank's batches", share=0)
+            first = self._run_reference("the reference, on the first rank's batches", share=0)
         if (
             not (joined or first)
             and not self.request.devices
@@ -198,13 +200,13 @@ class Runs:
                 joined, steps = again, entered
         if steps and not (steps.is_gross or steps.activation()):
             self._allow_for_noise(steps, joined)
-        followed = joined or first
-        assert followed
-        changes = followed.run.notes.get("changed", ())
+        reference_run = joined or first
+        assert reference_run
+        changes = reference_run.run.notes.get("changed", ())
         self._changed += [
             text for text in changes if not text.startswith(('"cuda"', "torch.cuda", "pin_"))
         ]
-        self._shares = shares = len({*followed.fact("shares").values()})
+        self._shares = shares = len({*reference_run.fact("shares").values()})
         may_interact = shares > 1 and self.reference.size == 1 and "in_turn" not in joined.options
         if not steps or (
             may_interact and steps.difference and steps.difference.kind in _OF_THE_STEP
@@ -212,29 +214,38 @@ class Runs:
             return self._against_the_mean(joined, steps, first, shares)
         return self._verdict(steps, joined)
 
-    def _steps(self, followed: _Followed) -> Steps:
+    def _steps(self, reference_run: _ReferenceRun) -> Steps:
         self.say("comparing")
-        found = list(judging.against(self._records, followed.records))
-        return Steps(found, judging.trained(followed.records), followed.fact("has grown"))
+        found = list(comparison.against(self._records, reference_run.records))
+        return Steps(
+            found, comparison.trained(reference_run.records), reference_run.fact("has grown")
+        )
 
-    def _allow_for_noise(self, steps: Steps, followed: _Followed) -> None:
+    def _allow_for_noise(self, steps: Steps, reference_run: _ReferenceRun) -> None:
         """The twins' noise is part of the tolerance. It only widens it, so a pass needs none."""
         for sign in () if steps.twins else (1, -1):
-            is_open = steps.difference and steps.difference.kind not in CERTAIN and not steps.doubt
+            is_open = (
+                steps.difference and steps.difference.kind not in CERTAIN and not steps.unrepeatable
+            )
             if is_open and not (sign < 0 and steps.is_gross):
-                options = followed.options | {"jitter": sign * jitter_for(steps.dtype)}
-                twin = self._follow("the reference again, to measure its rounding", **options)
+                options = reference_run.options | {"jitter": sign * jitter_for(steps.dtype)}
+                twin = self._run_reference(
+                    "the reference again, to measure its rounding", **options
+                )
                 steps.allow_for(
-                    list(judging.against(twin.records, followed.records)), twin.run.verdict.message
+                    list(comparison.against(twin.records, reference_run.records)),
+                    twin.run.verdict.message,
                 )
 
     def _against_the_mean(
-        self, joined: _Followed, whole: Steps | None, first: _Followed | None, number: int
-    ) -> Outcome:
+        self, joined: _ReferenceRun, whole: Steps | None, first: _ReferenceRun | None, number: int
+    ) -> CompareOutcome:
         """That of one-process runs, each on one rank's batches."""
         shares = [first] if first else []
         for at in range(len(shares), number):
-            shares.append(self._follow(f"the reference, on share {at + 1} of {number}", share=at))
+            shares.append(
+                self._run_reference(f"the reference, on share {at + 1} of {number}", share=at)
+            )
             if not shares[-1]:
                 return (
                     self._verdict(whole, joined) if whole else self._without_reference(shares[-1])
@@ -242,15 +253,15 @@ class Runs:
         runs = [each.records for each in shares]
 
         def mean(weights: list[list[float]]) -> Steps:
-            found = list(judging.against_the_mean(self._records, runs, weights))
-            return Steps(found, judging.trained(runs[0]), has_grown=True)
+            found = list(comparison.against_the_mean(self._records, runs, weights))
+            return Steps(found, comparison.trained(runs[0]), has_grown=True)
 
         even = [[1 / number] * number] * len(self._records)
         is_other_batch = whole and whole.difference and whole.difference.kind in _OF_THE_BATCH
         if whole is None or is_other_batch or (joined.fact("has padded") and whole.activation()):
             return self._without_a_joined_step(mean, even, shares, whole, joined)
         at = whole.failed_at - 1
-        weights, left = judging.fitted_weights(
+        weights, left = comparison.fitted_weights(
             [joined.records[at][0]], [run[at][0] for run in runs if run[at:]]
         )
         is_summed = sum(weights) > math.sqrt(number)
@@ -263,7 +274,7 @@ class Runs:
             return self._verdict(whole, joined)
         if steps.difference:
             self._allow_for_noise(whole, joined)
-            is_plainer = not whole.difference or (steps.activation() and not whole.doubt)
+            is_plainer = not whole.difference or (steps.activation() and not whole.unrepeatable)
             return self._verdict(whole, joined) if is_plainer else self._verdict(steps, shares[0])
         if by_weights and max(weights) - min(weights) > max(1e-3, rounding(whole.dtype)) * max(
             weights
@@ -288,10 +299,10 @@ class Runs:
         self,
         mean: Callable[..., Steps],
         even: list[list[float]],
-        shares: list[_Followed],
+        shares: list[_ReferenceRun],
         whole: Steps | None,
-        joined: _Followed,
-    ) -> Outcome:
+        joined: _ReferenceRun,
+    ) -> CompareOutcome:
         """The numbers of targets in the loss then say how a joined step would weigh the ranks."""
         counts = [
             [step[0].facts["targets"] or 1 for step in steps]
@@ -305,7 +316,7 @@ class Runs:
             return self._verdict(whole, joined)
         if steps.difference and steps.difference.kind == "gradient":
             at, unknown = steps.failed_at - 1, "no joined step can show whether those are right"
-            fitted, left = judging.fitted_weights(
+            fitted, left = comparison.fitted_weights(
                 [*self._records[at].values()], [each.records[at][0] for each in shares]
             )
             near = max(1e-3, 3 * rounding(steps.dtype))
@@ -325,21 +336,23 @@ class Runs:
         )
         return outcome
 
-    def _unequal_means(self, step: int, weights: list[float]) -> Outcome:
+    def _unequal_means(self, step: int, weights: list[float]) -> CompareOutcome:
         text = (
             "the gradient is a mean of unequal means: each rank's loss counts equally, but one "
             f"process would weigh them {_listed(weights)}, as "
             "when they have unequal numbers of tokens; a mean of their means is not the mean over "
             "all"
         )
-        return Outcome("failed", report(Difference("unequal means", text), when=f"step {step}"))
+        return CompareOutcome(
+            "failed", report(Difference("unequal means", text), when=f"step {step}")
+        )
 
-    def _verdict(self, steps: Steps, followed: _Followed) -> Outcome:
-        self._allow_for_noise(steps, followed)
+    def _verdict(self, steps: Steps, reference_run: _ReferenceRun) -> CompareOutcome:
+        self._allow_for_noise(steps, reference_run)
         found, run = steps.difference, self._ranks
         tries = partial(self._microbatches, steps.failed_at)
-        if found and steps.doubt:
-            return _ending(run) or Outcome("skipped", report(steps.doubt))
+        if found and steps.unrepeatable:
+            return _ending(run) or CompareOutcome("skipped", report(steps.unrepeatable))
         # Ranks that disagree show more than a reference does, which may share rank 0's fault.
         own = run.invariants
         is_known = found and (0 < own.fault_step < steps.failed_at or found.kind == own.kind)
@@ -348,11 +361,17 @@ class Runs:
                 steps.report(tries),
                 "" if found.kind in NOISY and own.kind != "same batch" else own.fault,
             ]
-            return Outcome("failed", "\n\n".join(filter(None, texts)), steps.rows())
+            return CompareOutcome("failed", "\n\n".join(filter(None, texts)), steps.rows())
         if found or run.fault:
-            return _ending(run) or Outcome("skipped", steps.report(tries))
-        taken, wanted, most = len(self._records), len(followed.records), self.request.steps or 0
-        if taken < wanted and followed.fact("has ended"):  # Its own loader would have had more.
+            return _ending(run) or CompareOutcome("skipped", steps.report(tries))
+        taken, wanted, most = (
+            len(self._records),
+            len(reference_run.records),
+            self.request.steps or 0,
+        )
+        if taken < wanted and reference_run.fact(
+            "has ended"
+        ):  # Its own loader would have had more.
             wanted = taken
         may_differ = taken > wanted and self.judged.arguments != self.reference.arguments
         return other_length(taken, wanted, most, may_differ) or steps.conclusion(most)
@@ -363,13 +382,15 @@ class Runs:
             return []
         traced, samples = (measure.name, [at for at, *_ in measure.sample]), []
         for share in range(self._shares):
-            run = self._follow("the reference again, by microbatch", share=share, traced=traced)
+            run = self._run_reference(
+                "the reference again, by microbatch", share=share, traced=traced
+            )
             samples.append(run.records[step - 1][0].facts.get("traced", []) if run else [])
         is_even = all(samples) and len({*map(len, samples)}) == 1
         return torch.tensor(samples, dtype=torch.float64).mean(0).tolist() if is_even else []
 
-    def _without_reference(self, followed: _Followed) -> Outcome:
-        run = followed.run
+    def _without_reference(self, reference_run: _ReferenceRun) -> CompareOutcome:
+        run = reference_run.run
         why = run.verdict.text if run.verdict.outcome != "passed" else "it never steps there"
         text = f"the script runs on {self.judged}, but not as the reference, on {self.reference}"
         return _ending(self._ranks) or cannot_tell(
@@ -381,10 +402,8 @@ def _listed(weights: list[float]) -> str:
     return " : ".join(f"{weight:.3g}" for weight in weights)
 
 
-def _ending(run: ScriptRun) -> Outcome | None:
+def _ending(run: ScriptRun) -> CompareOutcome | None:
     """Unless it ran to its end, with no fault."""
     if run.fault:
-        return Outcome("failed", run.fault)
-    if run.verdict.outcome != "passed":
-        return Outcome("skipped", run.verdict.message + run.last_output())
-    return None
+        return CompareOutcome("failed", run.fault)
+    return CompareOutcome(ending.outcome, ending.text) if (ending := run.ending()) else None

@@ -22,6 +22,9 @@ class Store:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
 
+    def explain(self, error: OSError) -> str:
+        return f"a step does not fit in {self.folder.parent}: {error.strerror}. Set TMPDIR."
+
     def keep(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same values of a host tensor, mapped from a file so that they take no memory."""
         return tensor if tensor.nbytes < _LEAST_BYTES else _mapped(*self._written(tensor))

@@ -11,7 +11,7 @@ _MIB = 2**20
 _GRAIN, _SMALL, _SMALL_SEGMENT, _MEDIUM, _MEDIUM_SEGMENT = 512, _MIB, 2 * _MIB, 10 * _MIB, 20 * _MIB
 
 
-class _Pool:
+class _BlockPool:
     """Free blocks, each a size and an address. Segments lie apart, so that theirs never merge."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ def reserved(allocations: Iterable[tuple[int, int, int, int]]) -> int:
         for number, (size, stream, *times) in enumerate(allocations)
         for time in times
     )
-    pools = defaultdict[tuple[int, bool], _Pool](_Pool)
+    pools = defaultdict[tuple[int, bool], _BlockPool](_BlockPool)
     blocks: dict[int, tuple[int, int]] = {}
     for _, number, size, stream in events:
         pool = pools[stream, size <= _SMALL]

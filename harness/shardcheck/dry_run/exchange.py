@@ -57,7 +57,7 @@ class Mailbox:
 
 
 @dataclass
-class _Group:
+class _SampledGroup:
     """A process group, by its own numbering of ranks."""
 
     name: str
@@ -77,7 +77,7 @@ def doubles_of(size: int, running: list[int]) -> list[int]:
     ]
 
 
-class Exchange:
+class SampledCollectives:
     """Takes the place of gloo's kernels, which `sim` calls too."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Exchange:
     ) -> None:
         self._device, self._mailbox, self._running = device, mailbox, set(running)
         self._on_absent_peer = on_absent_peer
-        self._groups: dict[dist.ProcessGroup, _Group] = {}
+        self._groups: dict[dist.ProcessGroup, _SampledGroup] = {}
         self._counts = Counter[str]()
         self.on_buffers: Callable[[_Tensors], None] = lambda tensors: None
         os.environ["TORCH_GLOO_LAZY_INIT"] = (
@@ -118,12 +118,12 @@ class Exchange:
         work = self._device.defer(torch.no_grad()(finish), outputs)
         return (values[0], work) if results == 2 else work
 
-    def _group(self, group: dist.ProcessGroup) -> _Group:
+    def _group(self, group: dist.ProcessGroup) -> _SampledGroup:
         if group not in self._groups:
             members = dist.get_process_group_ranks(group)
             running = [place for place, rank in enumerate(members) if rank in self._running]
             name, doubles = f"{group.group_name} {members[0]}", doubles_of(len(members), running)
-            self._groups[group] = _Group(name, group.rank(), members, running, doubles)
+            self._groups[group] = _SampledGroup(name, group.rank(), members, running, doubles)
         return self._groups[group]
 
     def _next_key(self, queue: str) -> str:
@@ -139,7 +139,7 @@ class Exchange:
         return [each.numpy().tobytes() for each in flat], "assumed" not in states
 
     def _pass(
-        self, op: str, group: _Group, arguments: dict[str, Any], tensors: _Tensors
+        self, op: str, group: _SampledGroup, arguments: dict[str, Any], tensors: _Tensors
     ) -> Callable[[], None]:
         peer = arguments.get("dst", arguments.get("src"))
         if peer is None:
@@ -155,7 +155,12 @@ class Exchange:
         return lambda: self._fill(tensors, *self._mailbox.fetch(f"{key}/send"))
 
     def _start(
-        self, op: str, group: _Group, arguments: dict[str, Any], inputs: _Tensors, outputs: _Tensors
+        self,
+        op: str,
+        group: _SampledGroup,
+        arguments: dict[str, Any],
+        inputs: _Tensors,
+        outputs: _Tensors,
     ) -> Callable[[], None]:
         root, size = arguments.get("root_rank"), len(group.members)
         spreads = op in ("broadcast", "scatter")

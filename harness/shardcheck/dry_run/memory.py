@@ -17,7 +17,7 @@ _NEVER = numpy.iinfo(numpy.int64).max
 
 
 @dataclass
-class Stretch:
+class Interval:
     """A part of the run, from this time on. Times count allocations and releases."""
 
     start: int
@@ -31,7 +31,7 @@ class MemoryLog:
     """`allocations` has the rows that `DryDevice.allocations` gives."""
 
     allocations: numpy.ndarray
-    stretches: list[Stretch]
+    stretches: list[Interval]
     known: dict[int, str]
     """The kinds of some rows."""
     lines: Sequence[str]

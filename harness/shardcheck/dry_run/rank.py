@@ -11,20 +11,20 @@ from shardcheck.backend.registry import create
 from shardcheck.compat import c10d, ddp
 from shardcheck.compat.tensors import in_backward, outside_modes, plain_parts, tree_leaves
 from shardcheck.dry_run import allocator, roles
-from shardcheck.dry_run.exchange import Exchange, Mailbox
-from shardcheck.dry_run.memory import MemoryLog, Stretch
+from shardcheck.dry_run.exchange import Mailbox, SampledCollectives
+from shardcheck.dry_run.memory import Interval, MemoryLog
 from shardcheck.dry_run.traffic import Traffic
 from shardcheck.dry_run.weights import keep_weights_empty
 from shardcheck.protocol.dry_run import KINDS, StepTaken, Usage
 from shardcheck.protocol.journal import Call
 from shardcheck.protocol.messages import RankSpec, Report
-from shardcheck.scripts.hooks import Listener, Step, Update
-from shardcheck.scripts.models import Held
+from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
+from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.world.journal import caller
 
 
-class Measuring(Listener):
+class UsageRecorder(Listener):
     """Unless it `may_ask` for more ranks, it goes on without a peer that does not run."""
 
     def __init__(self, spec: RankSpec, reporter: Reporter, capacity: int, may_ask: bool) -> None:
@@ -32,14 +32,16 @@ class Measuring(Listener):
         self._spec, self._reporter = spec, reporter
         self._capacity, self._may_ask = capacity, may_ask
         self._lines, self._reads, self._bounds = {"": 0}, dict[str, None](), dict[str, None]()
-        self._stretches, self._kinds = [Stretch(0, 0, "other")], dict[int, str]()
+        self._stretches, self._kinds = [Interval(0, 0, "other")], dict[int, str]()
         self._hooked = WeakIdKeyDictionary()
         self._step, self._steps = Step(0), 0
         self._traffic, self._flops = Traffic(spec.rank, spec.local_size), 0
         self._device = device = create(spec.backend).start_dry_run(
             capacity, self._number_line, self._note_read, self._note_bound
         )
-        self._exchange = Exchange(device, Mailbox(spec.store), spec.running, self._miss_peer)
+        self._exchange = SampledCollectives(
+            device, Mailbox(spec.store), spec.running, self._miss_peer
+        )
         self._exchange.on_buffers = lambda tensors: self._label(tensors, "communication buffers")
         keep_weights_empty(device, reporter.changed)
         c10d.before_default_groups(self._check_place)
@@ -81,16 +83,16 @@ class Measuring(Listener):
                 self._kinds[row] = min(self._kinds.get(row, kind), kind, key=KINDS.index)
 
     def _begin(self, kind: str) -> None:
-        self._stretches.append(Stretch(self._device.now(), self._step.number, kind))
+        self._stretches.append(Interval(self._device.now(), self._step.number, kind))
 
     def began(self, step: Step) -> None:
         self._step, self._flops = step, self._device.flops()
         self._traffic = Traffic(self._spec.rank, self._spec.local_size)
         self._begin("activations")
 
-    def found(self, held: list[Held]) -> None:
-        self._label((each.tensor for each in held), "parameters")
-        self._follow(each.tensor for each in held)
+    def found(self, params: list[LocalParameter]) -> None:
+        self._label((each.tensor for each in params), "parameters")
+        self._follow(each.tensor for each in params)
 
     def returned(self, module: nn.Module, name: str, output: Any) -> None:
         """FSDP's gathered copies are the module's parameters only now."""
@@ -108,12 +110,12 @@ class Measuring(Listener):
     def communicated(self, call: Call) -> None:
         self._traffic.add(call, getattr(torch, call.dtype or "uint8").itemsize)
 
-    def before(self, update: Update) -> None:
+    def before(self, update: OptimizerStep) -> None:
         self._label(update.groups, "parameters")
         self._label((parameter.grad for parameter in update.groups), "gradients")
         self._begin("optimizer temporaries")
 
-    def after(self, update: Update) -> None:
+    def after(self, update: OptimizerStep) -> None:
         self._label(tree_leaves(list(update.optimizer.state.values())), "optimizer state")
         self._begin("other")
         self._steps = self._step.number
@@ -139,4 +141,4 @@ class Measuring(Listener):
         self._reporter.send(usage)
 
 
-listener = Measuring
+listener = UsageRecorder

@@ -16,7 +16,7 @@ _PACKAGES = re.compile(r"\S*/(site|dist)-packages/")
 
 
 @dataclass
-class Findings:
+class DryRunResult:
     """`reasons` has the ranks that ran, each with why."""
 
     size: int
@@ -31,7 +31,7 @@ class Findings:
         return max(sorted(self.usages), key=lambda rank: self.usages[rank].peak)
 
 
-def conclude(found: Findings) -> Outcome:
+def conclude(found: DryRunResult) -> Outcome:
     if not found.usages:
         return Outcome("skipped", "the script never imports torch")
     usage = found.usages[found.fullest]
@@ -50,7 +50,7 @@ def conclude(found: Findings) -> Outcome:
     return Outcome(*_verdict(found, bounds), lists)
 
 
-def _verdict(found: Findings, bounds: list[str]) -> tuple[str, str]:
+def _verdict(found: DryRunResult, bounds: list[str]) -> tuple[str, str]:
     usage, capacity = found.usages[found.fullest], found.capacity
     if capacity and usage.overflow:
         limit = f"the {amount(capacity)} of its device {usage.overflow}"
@@ -69,7 +69,7 @@ def _verdict(found: Findings, bounds: list[str]) -> tuple[str, str]:
     return "passed", f"{agree}. Numbers were not checked, as a dry run does not compute them."
 
 
-def _roles(found: Findings) -> str:
+def _roles(found: DryRunResult) -> str:
     nodes = f"on {count(-(-found.size // found.local_size), 'node')} of {found.local_size}"
     if len(found.reasons) == found.size:
         return f"all {found.size}, {nodes}"
@@ -84,7 +84,7 @@ def _gibibytes(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def _memory(found: Findings) -> str:
+def _memory(found: DryRunResult) -> str:
     usage = found.usages[found.fullest]
     head = f"{_gibibytes(usage.peak)} ({usage.peak:,} bytes) on rank {found.fullest}"
     lines = table([[f"  {kind}", amount(size)] for kind, size in usage.at_peak.items() if size])
@@ -117,7 +117,7 @@ def _traffic(rank: int, usage: Usage) -> str:
     return "\n".join([f"{head}, and these collectives", *table([titles, *rows])])
 
 
-def _notes(found: Findings, bounds: list[str]) -> list[str]:
+def _notes(found: DryRunResult, bounds: list[str]) -> list[str]:
     notes = []
     if reads := dict.fromkeys(read for each in found.usages.values() for read in each.reads):
         notes.append(

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shardcheck.dry_run.branches import depends_on_a_read
-from shardcheck.dry_run.report import Findings, conclude
+from shardcheck.dry_run.report import DryRunResult, conclude
 from shardcheck.dry_run.roles import Roles
 from shardcheck.launch.limits import available_memory
-from shardcheck.launch.scripts import Launcher, ScriptRun
+from shardcheck.launch.scripts import ScriptLauncher, ScriptRun
 from shardcheck.protection import protected
 from shardcheck.protocol.dry_run import NeedsRanks, StepTaken, Usage
 from shardcheck.protocol.messages import BackendInfo, Message
@@ -28,7 +28,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 class DryRuns:
     """None changes a file. `usages` and `size` are the last one's."""
 
-    launcher: Launcher
+    launcher: ScriptLauncher
     request: RunScript
     backend: BackendInfo
     size: int
@@ -89,7 +89,7 @@ class DryRuns:
         if ending := run.ending():
             return ending
         layout = run.size, self._local_size(run.size)
-        return conclude(Findings(*layout, reasons, self.usages, self.capacity, run.notes))
+        return conclude(DryRunResult(*layout, reasons, self.usages, self.capacity, run.notes))
 
     def _our_part_in(self, run: ScriptRun) -> str:
         """What the dry run made up, if that may have caused the failure."""

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shardcheck.launch.child import python_command
+from shardcheck.launch.child_main import python_command
 from shardcheck.protocol.channel import Channel
 from shardcheck.protocol.messages import FromChild, ImportFailed, Inheritance, Message, Ready, Start
+from shardcheck.protocol.role import AUTOLOAD
 
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -74,7 +75,7 @@ class LocalForkServer(ForkServer):
             self._process = subprocess.Popen(
                 python_command("shardcheck.launch.server_main", "main", *arguments),
                 # One broken vendor package must not take `import torch` down for all backends.
-                env={**inheritance().environment, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                env={**inheritance().environment, AUTOLOAD: "0"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

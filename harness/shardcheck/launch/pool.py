@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from shardcheck.launch.children import ChildWatch
+from shardcheck.launch.child_watch import ChildWatch
 from shardcheck.launch.job import Job
 from shardcheck.launch.leases import Lease
 from shardcheck.launch.processes import describe_exit

@@ -12,8 +12,6 @@ from shardcheck.launch.job import Job
 from shardcheck.launch.node import Node
 from shardcheck.launch.pool import Pool
 from shardcheck.launch.pools import Placement
-from shardcheck.oracle.invariants import Invariants
-from shardcheck.oracle.samples import Samples
 from shardcheck.protection import Protection
 from shardcheck.protocol.messages import (
     BackendInfo,
@@ -35,6 +33,8 @@ from shardcheck.protocol.scripts import (
 )
 from shardcheck.verdict.judge import Verdict, judge
 from shardcheck.verdict.outcome import Outcome
+from shardcheck.watch.cross_rank import CrossRankChecks
+from shardcheck.watch.epochs import EpochCheck
 
 _PATIENCE = 5.0
 """A script may mean to catch a time-out that is shorter."""
@@ -50,7 +50,7 @@ class ScriptRun:
     """How one run went."""
 
     size: int
-    invariants: Invariants
+    invariants: CrossRankChecks
     verdict: Verdict = field(default_factory=lambda: Verdict("passed"))
     """On crashes and collectives."""
     notes: dict[str, list[str]] = field(default_factory=dict)
@@ -88,7 +88,7 @@ class _NoConsole:
 
 
 @dataclass
-class Launcher:
+class ScriptLauncher:
     """Starts the runs of one command."""
 
     server: ForkServer
@@ -137,16 +137,16 @@ class Launcher:
             return replace(inherited, protection=protection.address if protection else "")
 
         self.server.inheritance = inheritance
-        return _Watch(
+        return _RunMonitor(
             self, backend, size, replace(request, lacks=backend.lacks), protection, attempt
         ).run()
 
 
 @dataclass
-class _Watch:
+class _RunMonitor:
     """Over one set of ranks."""
 
-    launcher: Launcher
+    launcher: ScriptLauncher
     backend: BackendInfo
     size: int
     request: RunScript
@@ -156,8 +156,8 @@ class _Watch:
 
     def run(self) -> ScriptRun:
         launcher, request = self.launcher, self.request
-        self._run = run = ScriptRun(self.size, Invariants(self.size, request.ignored))
-        self._samples, self._finished = Samples(self.size), set[int]()
+        self._run = run = ScriptRun(self.size, CrossRankChecks(self.size, request.ignored))
+        self._samples, self._finished = EpochCheck(self.size), set[int]()
         self._pool = pool = self._start()
         phase = pool.run(request, launcher.timeout, _PATIENCE, self._is_decisive)
         while isinstance(asked := self._asked, Spawn):

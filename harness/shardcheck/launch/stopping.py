@@ -5,7 +5,15 @@ import time
 from collections.abc import Callable
 
 from shardcheck.launch.pool import Pool
-from shardcheck.protocol.messages import Exited, ListWrites, Report, Shutdown, Signal, Spare, Writes
+from shardcheck.protocol.messages import (
+    Exited,
+    KeepDescendants,
+    ListWrites,
+    Report,
+    Shutdown,
+    Signal,
+    Writes,
+)
 from shardcheck.protocol.scripts import Halt
 
 _LOOK_EVERY = 0.15
@@ -15,7 +23,7 @@ _QUIET, _QUIET_AT_WORK = 0.5, 30.0
 
 def release(pool: Pool, seconds: float) -> None:
     """After all have reached their end. They now exit, and what they started lives on."""
-    pool.job.send(Spare())
+    pool.job.send(KeepDescendants())
     pool.job.send(Shutdown())
     _wait_for_exits(pool, seconds)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from shardcheck.launch import processes
-from shardcheck.launch.child import become
+from shardcheck.launch.child_main import become
 from shardcheck.launch.output import Output, SharedFile
 from shardcheck.protocol.channel import STACK_SIGNAL, Channel
 from shardcheck.protocol.messages import (
@@ -26,6 +26,7 @@ from shardcheck.protocol.messages import (
     DumpStacks,
     Exited,
     FromChild,
+    KeepDescendants,
     Kill,
     ListWrites,
     Message,
@@ -34,7 +35,6 @@ from shardcheck.protocol.messages import (
     Ready,
     Report,
     Signal,
-    Spare,
     Stacks,
     Start,
     ToChildren,
@@ -138,7 +138,7 @@ class Supervisor:
             case ListWrites():
                 for child in children:
                     self._pass_on(child, Writes(processes.open_for_writing(child.pid)))
-            case Spare():
+            case KeepDescendants():
                 self._spares = True
             case Kill():
                 for child in children:

@@ -71,7 +71,7 @@ class Difference(Message):
 
 
 @dataclass
-class Reading(Message):
+class InputSamples(Message):
     """The samples that entered the model on one rank."""
 
     digest: str
@@ -101,7 +101,7 @@ class Findings(Message):
     """The coarsest in play."""
     whole: list[str] = field(default_factory=list)
     """The modules whose inputs and outputs nothing splits, so that they must be the reference's."""
-    reading: Reading | None = None
+    reading: InputSamples | None = None
     batch: str = ""
     """The same on ranks that share a batch."""
     mask_seeds: dict[str, list[str]] = field(default_factory=dict)

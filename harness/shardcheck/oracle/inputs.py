@@ -2,20 +2,22 @@
 
 import torch
 
-from shardcheck.oracle.findings import Measure, Reading
+from shardcheck.oracle.findings import InputSamples, Measure
 from shardcheck.oracle.locating import nearest_samples
 from shardcheck.oracle.record import Record, Reference
 from shardcheck.oracle.tensors import Expected, checksum, largest
 from shardcheck.oracle.tolerance import coarsest, rounding
 
 
-def measure_inputs(reference: Reference, record: Record) -> tuple[list[Measure], Reading | None]:
-    measures, readings = list[Measure](), list[Reading]()
+def measure_inputs(
+    reference: Reference, record: Record
+) -> tuple[list[Measure], InputSamples | None]:
+    measures, readings = list[Measure](), list[InputSamples]()
     for stream, calls in record.inputs.items():
         if not (theirs := _calls(reference, stream)):
             continue
         sizes = [sum(map(size, each)) for each in (calls, theirs) for size in (len, torch.numel)]
-        readings.append(reading := Reading(checksum(*calls), *sizes))  # type: ignore[arg-type]
+        readings.append(reading := InputSamples(checksum(*calls), *sizes))  # type: ignore[arg-type]
         if len({tensor.shape[1:] for tensor in (*calls, *theirs)}) > 1:
             continue
         part, whole = _joined(calls), _joined(theirs)
@@ -49,6 +51,6 @@ def _gaps(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a - b).abs().reshape(len(a), -1).amax(1)
 
 
-def _tells_samples_apart(reading: Reading) -> tuple[bool, bool]:
+def _tells_samples_apart(reading: InputSamples) -> tuple[bool, bool]:
     is_a_share = reading.found is not None and len(reading.found) < reading.reference_samples
     return reading.samples != reading.reference_samples, is_a_share or reading.has_others

@@ -24,7 +24,7 @@ def new_mask(input: torch.Tensor, dropout: Dropout, seed: int) -> torch.Tensor:
         return dropout(torch.ones(input.shape, dtype=torch.float32, device="cpu")) != 0
 
 
-class Replay:
+class MaskReplay:
     """Knows a call by its input, since a rank may make fewer calls than the reference, or more."""
 
     def __init__(self, masks: list[Mask], shares: Sequence[tuple[int, int]] = ()) -> None:
@@ -77,12 +77,12 @@ class Replay:
         return min(equals, key=lambda place: self._uses[_name(run, place)])
 
 
-class Assembly:
+class MaskAssembly:
     """The other way round: the mask of a whole input is put together from the ranks' own."""
 
     def __init__(self, ranks: dict[int, list[Mask]]) -> None:
         self._left = {rank: list(masks) for rank, masks in ranks.items()}
-        self._within, self._calls = Replay([m for masks in ranks.values() for m in masks]), 0
+        self._within, self._calls = MaskReplay([m for masks in ranks.values() for m in masks]), 0
         self.parts: dict[int, dict[str, list[str]]] = {rank: {} for rank in ranks}
         """For each rank and each part of an input: the line, and a digest of its mask."""
 

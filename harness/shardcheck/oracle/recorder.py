@@ -18,7 +18,7 @@ from torch.nn import functional
 from shardcheck.compat import builtins, patches, pipelining, recurrent, tensors
 from shardcheck.compat.patches import Reason
 from shardcheck.oracle import randomness, shards
-from shardcheck.oracle.masks import Assembly, Dropout, Replay, new_mask
+from shardcheck.oracle.masks import Dropout, MaskAssembly, MaskReplay, new_mask
 from shardcheck.oracle.modes import reads_mode
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.oracle.record import Activation, Mask, Record
@@ -37,7 +37,7 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
     return flat[:: len(flat) // 256 | 1].clone()
 
 
-class Recorder:
+class StepRecorder:
     """Tensors stay on their device until they are compared: a read would hide a race."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Recorder:
         self.not_compared, self.changed = dict[str, None](), dict[str, None]()
         self.begin(Record())
 
-    def begin(self, record: Record, replay: Replay | Assembly | None = None) -> None:
+    def begin(self, record: Record, replay: MaskReplay | MaskAssembly | None = None) -> None:
         """With no `replay`, masks are drawn, and kept in the record."""
         self.record, self._replay, self._room = record, replay, _MOST_ELEMENTS
         self._given = ChainMap({}, self._given.maps[0])

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck.compat import ddp
 from shardcheck.oracle.findings import Difference
-from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject, add_attributes
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel, add_attributes
 from shardcheck.protocol.wording import name_ranks
 from shardcheck.world import Trace
 
@@ -21,7 +21,7 @@ _SKIPS = "so DDP starts no reduction there, and the other ranks wait for ever"
 class Ddp(Parallelism):
     """Replicas whose gradients are averaged in buckets, during backward."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ShardedModel) -> None:
         super().__init__(subject)
         modules = subject.modules().items()
         self._wrappers = {m: name for m, name in modules if isinstance(m, DistributedDataParallel)}

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from shardcheck.oracle.casts import Cast, name_of
-from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject, add_attributes
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel, add_attributes
 
 
 class Fsdp1(Parallelism):
@@ -15,7 +15,7 @@ class Fsdp1(Parallelism):
 
     has_own_state_dict = True
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ShardedModel) -> None:
         super().__init__(subject)
         modules = subject.modules().items()
         self._wrappers = {m: name for m, name in modules if isinstance(m, FullyShardedDataParallel)}

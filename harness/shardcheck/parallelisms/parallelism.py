@@ -21,7 +21,7 @@ Facts = Iterator[tuple[str, Any]]
 
 
 @dataclass
-class Subject:
+class ShardedModel:
     """The model as `shard` left it on this rank."""
 
     world: World
@@ -44,7 +44,7 @@ class Parallelism:
     has_own_state_dict = False
     """Whether its wrappers change the keys or the values."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ShardedModel) -> None:
         self.subject = subject
         self.changes: list[str] = []
         """What it has changed in the program."""

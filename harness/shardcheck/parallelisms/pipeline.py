@@ -8,7 +8,7 @@ from typing import Any
 from shardcheck.compat import patches, pipelining
 from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import tree_leaves
-from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel
 
 
 def stages_in(returned: Any) -> list[Any]:
@@ -22,7 +22,7 @@ def stages_in(returned: Any) -> list[Any]:
 class Pipeline(Parallelism):
     """Each rank runs its stages' modules on microbatches."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ShardedModel) -> None:
         super().__init__(subject)
         self._stages = stages_in(subject.returned)
         self._divisions: Counter[Any] = Counter()

@@ -3,13 +3,13 @@
 from torch.distributed.tensor import DTensor
 
 from shardcheck.compat import fsdp
-from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel
 
 
 class TensorParallel(Parallelism):
     """Parameters that stay split while they are used."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ShardedModel) -> None:
         super().__init__(subject)
         units = fsdp.units(subject.roots[0], subject.modules())
         gathered = {name: unit.mesh_dimensions for unit in units for name in unit.parameters}

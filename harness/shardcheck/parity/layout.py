@@ -10,7 +10,7 @@ from torch import nn
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.shards import LocalShard, Piece
-from shardcheck.parity.sharing import exchange_each
+from shardcheck.parity.exchange import exchange_each
 from shardcheck.world import World
 
 Read = Callable[[torch.Tensor], torch.Tensor | None]

@@ -21,14 +21,14 @@ from shardcheck.oracle.tensors import (
     parameters_of,
 )
 from shardcheck.oracle.topology import Topology
-from shardcheck.parallelisms.parallelism import Parallelism, Subject
+from shardcheck.parallelisms.parallelism import Parallelism, ShardedModel
 from shardcheck.parallelisms.pipeline import stages_in
 from shardcheck.parallelisms.registry import find_parallelisms
 from shardcheck.parity import initial_values
 from shardcheck.parity.copies import ModelCopies
+from shardcheck.parity.exchange import errors_explained, exchange_each, exchange_or_raise, raise_if
 from shardcheck.parity.layout import Layout, Numbering, lost_elements
 from shardcheck.parity.program import Shard
-from shardcheck.parity.sharing import errors_explained, exchange_each, exchange_or_raise, raise_if
 from shardcheck.world import World
 
 _WHEN = "before step 1"
@@ -104,7 +104,7 @@ class ParallelModel:
         self.entry = returned if self._takes_its_place(returned) else model
         """What the user's other functions are given."""
         roots = [stage.submod for stage in stages_in(returned)] or [self.entry]
-        self.subject = Subject(world, self._topology, names, roots, returned)
+        self.subject = ShardedModel(world, self._topology, names, roots, returned)
         self.parameters = self.subject.parameters()
 
     def _takes_its_place(self, returned: Any) -> bool:

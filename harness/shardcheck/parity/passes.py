@@ -11,9 +11,9 @@ from torch import nn
 
 from shardcheck.compat.modules import is_compiled
 from shardcheck.oracle import randomness, shards
-from shardcheck.oracle.masks import Replay
+from shardcheck.oracle.masks import MaskReplay
 from shardcheck.oracle.record import Record, partly_held
-from shardcheck.oracle.recorder import Recorder, number
+from shardcheck.oracle.recorder import StepRecorder, number
 from shardcheck.parity.batches import Batch, copy_batch
 from shardcheck.parity.parallel_model import ParallelModel
 from shardcheck.parity.program import Loss, Program
@@ -25,7 +25,9 @@ def run_on_host(
 ) -> tuple[Record, bool]:
     """Also returns whether the loss ran its own backward."""
     model.zero_grad()
-    with (recorder := Recorder()).watching({n: model.get_submodule(n) for n in watched}) as record:
+    with (recorder := StepRecorder()).watching(
+        {n: model.get_submodule(n) for n in watched}
+    ) as record:
         value = _require_scalar(loss(model, batch))
         ran_own_backward = any(parameter.grad is not None for parameter in model.parameters())
         if not ran_own_backward and value.requires_grad:
@@ -47,7 +49,7 @@ def _require_scalar(loss: Any) -> torch.Tensor:
 class ParallelPass:
     """What one showed."""
 
-    recorder: Recorder
+    recorder: StepRecorder
     trace: Trace
     loss: float
     """As it was returned. NaN if none was."""
@@ -66,9 +68,9 @@ def run_in_parallel(
     """The user's `run`, or else the loss and its backward, with the reference's masks."""
     __tracebackhide__ = True
     world, topology = parallel.subject.world, parallel.subject.topology
-    own, recorder = copy_batch(batch.own, world.device), Recorder()
+    own, recorder = copy_batch(batch.own, world.device), StepRecorder()
     shares = [(topology.places[world.rank][n], topology.sizes[n]) for n in topology.others]
-    recorder.begin(record := Record(dtype=reference.dtype), Replay(reference.masks, shares))
+    recorder.begin(record := Record(dtype=reference.dtype), MaskReplay(reference.masks, shares))
     recorder.seeding = lambda: parallel.seeding if torch.initial_seed() == batch.seed else ""
     world.backend.seed(batch.seed)
     randomness.seed_host(batch.seed)

@@ -17,15 +17,15 @@ from shardcheck.oracle.topology import Topology
 from shardcheck.parallelisms.fsdp2.faults import crossed_collectives, served
 from shardcheck.parallelisms.pipeline import stages_in
 from shardcheck.parity.batches import Batch, Batches
+from shardcheck.parity.comparison import Comparison
 from shardcheck.parity.copies import ModelCopies
 from shardcheck.parity.default_shard import default_shard
-from shardcheck.parity.expected import microbatch_gradients, reference_of
-from shardcheck.parity.judge import Comparison
+from shardcheck.parity.exchange import errors_explained, exchange_or_raise, raise_if
 from shardcheck.parity.parallel_model import ParallelModel
 from shardcheck.parity.passes import ParallelPass, clear_gradients, run_in_parallel
 from shardcheck.parity.program import Program
 from shardcheck.parity.reference import HostCopies, HostStep, unreplayable
-from shardcheck.parity.sharing import errors_explained, exchange_or_raise, raise_if
+from shardcheck.parity.reference_gradients import microbatch_gradients, reference_of
 from shardcheck.parity.update import Update, record_gradients
 from shardcheck.parity.whole_model import WholeModel
 from shardcheck.world import Trace, World, as_one_process

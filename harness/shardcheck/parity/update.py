@@ -13,11 +13,11 @@ from shardcheck.compat.tensors import storage_id
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference, Measure
 from shardcheck.oracle.record import Parts, Record, Reference, whole_parts
-from shardcheck.oracle.recorder import Recorder, number
+from shardcheck.oracle.recorder import StepRecorder, number
 from shardcheck.oracle.replicas import disagreement
 from shardcheck.oracle.tensors import gradients_of, largest, parameters_of
 from shardcheck.oracle.tolerance import rounding
-from shardcheck.parity.judge import Comparison
+from shardcheck.parity.comparison import Comparison
 from shardcheck.parity.optimizers import Optimizers
 from shardcheck.parity.parallel_model import ParallelModel
 from shardcheck.parity.program import Program
@@ -127,7 +127,7 @@ class Update:
         """Returns its norms."""
         __tracebackhide__ = True
         assert self._program.before_step
-        with (recorder := Recorder()).install():
+        with (recorder := StepRecorder()).install():
             returned = self._program.before_step(model)
         if isinstance(returned, torch.Tensor) and returned.numel() == 1:
             returned = number(returned)

@@ -16,7 +16,7 @@ from shardcheck.plugin.parametrize import Parametrize
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.plugin.selection import Selection
 from shardcheck.plugin.snapshots import Snapshots
-from shardcheck.plugin.unittests import Unittests
+from shardcheck.plugin.unittests import UnittestCollector
 from shardcheck.plugin.xdist import Workers, pytest_xdist_auto_num_workers
 from shardcheck.protocol.role import in_child, on_adopting_rank, on_rank
 from shardcheck.rank import fixtures
@@ -69,7 +69,12 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     runtime = Runtime(config, Options.read(config))
     parametrize = Parametrize(runtime)
-    for plugin in (parametrize, Unittests(parametrize), Selection(runtime), Workers(runtime)):
+    for plugin in (
+        parametrize,
+        UnittestCollector(parametrize),
+        Selection(runtime),
+        Workers(runtime),
+    ):
         plugins.register(plugin)
     if runtime.options.adopt:
         from shardcheck.plugin.adoption import Adoption

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from shardcheck.adapters.under_torchrun import expects_torchrun
+from shardcheck.adoption.under_torchrun import expects_torchrun
 from shardcheck.compat.pytest import hooks_without_conftests, new_function
 from shardcheck.launch.fork_server import inheritance
 from shardcheck.launch.pools import CannotStart, Placement, Pools
@@ -129,7 +129,7 @@ class Adoption:
             module.obj.__file__ = str(module.path)
             return list(top.values())
 
-        from shardcheck.adapters.registry import adapter_for
+        from shardcheck.adoption.adapters.registry import adapter_for
 
         error = "\n".join(f"on {backend}: {text}" for backend, text in problems.items())
         try:

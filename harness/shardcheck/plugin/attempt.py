@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from shardcheck.launch.children import ChildWatch
+from shardcheck.launch.child_watch import ChildWatch
 from shardcheck.plugin.forwarding import forward
 from shardcheck.plugin.items import Notes
 from shardcheck.plugin.sessions import PoolSession
 from shardcheck.protocol.messages import Message, Report
-from shardcheck.triage.report import Evidence
+from shardcheck.triage.report import TriageEvidence
 from shardcheck.verdict.children import PATIENCE
 from shardcheck.verdict.judge import Verdict, judge
 from shardcheck.verdict.matching import Matcher
@@ -30,7 +30,7 @@ class Attempt:
         session: PoolSession,
         timeout: float,
         logs: list[Path],
-        evidence: Evidence | None = None,
+        evidence: TriageEvidence | None = None,
     ) -> None:
         """One that collects `evidence` only explains another, so pytest hears nothing of it."""
         self.item, self.session, self._evidence = item, session, evidence

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from wrapt import register_post_import_hook
 
-from shardcheck.adapters.under_torchrun import expects_torchrun_to_load
+from shardcheck.adoption.under_torchrun import expects_torchrun_to_load
 
 _VARIABLES = {
     **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "MASTER_PORT"), "0"),

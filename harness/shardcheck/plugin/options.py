@@ -54,8 +54,13 @@ def _paths(text: str) -> list[Path]:
     return [path for part in text.replace("\n", ",").split(",") for path in _path(part.strip())]
 
 
-_OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
-    "backends": ("NAMES", "auto", _backends, "backends to run on: auto, cpu,cuda, cuda:gloo, ..."),
+OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
+    "backends": (
+        "NAMES",
+        "auto",
+        _backends,
+        "as in cpu,cuda or cuda:gloo; auto is every real one, and auto,sim adds the simulated one",
+    ),
     "sizes": ("SIZES", "", _sizes, "world sizes for tests that do not pin theirs, as in 2,4"),
     "timeout": ("SECONDS", "120", _positive, "time-out of a test whose marker gives none"),
     "timeout_scale": ("FACTOR", "1", _positive, "multiplies every time-out, for slow hardware"),
@@ -67,7 +72,7 @@ _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
     "card": ("NAME", "H100", cards.parse, "the CUDA card that adopted tests are told they have"),
     "split": ("JOB/JOBS", "1/1", _share, "run one even share of the tests, as in 2/4"),
 }
-_SWITCHES = {
+SWITCHES = {
     "fresh": "give every test new ranks",
     "triage": "run a failed test again, to name the first wrong operator and to see if it is flaky",
     "adopt": "run tests that were written for CUDA, with any harness or none, on each backend",
@@ -76,16 +81,16 @@ _SWITCHES = {
 
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("shardcheck", "distributed tests (shardcheck)")
-    for name, (metavar, default, _, about) in _OPTIONS.items():
+    for name, (metavar, default, _, about) in OPTIONS.items():
         about += f" (default: {default})" if default else ""
-        group.addoption(_flag(name), dest=f"shardcheck_{name}", metavar=metavar, help=about)
+        group.addoption(flag(name), dest=f"shardcheck_{name}", metavar=metavar, help=about)
         parser.addini(f"world_{name}", about, default="")
-    for name, about in _SWITCHES.items():
-        group.addoption(_flag(name), dest=f"shardcheck_{name}", action="store_true", help=about)
+    for name, about in SWITCHES.items():
+        group.addoption(flag(name), dest=f"shardcheck_{name}", action="store_true", help=about)
         parser.addini(f"world_{name}", about, type="bool", default=False)
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return f"--world-{name.replace('_', '-')}"
 
 
@@ -113,8 +118,8 @@ class Options:
     @classmethod
     def read(cls, config: pytest.Config) -> "Options":
         values, typed = {}, {}
-        for name, (_, default, parse, _) in _OPTIONS.items():
-            text, source = config.getoption(f"shardcheck_{name}"), _flag(name)
+        for name, (_, default, parse, _) in OPTIONS.items():
+            text, source = config.getoption(f"shardcheck_{name}"), flag(name)
             folder = config.invocation_params.dir
             if text is None:
                 source, folder = f"world_{name}", config.rootpath
@@ -127,14 +132,14 @@ class Options:
                 raise pytest.UsageError(f"{source}: {error}") from None
             if parse in (_path, _paths):
                 values[name] = [folder / path for path in values[name]]
-        values |= {name: is_set(config, name) for name in _SWITCHES}
+        values |= {name: is_set(config, name) for name in SWITCHES}
         values["adopt"] &= not in_child()
         return cls(**values, typed=typed)
 
 
 def is_configured(config: pytest.Config) -> bool:
     """Whether any option or ini key of ours is set, which shows that the project uses us."""
-    return any(is_set(config, name) for name in (*_OPTIONS, *_SWITCHES))
+    return any(is_set(config, name) for name in (*OPTIONS, *SWITCHES))
 
 
 def is_set(config: pytest.Config, name: str) -> bool:

@@ -23,7 +23,7 @@ from shardcheck.plugin.sessions import PoolSession, Sessions
 from shardcheck.plugin.triage import Triager
 from shardcheck.protocol.messages import Address, Release, RunTest, SetUp, TearDown
 from shardcheck.protocol.triage import Triage
-from shardcheck.triage.report import Evidence
+from shardcheck.triage.report import TriageEvidence
 from shardcheck.verdict.judge import Verdict
 
 _SLOWER_WHEN_CHECKED = 3
@@ -102,7 +102,7 @@ class Runner:
                 return Verdict("xfailed", entry.reason)
         return replace(verdict, evidence=[*verdict.evidence, *diagnosis.lines])
 
-    def _rerun(self, item: pytest.Item, triage: Triage | None, evidence: Evidence) -> Verdict:
+    def _rerun(self, item: pytest.Item, triage: Triage | None, evidence: TriageEvidence) -> Verdict:
         """On new ranks, which then end."""
         plan, timeout = item.stash[PLAN], self._timeout(item)
         try:

@@ -13,6 +13,7 @@ import pytest
 from shardcheck.plugin.console import Terminal
 from shardcheck.plugin.options import Options
 from shardcheck.protocol.messages import BackendInfo
+from shardcheck.protocol.role import AUTOLOAD
 
 if TYPE_CHECKING:
     from shardcheck.launch.fork_server import LocalForkServer
@@ -68,7 +69,7 @@ class Runtime:
         if "torch" not in sys.modules and entry_points(group="torch.backends"):
             probes.found()
             if probes.autoload_is_broken:
-                os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+                os.environ[AUTOLOAD] = "0"
 
     @cached_property
     def server(self) -> "LocalForkServer":
@@ -76,7 +77,7 @@ class Runtime:
             raise pytest.UsageError("shardcheck needs POSIX processes. On Windows, use WSL.")
         from shardcheck.launch.fork_server import LocalForkServer
 
-        adapters = ["shardcheck.adapters.preload"] if self.options.adopt else []
+        adapters = ["shardcheck.adoption.preload"] if self.options.adopt else []
         server = LocalForkServer([*self.options.preload, "shardcheck.rank.preload", *adapters])
         self.config.add_cleanup(server.close)
         return server

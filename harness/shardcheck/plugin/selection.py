@@ -73,7 +73,7 @@ class Selection:
                 item.add_marker(pytest.mark.skip(reason=reason))
         in_suites = any(items.SUITES in item.path.parts for item in self._distributed)
         if in_suites or runtime.options.expectations:  # Otherwise, spare the parsers' import.
-            from shardcheck.plugin.expectations import apply_expectations
+            from shardcheck.plugin.apply_expectations import apply_expectations
             from shardcheck.results.expectations import ExpectationsError
 
             try:

@@ -7,7 +7,7 @@ from typing import NoReturn
 import pytest
 
 from shardcheck.compat.pytest import coverage_settings, temporary_folders
-from shardcheck.launch.children import ChildWatch
+from shardcheck.launch.child_watch import ChildWatch
 from shardcheck.launch.limits import why_too_large
 from shardcheck.launch.pool import Console, Pool
 from shardcheck.launch.pools import CannotStart, Placement, Pools
@@ -134,7 +134,7 @@ def start_pool(
     adoption = AdoptionSpec(kind.adopts, count, options.card, not options.fresh)
     cards = count if kind.adopts == "plain" else 0
     pool = pools.start(
-        "shardcheck.adapters.main", info, size, timeout, session, adoption, cards=cards
+        "shardcheck.adoption.main", info, size, timeout, session, adoption, cards=cards
     )
     pool.watch = ChildWatch(runtime.server.scratch / pool.job.name)
     return pool

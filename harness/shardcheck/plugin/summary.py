@@ -57,7 +57,7 @@ def summary(
             lines.append(f"{backend} passed {len(on_host)} that never touched the device:")
             lines += named([label(result) for result in on_host], lists_all)
     for test, what in leaks.items():
-        listed = ", ".join(what[:5]) + ", ..." * (len(what) > 5)
+        listed = ", ".join([*what[:5], "..."] if len(what) > 5 else what)
         lines.append(f"LEAK: {test} {listed}; its ranks were replaced")
     return lines + [f"STALE: {entry}" for entry in stale]
 

@@ -11,18 +11,18 @@ from shardcheck.plugin.runtime import Runtime
 from shardcheck.protocol.triage import Finding, Triage
 from shardcheck.results.causes import error_of, without_numbers
 from shardcheck.triage import report
-from shardcheck.triage.files import save_and_try
-from shardcheck.triage.report import Evidence
+from shardcheck.triage.report import TriageEvidence
+from shardcheck.triage.reproduction_file import save_and_try
 from shardcheck.verdict.judge import Verdict
 
-Rerun = Callable[[pytest.Item, Triage | None, Evidence], Verdict]
+Rerun = Callable[[pytest.Item, Triage | None, TriageEvidence], Verdict]
 _RERUNS, _MOST_IN_VAIN = 2, 10
 _ENOUGH_ALIKE, _ENOUGH_WITH_ONE_ERROR = 3, 30
 _SILENT = ("crash", "time_out")
 
 
 @dataclass
-class _Known:
+class _KnownFaults:
     """What this run has learned of one backend."""
 
     operators: dict[str, None] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Triager:
 
     def __init__(self, runtime: Runtime, rerun: Rerun) -> None:
         self._runtime, self._rerun = runtime, rerun
-        self._known: dict[str, _Known] = defaultdict(_Known)
+        self._known: dict[str, _KnownFaults] = defaultdict(_KnownFaults)
 
     def wants(self, item: pytest.Item) -> bool:
         plan, config = item.stash[PLAN], item.config
@@ -64,16 +64,16 @@ class Triager:
         same_error.append(diagnosis)
         return diagnosis
 
-    def _diagnose(self, item: pytest.Item, failure: Verdict, known: _Known) -> Diagnosis:
+    def _diagnose(self, item: pytest.Item, failure: Verdict, known: _KnownFaults) -> Diagnosis:
         plan, diagnosis = item.stash[PLAN], Diagnosis(item.nodeid)
         request = Triage(known=list(known.reproductions), announces=failure.kind in _SILENT)
         expected = [entry.operator for entry in plan.allowances if entry.cause]
         checks = self._is_on_a_device(plan) and bool(self._runtime.options.triage or expected)
-        found, evidence, ending = None, Evidence(), failure
+        found, evidence, ending = None, TriageEvidence(), failure
 
         def check(request: Triage) -> tuple[int, Finding] | None:
             nonlocal evidence, ending
-            ending = self._rerun(item, request, evidence := Evidence())
+            ending = self._rerun(item, request, evidence := TriageEvidence())
             return evidence.first(ending.text if ending.outcome == "failed" else "")
 
         if checks and (suspects := [*known.operators, *expected]):
@@ -88,7 +88,9 @@ class Triager:
             found = check(request)
         may_be_flaky = found[1].is_intermittent if found else failure.kind != "time_out"
         if may_be_flaky or any(entry.kind == "flaky" for entry in plan.allowances):
-            reruns = Counter(self._rerun(item, None, Evidence()).outcome for _ in range(_RERUNS))
+            reruns = Counter(
+                self._rerun(item, None, TriageEvidence()).outcome for _ in range(_RERUNS)
+            )
             if reruns["passed"]:
                 diagnosis.flaky = 1 + reruns["failed"], 1 + _RERUNS
         if checks and not found and (diagnosis.flaky or ending.outcome == "passed"):
@@ -108,7 +110,7 @@ class Triager:
         assert self._runtime.collected
         return self._runtime.collected.found[plan.world.backend].device_type != "cpu"
 
-    def _learn(self, finding: Finding, plan: Plan, known: _Known) -> list[str]:
+    def _learn(self, finding: Finding, plan: Plan, known: _KnownFaults) -> list[str]:
         known.operators[finding.operator] = None
         known.is_intermittent |= finding.is_intermittent
         if finding.cause not in known.reproductions:
@@ -126,7 +128,7 @@ def _presumed(earlier: list[Diagnosis], enough: int) -> Diagnosis | None:
     return earlier[0] if agree else None
 
 
-def _nothing_found(evidence: Evidence, failure: Verdict, checked: Verdict) -> list[str]:
+def _nothing_found(evidence: TriageEvidence, failure: Verdict, checked: Verdict) -> list[str]:
     if checked.outcome == "passed":
         meaning = (
             "It passes while each waits for the host, which points to ordering or compiled code."

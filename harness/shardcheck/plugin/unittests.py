@@ -21,7 +21,7 @@ _HAS_ITS_OWN_PROCESSES = (
 )
 
 
-class Unittests:
+class UnittestCollector:
     """In the controller, each such test becomes one for each backend and size."""
 
     def __init__(self, parametrize: Parametrize) -> None:

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from shardcheck.protection.system import call
 
 
-class _Call(NamedTuple):
+class _Syscall(NamedTuple):
     """A system call that may change what its paths name."""
 
     numbers: tuple[int | None, int | None]
@@ -38,24 +38,24 @@ _MACHINES = {"x86_64": (317, 0xC000003E), "aarch64": (277, 0xC00000B7)}
 """The number of `seccomp`, and the kernel's name for the machine."""
 _PLAIN, _AT = ((None, 0),), ((0, 1),)
 _CALLS = (
-    _Call((2, None), _PLAIN, "writes", flags=1),  # open
-    _Call((257, 56), _AT, "writes", flags=2),  # openat
-    _Call((85, None), _PLAIN, "writes"),  # creat
-    _Call((76, 45), _PLAIN, "writes"),  # truncate
-    _Call((90, None), _PLAIN, "writes"),  # chmod
-    _Call((268, 53), _AT, "writes"),  # fchmodat
-    _Call((87, None), _PLAIN, "removes"),  # unlink
-    _Call((84, None), _PLAIN, "removes"),  # rmdir
-    _Call((263, 35), _AT, "removes"),  # unlinkat
-    _Call((82, None), ((None, 0), (None, 1)), "removes"),  # rename
-    _Call((264, 38), ((0, 1), (2, 3)), "removes"),  # renameat
-    _Call((316, 276), ((0, 1), (2, 3)), "removes"),  # renameat2
-    _Call((83, None), _PLAIN, "adds"),  # mkdir
-    _Call((258, 34), _AT, "adds"),  # mkdirat
-    _Call((88, None), ((None, 1),), "adds"),  # symlink
-    _Call((266, 36), ((1, 2),), "adds"),  # symlinkat
-    _Call((86, None), ((None, 0), (None, 1)), "removes"),  # link: a new name could be written.
-    _Call((265, 37), ((0, 1), (2, 3)), "removes"),  # linkat
+    _Syscall((2, None), _PLAIN, "writes", flags=1),  # open
+    _Syscall((257, 56), _AT, "writes", flags=2),  # openat
+    _Syscall((85, None), _PLAIN, "writes"),  # creat
+    _Syscall((76, 45), _PLAIN, "writes"),  # truncate
+    _Syscall((90, None), _PLAIN, "writes"),  # chmod
+    _Syscall((268, 53), _AT, "writes"),  # fchmodat
+    _Syscall((87, None), _PLAIN, "removes"),  # unlink
+    _Syscall((84, None), _PLAIN, "removes"),  # rmdir
+    _Syscall((263, 35), _AT, "removes"),  # unlinkat
+    _Syscall((82, None), ((None, 0), (None, 1)), "removes"),  # rename
+    _Syscall((264, 38), ((0, 1), (2, 3)), "removes"),  # renameat
+    _Syscall((316, 276), ((0, 1), (2, 3)), "removes"),  # renameat2
+    _Syscall((83, None), _PLAIN, "adds"),  # mkdir
+    _Syscall((258, 34), _AT, "adds"),  # mkdirat
+    _Syscall((88, None), ((None, 1),), "adds"),  # symlink
+    _Syscall((266, 36), ((1, 2),), "adds"),  # symlinkat
+    _Syscall((86, None), ((None, 0), (None, 1)), "removes"),  # link: a new name could be written.
+    _Syscall((265, 37), ((0, 1), (2, 3)), "removes"),  # linkat
 )
 _UNSEEN = (425, 437)
 """io_uring and openat2, whose callers fall back on the calls above."""
@@ -70,7 +70,7 @@ def is_available() -> bool:
     return has_it and platform.machine() in _MACHINES
 
 
-def _calls() -> dict[int, _Call]:
+def _calls() -> dict[int, _Syscall]:
     column = list(_MACHINES).index(platform.machine())
     return {number: each for each in _CALLS if (number := each.numbers[column]) is not None}
 

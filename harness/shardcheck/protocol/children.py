@@ -52,7 +52,7 @@ class Joined(Message):
 
 
 @dataclass
-class Working(Message):
+class TaskStarted(Message):
     """A pool's worker has got another task."""
 
 
@@ -65,7 +65,7 @@ class Blocked(Message):
 
 
 @dataclass
-class Touched(Message):
+class DeviceUsed(Message):
     """It has made a tensor on the device, or moved one there."""
 
 

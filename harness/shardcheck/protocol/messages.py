@@ -55,7 +55,7 @@ class ToChildren(Message):
     job: str
     indices: list[int]
     request: Message
-    """The fork server acts on those from here to `Spare`, and passes on any other."""
+    """The fork server acts on those from here to `KeepDescendants`, and passes on any other."""
 
 
 @dataclass
@@ -86,7 +86,7 @@ class ListWrites(Message):
 
 
 @dataclass
-class Spare(Message):
+class KeepDescendants(Message):
     """Let the child's descendants live on after it, as they would under torchrun."""
 
 
@@ -319,7 +319,7 @@ class RecordedWarning(Message):
 
 
 @dataclass
-class Snapshot(Message):
+class InlineSnapshot(Message):
     """What one `assert_expected_inline` saw."""
 
     path: str
@@ -400,7 +400,7 @@ class Report(Message):
     """As `pytest_report_to_serializable` gave it."""
     warnings: list[RecordedWarning] = field(default_factory=list)
     leaks: list[str] = field(default_factory=list)
-    snapshots: list[Snapshot] = field(default_factory=list)
+    snapshots: list[InlineSnapshot] = field(default_factory=list)
     worst_error: float | None = None
     remarks: list[str] = field(default_factory=list)
     tolerance_used: float | None = None

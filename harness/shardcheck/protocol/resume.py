@@ -6,7 +6,7 @@ from shardcheck.protocol.messages import Message
 
 
 @dataclass
-class Batch(Message):
+class BatchDigest(Message):
     """What one rank read for one step."""
 
     digest: str = ""
@@ -30,7 +30,7 @@ class Paused(Message):
     step: int
     saving: str
     """`optimizer` or `weights`, if their state has been asked for since the last step."""
-    batch: Batch
+    batch: BatchDigest
     rate: float | None
     probes: list[str]
     """In hexadecimal, some bytes that a file with the current weights would have."""

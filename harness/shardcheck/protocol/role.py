@@ -1,5 +1,8 @@
 """Which kind of process this is."""
 
+AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+"""Set to 0, it keeps `import torch` from loading every vendor. A backend loads its own."""
+
 _on_rank = _adopts = _is_child = False
 
 

@@ -11,7 +11,7 @@ CHECKS = ("replicas", "finite", "optimizer", "batches")
 PRESUMED = "presumed"
 """Stands for the group of a plain tensor, whose replicas only its values can show."""
 TAKES_TURNS = "the reference takes as many microbatches as all ranks together"
-RANK_MODULE = "shardcheck.scripts.main"
+RANK_MODULE, WATCH_MODULE = "shardcheck.scripts.main", "shardcheck.watch.rank"
 
 
 @dataclass
@@ -33,6 +33,8 @@ class RunScript(Message):
     """The arguments of the `observer`'s listener."""
     observer: str = "shardcheck.compare.rank"
     triage: Triage | None = None
+    allows_writes: bool = False
+    """Whether an observed script may change what cannot be protected."""
     is_dry: bool = False
     """Whether large tensors have no values, so that no check may read them."""
     memory: int | None = None
@@ -85,7 +87,7 @@ class Epoch(Message):
 
 
 @dataclass
-class Holding(Message):
+class ParameterSummary(Message):
     """One rank's part of a parameter. Values and gradients are given by their sum and norm."""
 
     group: str
@@ -107,7 +109,7 @@ class Stepped(Message):
     """Counted in the order of their first steps."""
     step: int
     where: str
-    holdings: dict[str, Holding]
+    parameters: dict[str, ParameterSummary]
     fault: Any = None
     """A `Difference` that this rank found by itself."""
     batch: str = ""

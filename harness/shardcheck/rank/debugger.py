@@ -41,12 +41,12 @@ def connect_debuggers(channel: Channel, rank: int) -> None:
 
 
 def post_mortem(traceback: TracebackType) -> None:
-    debugger = _PostMortem(nosigint=True)
+    debugger = _PostMortemPdb(nosigint=True)
     debugger.reset()
     debugger.interaction(None, traceback)
 
 
-class _PostMortem(pdb.Pdb):
+class _PostMortemPdb(pdb.Pdb):
     """Starts in the innermost frame that does not hide itself."""
 
     def get_stack(self, frame: Any, traceback: Any) -> Any:

@@ -22,9 +22,9 @@ import torch.distributed as dist
 
 from shardcheck.compat import c10d, dtensor, dynamo, torch_state
 from shardcheck.compat.pytest import is_builtin
-from shardcheck.rank.authorship import Authorship
 from shardcheck.rank.fixtures import is_ours
-from shardcheck.rank.patches import ABSENT, watcher
+from shardcheck.rank.patch_origin import PatchOrigin
+from shardcheck.rank.patch_watcher import ABSENT, watcher
 from shardcheck.rank.settings import settings
 from shardcheck.world import World
 from shardcheck.world.threads import busy_threads, owners
@@ -218,7 +218,7 @@ class Isolation(NoIsolation):
         return sorted(leaks)
 
     def _is_a_librarys_own(self, kind: str, which: Any, wanted: Any, value: Any) -> bool:
-        authorship = Authorship(self._test_files, self._older_modules)
+        authorship = PatchOrigin(self._test_files, self._older_modules)
         if kind == "hook" and wanted is ABSENT:
             return authorship.came_with_an_import(self._hooks[which[0]][which[1]])
         if kind != "patch" or value is ABSENT:

@@ -8,11 +8,11 @@ import numpy.random  # noqa: F401
 
 import shardcheck.backend.accelerator
 import shardcheck.backend.probe
-import shardcheck.parity.resume
+import shardcheck.parity.check_resume
 import shardcheck.rank.main  # noqa: F401
 from shardcheck.backend.registry import declared
 from shardcheck.compat.pytest import BUILTIN_MODULES
-from shardcheck.rank.patches import watcher
+from shardcheck.rank.patch_watcher import watcher
 
 _HARMLESS_PLUGINS = (
     *("shardcheck", "xdist", "pytest_cov", "pytest_timeout", "pytest_randomly"),

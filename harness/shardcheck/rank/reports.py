@@ -13,7 +13,7 @@ from shardcheck.protocol.wording import clip
 
 _LONGEST = 64 * 1024
 _STRICT = "[XPASS(strict)] "
-_RUNNERS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in ("rank", "adapters"))
+_RUNNERS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in ("rank", "adoption"))
 
 
 def summarise(item: pytest.Item, call: pytest.CallInfo[Any], made: pytest.TestReport) -> Report:

@@ -18,6 +18,7 @@ from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.messages import (
     Address,
     Collect,
+    InlineSnapshot,
     Message,
     PostMortem,
     RecordedWarning,
@@ -26,7 +27,6 @@ from shardcheck.protocol.messages import (
     RunTest,
     SetUp,
     Shutdown,
-    Snapshot,
     TearDown,
 )
 from shardcheck.protocol.role import on_adopting_rank
@@ -36,9 +36,9 @@ from shardcheck.rank.collector import Collector, NotCollected
 from shardcheck.rank.fixtures import SHARED_FOLDER, WORLD
 from shardcheck.rank.hints import hints_for
 from shardcheck.rank.isolation import Isolation, NoIsolation
-from shardcheck.rank.unittests import Unittests
+from shardcheck.rank.unittests import UnittestRunner
 from shardcheck.world import World
-from shardcheck.world.recorder import Recorder
+from shardcheck.world.recorder import CollectiveRecorder
 from shardcheck.world.threads import busy_threads
 
 When = Literal["setup", "call", "teardown"]
@@ -59,14 +59,14 @@ class RankSession:
         self._endpoints, self._channel = endpoints, endpoints.channel
         self._world, self._store = world, store
         self._basetemp, self._xdist_worker = basetemp, xdist_worker
-        self._recorder = Recorder(endpoints.journal)
+        self._recorder = CollectiveRecorder(endpoints.journal)
         self._raised: pytest.ExceptionInfo[Any] | None = None
         self._ending, self._teardown = TearDown(False, False), Report("passed")
         self._kept_for: pytest.Item | None = None
         self._failed_subtest: Report | None = None
         self._checker: Any = None
         self._warnings: list[RecordedWarning] = []
-        self._snapshots: list[Snapshot] = []
+        self._snapshots: list[InlineSnapshot] = []
         snapshots.intercept(self._snapshots)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -87,7 +87,7 @@ class RankSession:
         debugger.connect_debuggers(self._channel, self._world.rank)
         print_freed_tensors_safely()
         self._isolation = self._isolate()
-        for plugin in (self._isolation, Unittests(gives_world=not on_adopting_rank())):
+        for plugin in (self._isolation, UnittestRunner(gives_world=not on_adopting_rank())):
             session.config.pluginmanager.register(plugin)
         self._send(Report("passed"))
         while (request := self._next_request()) != Shutdown():

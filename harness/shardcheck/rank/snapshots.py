@@ -6,10 +6,10 @@ from typing import Any
 
 from shardcheck.compat import patches
 from shardcheck.compat.patches import Reason
-from shardcheck.protocol.messages import Snapshot
+from shardcheck.protocol.messages import InlineSnapshot
 
 
-def intercept(seen: list[Snapshot]) -> None:
+def intercept(seen: list[InlineSnapshot]) -> None:
     if not os.environ.get("EXPECTTEST_ACCEPT"):
         return
     import expecttest
@@ -20,6 +20,6 @@ def intercept(seen: list[Snapshot]) -> None:
         caller, position = sys._getframe(1 + skip), options.get("pos")
         path = position.filename if position else caller.f_code.co_filename
         line = position.lineno if position else caller.f_lineno
-        seen.append(Snapshot(path, line, actual, expect))
+        seen.append(InlineSnapshot(path, line, actual, expect))
 
     patches.replace(Reason.SNAPSHOTS, expecttest, "assert_expected_inline", note)

@@ -22,7 +22,7 @@ def mark_as_unittest_would(test: Any, item: pytest.Item) -> None:
         item.add_marker(pytest.mark.xfail(reason="unittest.expectedFailure", strict=True))
 
 
-class Unittests:
+class UnittestRunner:
     """A pytest plugin that has such a test raise, as any other does."""
 
     def __init__(self, gives_world: bool) -> None:

@@ -215,6 +215,15 @@ def read(path: Path) -> Run:
 def _parse(data: dict[str, Any]) -> Run:
     run = Run(**{name: data[name] for name in vars(Run())})
     run.tests = [Result(*map(test.__getitem__, Result.__slots__)) for test in data["tests"]]
+    run.errors = [Errors(**errors) for errors in data["errors"]]
+    run.timings = [Timing(**timing) for timing in data["timings"]]
+    run.memory = [MemoryUse(**use) for use in data["memory"]]
+    for validate in (_validate_tests, _validate_measurements, _validate_machine):
+        validate(run)
+    return run
+
+
+def _validate_tests(run: Run) -> None:
     for test in run.tests:
         texts = type(test.id) is type(test.backend) is type(test.reason) is type(test.detail) is str
         numbers = type(test.size) is int and _is_number(test.seconds)
@@ -231,20 +240,20 @@ def _parse(data: dict[str, Any]) -> Run:
     _require(
         isinstance(run.adopted, list) and {*map(type, run.adopted)} <= {str}, "adopted is not valid"
     )
-    run.errors = [Errors(**errors) for errors in data["errors"]]
+
+
+def _validate_measurements(run: Run) -> None:
     for errors in run.errors:
         texts = {*map(type, (errors.id, errors.backend, *errors.not_compared))} == {str}
         _require(texts and type(errors.size) is int, "errors is not valid")
         for step, kind, name, error, allowed in errors.tensors:
             numbers = type(step) is int and _is_number(error or 0) and _is_number(allowed)
             _require(numbers and type(kind) is type(name) is str, "errors is not valid")
-    run.timings = [Timing(**timing) for timing in data["timings"]]
     for each in run.timings:
         texts = {*map(type, (each.backend, each.collective, each.dtype))} == {str}
         amounts = [each.size, each.bytes, *each.seconds]
         numbers = all(_is_number(n) and 0 < n < math.inf for n in amounts) and len(amounts) > 2
         _require(texts and numbers and _is_number(each.bus_bytes), "timings is not valid")
-    run.memory = [MemoryUse(**use) for use in data["memory"]]
     for use in run.memory:
         counts = [
             use.size,
@@ -255,12 +264,14 @@ def _parse(data: dict[str, Any]) -> Run:
         texts = {*map(type, (use.id, *use.kinds))} == {str}
         is_table = all(len(point) == len(use.kinds) for point in use.points)
         _require(texts and is_table and all(map(_is_number, counts)), "memory is not valid")
+
+
+def _validate_machine(run: Run) -> None:
     for info in run.backends:
         _require(
             isinstance(info["name"], str) and isinstance(info["versions"], dict), "bad backend"
         )
     _require(isinstance(run.machine, dict) and isinstance(run.versions, dict), "bad machine")
-    return run
 
 
 def _is_number(value: object) -> bool:

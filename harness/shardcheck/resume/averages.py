@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from shardcheck.protocol.wording import name_ranks
-from shardcheck.resume.comparison import Comparison, Ranks, are_equal
+from shardcheck.resume.comparison import Ranks, StepComparison, are_equal
 from shardcheck.resume.record import Tensors
 
 
-def compare(runs: Comparison) -> None:
+def compare(runs: StepComparison) -> None:
     for title in _updated(runs):
         kind = _kind(title)
         runs.found.compared.append(kind.removeprefix("the "))
@@ -17,7 +17,7 @@ def compare(runs: Comparison) -> None:
             runs.found.faults.append(f"{change}\n  {advice}")
 
 
-def fault_after(runs: Comparison, steps: int) -> str:
+def fault_after(runs: StepComparison, steps: int) -> str:
     """If the model has taken the same steps to the last bit, so must they have."""
     if runs.is_resized or steps == len(runs.steps):
         return ""
@@ -34,7 +34,7 @@ def _kind(title: str) -> str:
     return title.rpartition(" #")[0]
 
 
-def _updated(runs: Comparison) -> Iterator[str]:
+def _updated(runs: StepComparison) -> Iterator[str]:
     """A module counts once training has changed it, and a bare copy if every step does."""
     holders = {title: rank for rank, record in runs.old.items() for title in record.others}
     for title, rank in holders.items():
@@ -48,7 +48,7 @@ def _updated(runs: Comparison) -> Iterator[str]:
             yield title
 
 
-def _change(runs: Comparison, title: str, old: Ranks, new: Ranks) -> str:
+def _change(runs: StepComparison, title: str, old: Ranks, new: Ranks) -> str:
     """Of those of its kind in the resumed run, the nearest counts."""
     kind, wanted = _kind(title), _named(title, old)
     titles = sorted({t for record in new.values() for t in record.others if _kind(t) == kind})
@@ -72,7 +72,9 @@ def _named(title: str, ranks: Ranks) -> dict[int, Tensors]:
     }
 
 
-def _changes(runs: Comparison, old: dict[int, Tensors], new: dict[int, Tensors]) -> Iterator[str]:
+def _changes(
+    runs: StepComparison, old: dict[int, Tensors], new: dict[int, Tensors]
+) -> Iterator[str]:
     saved, loaded = runs.snapshots(old, new)
     for what in saved.tensors:
         if texts := [each.text for each in loaded.changes_of(what, saved)]:

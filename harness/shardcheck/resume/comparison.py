@@ -16,7 +16,7 @@ Ranks = dict[int, StepRecord]
 
 
 @dataclass
-class Run:
+class RecordedSteps:
     """The recorded steps of one, from its step `start`, and all its pauses."""
 
     start: int
@@ -25,7 +25,7 @@ class Run:
 
 
 @dataclass
-class Findings:
+class ResumeFindings:
     """A fault for each kind of state."""
 
     faults: list[str] = field(default_factory=list)
@@ -36,11 +36,11 @@ class Findings:
     has_other_weights: bool = False
 
 
-class Comparison:
+class StepComparison:
     """Of a `resumed` run with the `first`. `old` and `new` are their steps after the save."""
 
-    def __init__(self, first: Run, resumed: Run) -> None:
-        self.first, self.resumed, self.found = first, resumed, Findings()
+    def __init__(self, first: RecordedSteps, resumed: RecordedSteps) -> None:
+        self.first, self.resumed, self.found = first, resumed, ResumeFindings()
         self.steps = list(zip(first.records, resumed.records, strict=False))
         self.old, self.new = self.steps[0]
         self.is_resized = len(self.old) != len(self.new)

@@ -9,15 +9,15 @@ from shardcheck.oracle.tensors import distance, largest
 from shardcheck.oracle.tolerance import rounding
 from shardcheck.protocol.wording import count, name_ranks
 from shardcheck.resume import averages, generators, samples, settings, state
-from shardcheck.resume.comparison import Comparison, Findings, Ranks, Run
+from shardcheck.resume.comparison import Ranks, RecordedSteps, ResumeFindings, StepComparison
 
 _LEAST_SHARE = 1e-3
 """Of a gradient's norm, by which it may differ. A device need not sum in the same order twice."""
 _Wholes = dict[str, torch.Tensor]
 
 
-def judge(first: Run, resumed: Run) -> Findings:
-    runs = Comparison(first, resumed)
+def judge(first: RecordedSteps, resumed: RecordedSteps) -> ResumeFindings:
+    runs = StepComparison(first, resumed)
     for compare in (state.compare, averages.compare, settings.compare, _compare_random_state):
         compare(runs)
     equal_steps = _compare_samples(runs)
@@ -26,7 +26,7 @@ def judge(first: Run, resumed: Run) -> Findings:
     return runs.found
 
 
-def _compare_random_state(runs: Comparison) -> None:
+def _compare_random_state(runs: StepComparison) -> None:
     if runs.is_resized:
         return runs.found.not_compared.append("the random state, which is each rank's own")
     runs.found.compared.append("random state")
@@ -41,7 +41,7 @@ def _compare_random_state(runs: Comparison) -> None:
         runs.found.random = f"the random state is not restored: {which}"
 
 
-def _compare_samples(runs: Comparison) -> int:
+def _compare_samples(runs: StepComparison) -> int:
     """Returns the number of steps that read the same."""
     found = runs.found
     old, new = (
@@ -61,7 +61,7 @@ def _compare_samples(runs: Comparison) -> int:
     return read.equal_steps
 
 
-def _compare_results(runs: Comparison, steps: int) -> None:
+def _compare_results(runs: StepComparison, steps: int) -> None:
     found, done = runs.found, 0
     for old, new in runs.steps[:steps]:
         if fault := next(_other_results(runs, old, new), None):
@@ -79,7 +79,7 @@ def _compare_results(runs: Comparison, steps: int) -> None:
         found.not_compared.append("the steps' results, as they read other samples")
 
 
-def _why_they_may_differ(runs: Comparison, old: Ranks, new: Ranks) -> str:
+def _why_they_may_differ(runs: StepComparison, old: Ranks, new: Ranks) -> str:
     if runs.is_resized:
         if any(what.endswith("running_mean") for record in new.values() for what in record.values):
             return "as batch norm sees other batches"
@@ -93,7 +93,7 @@ def _why_they_may_differ(runs: Comparison, old: Ranks, new: Ranks) -> str:
     return "as other random numbers are drawn" if draws else ""
 
 
-def _other_results(runs: Comparison, old: Ranks, new: Ranks) -> Iterator[str]:
+def _other_results(runs: StepComparison, old: Ranks, new: Ranks) -> Iterator[str]:
     wanted, got = _wholes(runs, old, new, "gradients")
     share = max(_LEAST_SHARE, *(4 * rounding(record.dtype) for record in new.values()))
     least = max(map(_norm, wanted.values()), default=0.0) / 100  # Below it, rounding is all.
@@ -109,7 +109,7 @@ def _other_results(runs: Comparison, old: Ranks, new: Ranks) -> Iterator[str]:
             yield f"the update of {name} differs, from the same gradient"
 
 
-def _wholes(runs: Comparison, old: Ranks, new: Ranks, kind: str) -> list[_Wholes]:
+def _wholes(runs: StepComparison, old: Ranks, new: Ranks, kind: str) -> list[_Wholes]:
     parts = ({rank: getattr(each, kind) for rank, each in ranks.items()} for ranks in (old, new))
     return [
         {

@@ -21,19 +21,19 @@ from shardcheck.oracle.tolerance import coarsest
 from shardcheck.protocol.messages import RankSpec, Report
 from shardcheck.protocol.resume import Paused, Proceed
 from shardcheck.resume import generators
-from shardcheck.resume.others import Others
-from shardcheck.resume.reading import Reading
+from shardcheck.resume.extra_state import ExtraState
+from shardcheck.resume.inputs import InputRecorder
 from shardcheck.resume.record import StepRecord, Tensors
-from shardcheck.resume.saving import Saving
-from shardcheck.scripts.hooks import Listener, Step, Update
-from shardcheck.scripts.models import Held
+from shardcheck.resume.saving import SaveDetector
+from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
+from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.reporter import Reporter
 
 _PROBED = 8
 """Elements of each of a few parameters."""
 
 
-class Recording(Listener):
+class ResumeRecorder(Listener):
     """One that `follows` another run gets that run's random state, once its own is recorded."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Recording(Listener):
         """It `cuts` the next save at so many bytes, and that may be one of the weights alone."""
         self._rank, self._reporter, self._store = spec.rank, reporter, Store(folder)
         self._name, self._follows, self._cuts = name, follows or [], cuts
-        self._saving, self._reading, self._others = Saving(), Reading(), Others()
+        self._saving, self._reading, self._others = SaveDetector(), InputRecorder(), ExtraState()
         self._step, self._record, self._order = Step(0), StepRecord(), Proceed()
         self._optimizers: dict[Optimizer, None] = {}
         self._device, self._scaler = torch.device("cpu"), dict[str, Any]()
@@ -67,10 +67,12 @@ class Recording(Listener):
         self._step, self._record, self._order = step, StepRecord(), Proceed()
         self._buffers: dict[str, torch.Tensor] | None = None
 
-    def found(self, held: list[Held]) -> None:
+    def found(self, params: list[LocalParameter]) -> None:
         record, number = self._record, self._step.number
-        if held and not record.generators:
-            self._device = (held[0].tensor if held[0].working is None else held[0].working).device
+        if params and not record.generators:
+            self._device = (
+                params[0].tensor if params[0].working is None else params[0].working
+            ).device
             record.generators = self._start_states = generators.read(self._device)
             record.drawn = generators.differing(self._last_states, record.generators)
             if number <= len(self._follows):
@@ -88,7 +90,7 @@ class Recording(Listener):
     def read(self, stream: str, data: torch.Tensor) -> None:
         self._reading.take(stream, data)
 
-    def before(self, update: Update) -> None:
+    def before(self, update: OptimizerStep) -> None:
         keepers, is_first = _keepers(update.optimizer), not self._step.stepped
         self._optimizers |= dict.fromkeys(keepers)
         if is_first:
@@ -96,12 +98,9 @@ class Recording(Listener):
         try:
             self._keep(update, keepers, is_first)
         except OSError as error:
-            why = (
-                f"a step does not fit in {self._store.folder.parent}: {error.strerror}. Set TMPDIR."
-            )
-            self._reporter.abort(Report("skipped", why, skips_all=True))
+            self._reporter.refuse(self._store.explain(error))
 
-    def _pause(self, update: Update, keepers: list[Optimizer]) -> None:
+    def _pause(self, update: OptimizerStep, keepers: list[Optimizer]) -> None:
         record, states = self._record, generators.read(self._device)
         inside = generators.differing(self._start_states, states)
         record.draws_before = bool(record.drawn)
@@ -109,9 +108,9 @@ class Recording(Listener):
         record.drawn |= inside
         record.draws_inside, record.loss_scale, self._scaler = bool(inside), self._scaler, {}
         record.last_draws = str(list(map(generators.digest, states.values())))
-        trained = [held for held in update.held if held.tensor.grad is not None]
+        trained = [param for param in update.params if param.tensor.grad is not None]
         rate = next(iter(settings_of(update.optimizer).values()), {}).get("lr")
-        elements = sum(shards.local(held.tensor).numel() for held in trained)
+        elements = sum(shards.local(param.tensor).numel() for param in trained)
         paused = Paused(
             self._step.number,
             self._saving.finish(),
@@ -129,7 +128,7 @@ class Recording(Listener):
             self._saving.cuts_at = self._cuts[0]
             self._saving.cuts_on |= {"weights"} if self._cuts[1] else set()
 
-    def _keep(self, update: Update, keepers: list[Optimizer], is_first: bool) -> None:
+    def _keep(self, update: OptimizerStep, keepers: list[Optimizer], is_first: bool) -> None:
         record, order = self._record, self._order
         if is_first and (order.records_step or self._step.number == 1):
             others = self._others.find(self._step, self._optimizers)
@@ -140,37 +139,37 @@ class Recording(Listener):
             self._keep_state(update, keepers)
         if order.records_step:
             settings = settings_of(update.optimizer)
-            for held in update.held:
-                record.settings[held.name] = settings[held.tensor]
-                if (gradient := shards.settled_gradient(held.tensor)) is not None:
-                    self._add(record.gradients, held.name, held, gradient)
+            for param in update.params:
+                record.settings[param.name] = settings[param.tensor]
+                if (gradient := shards.settled_gradient(param.tensor)) is not None:
+                    self._add(record.gradients, param.name, param, gradient)
             record.dtype = coarsest(
-                record.dtype, *self._step.dtypes, *(h.tensor.dtype for h in update.held)
+                record.dtype, *self._step.dtypes, *(h.tensor.dtype for h in update.params)
             )
 
-    def _keep_state(self, update: Update, keepers: list[Optimizer]) -> None:
+    def _keep_state(self, update: OptimizerStep, keepers: list[Optimizer]) -> None:
         record = self._record
-        for held in self._step.held():
-            if (what := f"the parameter {held.name}") not in record.state:
-                self._add(record.state, what, held, held.tensor)
+        for param in self._step.params():
+            if (what := f"the parameter {param.name}") not in record.state:
+                self._add(record.state, what, param, param.tensor)
         for name, buffer in (self._buffers or {}).items():
             record.values[f"the buffer {name}"] = buffer
         stepped = {
             each for one in keepers for group in one.param_groups for each in group["params"]
         }
-        for held in update.held:
+        for param in update.params:
             holders = (*keepers, update.optimizer)
             state = {
                 k: v
                 for each in holders
-                for k, v in getattr(each, "state", {}).get(held.tensor, {}).items()
+                for k, v in getattr(each, "state", {}).get(param.tensor, {}).items()
             }
-            if held.tensor in stepped and not state:
-                record.stateless.add(held.name)
+            if param.tensor in stepped and not state:
+                record.stateless.add(param.name)
             for key, value in state.items():
-                what = f"the optimizer's {key} of {held.name}"
-                if is_like(value, held.tensor) and key != "step":
-                    self._add(record.state, what, held, value)
+                what = f"the optimizer's {key} of {param.name}"
+                if is_like(value, param.tensor) and key != "step":
+                    self._add(record.state, what, param, value)
                 elif is_number(value):
                     record.values[what] = float(
                         shards.local(value) if torch.is_tensor(value) else value
@@ -178,15 +177,15 @@ class Recording(Listener):
                 elif isinstance(value, torch.Tensor):
                     record.values[what] = shards.local(value).clone()
 
-    def _add(self, kept: Tensors, what: str, held: Held, tensor: torch.Tensor) -> None:
-        kept[what] = self._kept(held.shape, held.piece().of(tensor))
+    def _add(self, kept: Tensors, what: str, param: LocalParameter, tensor: torch.Tensor) -> None:
+        kept[what] = self._kept(param.shape, param.piece().of(tensor))
 
     def _kept(self, shape: torch.Size, part: shards.LocalShard) -> Any:
         return shape, part | {"values": self._store.keep(part["values"])}
 
-    def after(self, update: Update) -> None:
-        for held in update.held if self._order.records_step else ():
-            self._add(self._record.updated, held.name, held, held.tensor)
+    def after(self, update: OptimizerStep) -> None:
+        for param in update.params if self._order.records_step else ():
+            self._add(self._record.updated, param.name, param, param.tensor)
         self._last_states = generators.read(self._device)
         if self._order.records_step:  # Now, as the script may end or be stopped at any time.
             self._store.save(f"{self._name}{self._step.number}-{self._rank}", self._record)
@@ -194,10 +193,10 @@ class Recording(Listener):
 
 def _keepers(optimizer: Optimizer) -> list[Optimizer]:
     """Those with the state. A wrapper, such as ZeRO's or a list of optimizers, has them inside."""
-    held = (
+    params = (
         value if isinstance(value, list | tuple) else [value] for value in vars(optimizer).values()
     )
-    inner = [each for values in held for each in values if isinstance(each, Optimizer)]
+    inner = [each for values in params for each in values if isinstance(each, Optimizer)]
     inner = [each for each in inner if each is not optimizer]
     return [keeper for each in inner for keeper in _keepers(each)] or [optimizer]
 
@@ -207,9 +206,9 @@ def _part(tensor: torch.Tensor) -> shards.LocalShard:
     return shards.local_shard(shards.local(tensor) if is_partial else tensor)
 
 
-def _probes(trained: list[Held]) -> list[str]:
+def _probes(trained: list[LocalParameter]) -> list[str]:
     """A file may have them in another precision."""
-    parts = [shards.local(held.tensor).reshape(-1) for held in (*trained[:2], *trained[-2:])]
+    parts = [shards.local(param.tensor).reshape(-1) for param in (*trained[:2], *trained[-2:])]
     starts = (part[:_PROBED].cpu() for part in parts if len(part) > 1)
     kept = (
         start.to(dtype)
@@ -220,4 +219,4 @@ def _probes(trained: list[Held]) -> list[str]:
     return [each.view(torch.uint8).numpy().tobytes().hex() for each in kept if each.nbytes >= 8]
 
 
-listener = Recording
+listener = ResumeRecorder

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from shardcheck.compare.store import Store
-from shardcheck.launch.scripts import Launcher, ScriptRun
+from shardcheck.launch.scripts import ScriptLauncher, ScriptRun
 from shardcheck.protection import protected
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import RunScript
 from shardcheck.protocol.wording import count, first_line
-from shardcheck.resume import files
-from shardcheck.resume.comparison import Findings, Run
-from shardcheck.resume.conducting import Conductor, UntilCut, UntilSaved
+from shardcheck.resume import checkpoint_files
+from shardcheck.resume.comparison import RecordedSteps, ResumeFindings
+from shardcheck.resume.controllers import RunController, UntilCut, UntilSaved
 from shardcheck.resume.judging import judge
 from shardcheck.verdict.judge import Verdict
 from shardcheck.verdict.outcome import Outcome
@@ -29,19 +29,19 @@ _WRONG_PATH = ("IsADirectoryError", "NotADirectoryError", "FileNotFoundError")
 
 
 @dataclass
-class _Resumed:
+class _ResumedRun:
     """One start on a checkpoint."""
 
     run: ScriptRun
-    steps: Run
+    steps: RecordedSteps
     has_read: bool
 
 
 @dataclass
-class Runs:
+class ResumeRuns:
     """None changes a file."""
 
-    launcher: Launcher
+    launcher: ScriptLauncher
     request: RunScript
     backend: BackendInfo
     resume_arguments: list[str]
@@ -59,18 +59,18 @@ class Runs:
             return self._check()
 
     def _check(self) -> Outcome:
-        conductor = UntilSaved(
+        controller = UntilSaved(
             self.most_steps, self._store.folder, *self._basics("the first run", self.size)
         )
-        run, name, _ = self._run(conductor, self.request)
-        self.size, save = run.size, conductor.save
+        run, name, _ = self._run(controller, self.request)
+        self.size, save = run.size, controller.save
         records = self._records(name, save.step, run.size) if save else []
         if not (save and records):
-            return run.ending() or Outcome("skipped", self._why_no_save(run, conductor))
-        self._save, self._first = save, Run(save.step, records, conductor.pauses)
+            return run.ending() or Outcome("skipped", self._why_no_save(run, controller))
+        self._save, self._first = save, RecordedSteps(save.step, records, controller.pauses)
         self._follows = [f"{name}{save.step + at}" for at in range(len(records))]
         resumed = self._resume_from_any_path()
-        has_ended = not conductor.has_stopped_it and run.verdict.outcome == "passed"
+        has_ended = not controller.has_stopped_it and run.verdict.outcome == "passed"
         outcome = self._judge(resumed, has_ended)
         if self.interrupts and outcome.outcome != "skipped" and resumed.steps.records:
             outcome = self._interrupt(outcome, resumed)
@@ -92,15 +92,15 @@ class Runs:
 
     def _run(
         self,
-        conductor: Conductor,
+        controller: RunController,
         request: RunScript,
-        start: files.Copy | None = None,
+        start: checkpoint_files.FileSnapshot | None = None,
         **options: Any,
     ) -> tuple[ScriptRun, str, bool]:
         """With the name of its records, and whether it has read the checkpoint."""
         name, launcher = (
             f"run{next(self._names)}.",
-            replace(self.launcher, on_message=conductor.hear),
+            replace(self.launcher, on_message=controller.hear),
         )
         launcher.may_resize &= not (start and self.resume_size)
         observes = {"folder": str(self._store.folder), "name": name, **options}
@@ -110,28 +110,28 @@ class Runs:
         with protected(shared, self.allows_writes, lists_writes=True) as protection:
             if start:
                 start.restore(protection)
-            conductor.begin(protection)
-            with files.noting_reads(
+            controller.begin(protection)
+            with checkpoint_files.noting_reads(
                 map(protection.outside, self._save.stamps if start else ())
             ) as reads:
-                run = launcher.run(self.backend, conductor.size, request, protection)
-            if conductor.has_stopped_it and run.verdict.kind == "missing_partner":
+                run = launcher.run(self.backend, controller.size, request, protection)
+            if controller.has_stopped_it and run.verdict.kind == "missing_partner":
                 run.verdict = Verdict("passed")  # We stopped its partner.
-            conductor.end()
+            controller.end()
         return run, name, bool(reads)
 
     def _records(self, name: str, start: int, size: int) -> list[Any]:
         steps = (self._store.load(f"{name}{step}") for step in range(start, start + self.steps))
         return list(takewhile(lambda ranks: len(ranks) == size, steps))
 
-    def _why_no_save(self, run: ScriptRun, conductor: UntilSaved) -> str:
-        if not (taken := len(conductor.pauses)):
+    def _why_no_save(self, run: ScriptRun, controller: UntilSaved) -> str:
+        if not (taken := len(controller.pauses)):
             return f"the script never steps: no torch.optim optimizer does{run.last_output()}"
         advice = "Shorten its interval between saves, so that it saves and then trains on"
-        if conductor.has_stopped_it:
+        if controller.has_stopped_it:
             advice += ", or raise --save-within"
             return f"the script saved nothing within {self.most_steps} steps. {advice}."
-        if conductor.saves_at_its_end or conductor.save:
+        if controller.saves_at_its_end or controller.save:
             return f"the script saved only at its end, after {count(taken, 'step')}. {advice}."
         return f"the script saved nothing in its {count(taken, 'step')}. {advice}."
 
@@ -148,7 +148,7 @@ class Runs:
             return paths[:1]
         return [path for path in (*paths, folder.parent) if path.suffix != ".distcp"]
 
-    def _resume_from_any_path(self) -> _Resumed:
+    def _resume_from_any_path(self) -> _ResumedRun:
         """If the script takes none of them, what it did with the likeliest counts."""
         paths, tries = self._checkpoints(), []
         for path in paths:
@@ -168,17 +168,17 @@ class Runs:
         """A script that starts its own ranks is started as it was."""
         return self.launcher.node.size if self.request.devices else self.resume_size or self.size
 
-    def _resume(self, what: str, start: files.Copy) -> _Resumed:
-        conductor = Conductor(*self._basics(what, self._resumed_size()))
+    def _resume(self, what: str, start: checkpoint_files.FileSnapshot) -> _ResumedRun:
+        controller = RunController(*self._basics(what, self._resumed_size()))
         follows = self._follows if self.resume_size in (None, self.size) else []
-        run, name, has_read = self._run(conductor, self._resumed_request(), start, follows=follows)
-        steps = Run(self._save.step, self._records(name, 1, run.size), conductor.pauses)
-        return _Resumed(run, steps, has_read)
+        run, name, has_read = self._run(controller, self._resumed_request(), start, follows=follows)
+        steps = RecordedSteps(self._save.step, self._records(name, 1, run.size), controller.pauses)
+        return _ResumedRun(run, steps, has_read)
 
-    def _judge(self, resumed: _Resumed, first_has_ended: bool) -> Outcome:
+    def _judge(self, resumed: _ResumedRun, first_has_ended: bool) -> Outcome:
         run, records = resumed.run, resumed.steps.records
         start = f"{short_path(str(self._path))}, saved after step {self._save.step - 1}"
-        found = judge(self._first, resumed.steps) if records else Findings()
+        found = judge(self._first, resumed.steps) if records else ResumeFindings()
         if run.verdict.outcome == "skipped":
             return Outcome("skipped", f"the resumed run: {run.verdict.message}{run.last_output()}")
         if not resumed.has_read and (found.has_other_weights or not records):
@@ -193,7 +193,7 @@ class Runs:
             found, f"{start}, on {count(run.size, 'rank')} of {self.backend.name}"
         )
 
-    def _other_length(self, resumed: _Resumed, first_has_ended: bool) -> list[str]:
+    def _other_length(self, resumed: _ResumedRun, first_has_ended: bool) -> list[str]:
         taken, wanted = len(resumed.steps.records), len(self._first.records)
         if taken < wanted:
             more = f"{'' if first_has_ended else 'at least '}{wanted} more"
@@ -204,7 +204,7 @@ class Runs:
             return [f"the resumed run goes on after {count(wanted, 'step')}, where the first ended"]
         return []
 
-    def _conclude(self, found: Findings, start: str) -> Outcome:
+    def _conclude(self, found: ResumeFindings, start: str) -> Outcome:
         notes, faults = found.notes, found.faults
         if found.random and (faults or self.is_exact):
             faults.append(found.random)
@@ -217,22 +217,24 @@ class Runs:
             "passed", f"it resumes from {start}", lists | {"not compared": found.not_compared}
         )
 
-    def _interrupt(self, outcome: Outcome, resumed: _Resumed) -> Outcome:
+    def _interrupt(self, outcome: Outcome, resumed: _ResumedRun) -> Outcome:
         """The resumed run is killed in its next save. It must then start as it did before."""
         basics = self._basics("the run that is cut short", self._resumed_size(), self.most_steps)
-        conductor = UntilCut(self._store.folder, *basics)
+        controller = UntilCut(self._store.folder, *basics)
         share = min(1, self.size / resumed.run.size) / 2  # More ranks write smaller files.
         size = int(max(self._save.stamps.values())[0] * share)
         cuts = size, not self._save.has_optimizer
-        run, _, _ = self._run(conductor, self._resumed_request(), self._save.copy, cuts=cuts)
-        full = [path for path, (length, _) in conductor.stamps.items() if length == size]
-        cut = [path for path in full if files.starts_as_a_save(conductor.copy.kept(path))]
+        run, _, _ = self._run(controller, self._resumed_request(), self._save.copy, cuts=cuts)
+        full = [path for path, (length, _) in controller.stamps.items() if length == size]
+        cut = [
+            path for path in full if checkpoint_files.starts_as_a_save(controller.copy.kept(path))
+        ]
         if full and not cut:
             return _and_also(outcome, "skipped", f"--interrupt: {full[0]} was cut, not a save")
         if not (cut or "SIGXFSZ" in run.verdict.text):
             return _and_also(outcome, "skipped", _NO_LATER_SAVE)
         when = f"killed as it wrote {short_path(str(cut[0]))}" if cut else "killed in a save"
-        again = self._resume("the run after that", conductor.copy)
+        again = self._resume("the run after that", controller.copy)
         if again.run.verdict.outcome != "passed" and not again.steps.records:
             how = f"cannot start again: {again.run.verdict.text}"
         elif not again.steps.records:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardcheck.protocol.resume import Batch
+from shardcheck.protocol.resume import BatchDigest
 from shardcheck.protocol.wording import name_ranks
 
-Batches = dict[int, Batch]
+Batches = dict[int, BatchDigest]
 """Of one step, by rank."""
 
 
 @dataclass
-class Reading:
+class SampleDifference:
     """How the first step that differs does so."""
 
     equal_steps: int
@@ -21,7 +21,7 @@ class Reading:
 
 def compare(
     first: Sequence[Batches], start: int, resumed: Sequence[Batches], is_random: bool
-) -> Reading:
+) -> SampleDifference:
     """`start` is the step after the save. It `is_random` if the random state was lost."""
     for at, (wanted, got) in enumerate(zip(first[start - 1 :], resumed, strict=False)):
         if len(wanted) != len(got):
@@ -29,11 +29,11 @@ def compare(
         else:
             found = _rank_by_rank(first, start + at, got, is_random)
         if found:
-            return Reading(at, *found)
-    return Reading(len(resumed))
+            return SampleDifference(at, *found)
+    return SampleDifference(len(resumed))
 
 
-def _is_same(a: Batch, b: Batch) -> bool:
+def _is_same(a: BatchDigest, b: BatchDigest) -> bool:
     return a.digest == b.digest if a.digest or b.digest else a.indices == b.indices
 
 
@@ -46,15 +46,15 @@ def _rank_by_rank(
         return None
     ours, theirs, who = got[ranks[0]], wanted[ranks[0]], f"on {name_ranks(ranks)}"
 
-    def repeats(other: Batch) -> bool:
+    def repeats(other: BatchDigest) -> bool:
         return _is_same(ours, other) or theirs.opening != ours.opening == other.opening
 
-    is_repeated = any(repeats(each.get(ranks[0], Batch())) for each in first)
+    is_repeated = any(repeats(each.get(ranks[0], BatchDigest())) for each in first)
     if ours.indices and ours.indices == theirs.indices and not is_repeated:
         text = f"step {step} reads the same samples with other values"
         return ("", text) if is_random else (f"{who}, {text}", "")
     for number, batches in _nearest_first(first, step):
-        other = batches.get(ranks[0], Batch())
+        other = batches.get(ranks[0], BatchDigest())
         if repeats(other) or (
             not is_repeated and len(ours.indices) > 1 and ours.indices == other.indices
         ):
@@ -73,7 +73,7 @@ def _nearest_first(first: Sequence[Batches], step: int) -> list[tuple[int, Batch
     return sorted(others, key=lambda entry: (entry[0] != 1, abs(entry[0] - step)))
 
 
-def _cause(number: int, step: int, ours: Batch, theirs: Batch) -> str:
+def _cause(number: int, step: int, ours: BatchDigest, theirs: BatchDigest) -> str:
     """`ours` is the batch that it read, as the first run had it."""
     if number > step:
         return "the resumed run skips too much of the data"

@@ -24,7 +24,7 @@ _MOST_SECONDS = 30.0
 _IDLE = (f"{os.sep}threading.py", f"{os.sep}selectors.py")
 
 
-class Saving:
+class SaveDetector:
     """Every way to save starts by asking for the state, whatever then writes it."""
 
     def __init__(self) -> None:

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from shardcheck.protocol.wording import name_ranks
-from shardcheck.resume.comparison import Comparison, Ranks
+from shardcheck.resume.comparison import Ranks, StepComparison
 
 
-def compare(runs: Comparison) -> None:
+def compare(runs: StepComparison) -> None:
     runs.found.compared.append("settings")
     told: set[str] = set()
     for at, (old, new) in enumerate(runs.steps):
@@ -43,12 +43,12 @@ def _is_close(a: Any, b: Any) -> bool:
     return math.isclose(a, b, rel_tol=1e-7) if are_numbers else bool(a == b)
 
 
-def _grows_with_the_ranks(runs: Comparison, got: float, was: float) -> bool:
+def _grows_with_the_ranks(runs: StepComparison, got: float, was: float) -> bool:
     ratio = len(runs.new) / len(runs.old)
     return runs.is_resized and (_is_close(got, was * ratio) or _is_close(got, was * ratio**0.5))
 
 
-def _cause_of_rate(runs: Comparison, rate: float, at: int) -> str:
+def _cause_of_rate(runs: StepComparison, rate: float, at: int) -> str:
     rates = (next(iter(pauses.values())).rate for pauses in runs.first.pauses)
     steps = [number for number, old in enumerate(rates, 1) if _is_close(old, rate)]
     if at + 1 in steps:

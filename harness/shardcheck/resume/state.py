@@ -8,13 +8,13 @@ import torch
 from shardcheck.oracle import shards
 from shardcheck.oracle.snapshot import Snapshot
 from shardcheck.protocol.wording import name_ranks
-from shardcheck.resume.comparison import Comparison
+from shardcheck.resume.comparison import StepComparison
 
 _SUMMARIES = {"parameter": "parameters", "buffer": "buffers", "optimizer's": "optimizer state"}
 _NO_STATE = "the optimizer's state was not saved, not loaded, or loaded into another optimizer"
 
 
-def compare(runs: Comparison) -> None:
+def compare(runs: StepComparison) -> None:
     _fill_empty_state(runs)
     saved, loaded = _snapshots(runs)
     changed: dict[str, dict[str, list[str]]] = {}
@@ -32,7 +32,7 @@ def compare(runs: Comparison) -> None:
         runs.found.faults.append("\n  ".join(lines[:1] if is_told else lines))
 
 
-def _fill_empty_state(runs: Comparison) -> None:
+def _fill_empty_state(runs: StepComparison) -> None:
     """With the zeros that the optimizer will start from. Other ranks may have loaded theirs."""
     kept = {w: v for old in runs.old.values() for w, v in (old.state | old.values).items()}
     for what in (what for what in kept if what.startswith("the optimizer's")):
@@ -45,7 +45,7 @@ def _fill_empty_state(runs: Comparison) -> None:
                 record.values[what] = 0.0
 
 
-def _snapshots(runs: Comparison) -> list[Snapshot]:
+def _snapshots(runs: StepComparison) -> list[Snapshot]:
     both = runs.old, runs.new
     snapshots = runs.snapshots(*({r: each.state for r, each in ranks.items()} for ranks in both))
     for snapshot, ranks in zip(snapshots, both, strict=True):
@@ -56,7 +56,11 @@ def _snapshots(runs: Comparison) -> list[Snapshot]:
 
 
 def _describe(
-    runs: Comparison, kind: str, changes: dict[str, list[str]], saved: Snapshot, loaded: Snapshot
+    runs: StepComparison,
+    kind: str,
+    changes: dict[str, list[str]],
+    saved: Snapshot,
+    loaded: Snapshot,
 ) -> Iterator[str]:
     """The first change of a kind, and its likely cause."""
     what = next(iter(changes))
@@ -88,7 +92,9 @@ def _is_zero(snapshot: Snapshot, what: str, ranks: set[int]) -> bool:
     return not any(part["values"].any() for part in parts)
 
 
-def _origin(runs: Comparison, saved: Snapshot, what: str, parts: list[shards.LocalShard]) -> str:
+def _origin(
+    runs: StepComparison, saved: Snapshot, what: str, parts: list[shards.LocalShard]
+) -> str:
     """Of wrong values, if it can be told."""
     shape, ranks = saved.tensors[what]
     whole = shards.assemble([part for rank in ranks for part in rank], shape)

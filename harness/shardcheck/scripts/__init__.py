@@ -1,1 +1,1 @@
-"""What runs in a rank beside a training script that has not been changed."""
+"""What every command for training scripts runs in a rank, beside the unchanged script."""

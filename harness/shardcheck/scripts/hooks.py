@@ -23,7 +23,7 @@ from shardcheck.oracle.measures import users_gather
 from shardcheck.oracle.modes import reads_mode
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.protocol.journal import Call
-from shardcheck.scripts.models import Held, Model, Models
+from shardcheck.scripts.models import LocalParameter, Model, Models
 
 
 @dataclass
@@ -44,8 +44,8 @@ class Step:
     modes: dict[str, bool] = field(default_factory=dict)
     stepped: set[torch.Tensor] = field(default_factory=set)
 
-    def held(self) -> Iterator[Held]:
-        return (held for model in self.models for held in model.held)
+    def params(self) -> Iterator[LocalParameter]:
+        return (param for model in self.models for param in model.params)
 
     def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         """This rank's part of the models' buffers, by name."""
@@ -56,7 +56,7 @@ class Step:
 
 
 @dataclass
-class Update:
+class OptimizerStep:
     """One call of an optimizer's `step`."""
 
     optimizer: Optimizer
@@ -64,7 +64,7 @@ class Update:
     number: int
     groups: dict[torch.Tensor, dict[str, Any]]
     """Each parameter's."""
-    held: list[Held]
+    params: list[LocalParameter]
     """The same parameters, with their names."""
     has_gradients: bool = False
     communicated: bool = False
@@ -74,7 +74,7 @@ class Listener:
     """By default it does nothing."""
 
     def began(self, step: Step) -> None: ...
-    def found(self, held: list[Held]) -> None:
+    def found(self, params: list[LocalParameter]) -> None:
         """Before these parameters are first used in the step."""
 
     def read(self, stream: str, data: torch.Tensor) -> None:
@@ -87,14 +87,14 @@ class Listener:
         """Anything but None takes the output's place."""
 
     def communicated(self, call: Call) -> None: ...
-    def before(self, update: Update) -> None: ...
-    def after(self, update: Update) -> None: ...
+    def before(self, update: OptimizerStep) -> None: ...
+    def after(self, update: OptimizerStep) -> None: ...
     def ended(self) -> None: ...
     def closed(self) -> None:
         """The rank is about to report its end, good or bad."""
 
 
-class Training:
+class TrainingHooks:
     """Tells its listeners what the script does."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Training:
         self._entering: list[nn.Module] = []
         """The modules from the outermost down to the first that has parameters of its own."""
         self._has_entered = False
-        self._update: Update | None = None
+        self._update: OptimizerStep | None = None
         self._nested_steps = 0
         self._ordinals, self._next_ordinal = weakref.WeakKeyDictionary[Optimizer, int](), count()
         self._counts = Counter[int]()
@@ -181,14 +181,14 @@ class Training:
             if not self._counts:  # A trial forward may come before the model is parallelised.
                 self._drop_if_outdated()
             model = self._models.around(module)
-            if model.held:
+            if model.params:
                 self.end_step()
                 self._take_in(model)
             self._model = model if self._is_open and not self._step.stepped else None
 
     def _drop_if_outdated(self) -> None:
         def state(model: Model) -> list[object]:
-            return [len(model.names), *(id(held.tensor) for held in model.held)]
+            return [len(model.names), *(id(param.tensor) for param in model.params)]
 
         self._models.forget()
         for model in self._step.models:
@@ -200,10 +200,10 @@ class Training:
             self._step, self._is_open = Step(self._step.number + 1), True
             for listener in self._listeners:
                 listener.began(self._step)
-        if all(known.held[0].name != model.held[0].name for known in self._step.models):
+        if all(known.params[0].name != model.params[0].name for known in self._step.models):
             self._step.models.append(model)
             for listener in self._listeners:
-                listener.found(model.held)
+                listener.found(model.params)
 
     def _after_forward(self, module: nn.Module, args: Any, *rest: Any) -> Any:
         """After an exception, torch passes no keyword arguments."""
@@ -239,7 +239,7 @@ class Training:
             self._ordinals[optimizer] = next(self._next_ordinal)
         ordinal = self._ordinals[optimizer]
         groups = {p: group for group in optimizer.param_groups for p in group["params"]}
-        self._update = Update(optimizer, ordinal, self._counts[ordinal] + 1, groups, [])
+        self._update = OptimizerStep(optimizer, ordinal, self._counts[ordinal] + 1, groups, [])
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": partial(self._run_closure, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
@@ -271,7 +271,7 @@ class Training:
                 listener.before(update)
         update.has_gradients = True
 
-    def _is_a_dummy(self, update: Update) -> bool:
+    def _is_a_dummy(self, update: OptimizerStep) -> bool:
         """A first step on gradients that are set to zero by hand, to fill the optimizer's state."""
         has_no_rate = all(
             isinstance(g.get("lr"), int | float) and not g["lr"] for g in update.groups.values()
@@ -281,9 +281,9 @@ class Training:
         gradients = (shards.local(p.grad) for p in update.groups if p.grad is not None)
         return not any(gradient.to_dense().any() for gradient in gradients)
 
-    def _name_parameters(self, update: Update) -> None:
+    def _name_parameters(self, update: OptimizerStep) -> None:
         def unnamed() -> set[torch.Tensor]:
-            named = {held.tensor for held in self._step.held()} if self._is_open else set()
+            named = {param.tensor for param in self._step.params()} if self._is_open else set()
             return {p for p in update.groups if p not in named and p.grad is not None}
 
         for model in self._models.holding(left) if (left := unnamed()) else ():
@@ -291,8 +291,9 @@ class Training:
         if left := unnamed():
             name = f"parameter {{}} of optimizer {update.ordinal + 1}"
             places = enumerate(update.groups)
-            self._take_in(Model({}, [Held(name.format(n), p) for n, p in places if p in left]))  # type: ignore[arg-type]
-        update.held = [held for held in self._step.held() if held.tensor in update.groups]
+            loose = [LocalParameter(name.format(n), p) for n, p in places if p in left]  # type: ignore[arg-type]
+            self._take_in(Model({}, loose))
+        update.params = [param for param in self._step.params() if param.tensor in update.groups]
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._nested_steps -= 1
@@ -310,7 +311,9 @@ class Training:
             and self._step.number == self._last_step
             and not tensors.in_backward()
         ):
-            trained = {held.tensor for held in self._step.held() if held.tensor.grad is not None}
+            trained = {
+                param.tensor for param in self._step.params() if param.tensor.grad is not None
+            }
             if trained <= self._step.stepped:
                 self._finish()
 

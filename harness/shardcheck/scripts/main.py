@@ -16,6 +16,7 @@ from wrapt import register_post_import_hook
 from shardcheck.compat import python
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.messages import MayExit, RankSpec, Report
+from shardcheck.protocol.role import AUTOLOAD
 from shardcheck.protocol.scripts import RunScript
 from shardcheck.rank import process
 from shardcheck.scripts import spawning
@@ -23,7 +24,6 @@ from shardcheck.scripts.reporter import Reporter
 from shardcheck.verdict import stacks
 
 _PARSERS = ("argparse", "click", "typer", "tyro", "fire", "jsonargparse", "hf_argparser")
-_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
 def main(endpoints: Endpoints, spec: RankSpec) -> NoReturn:
@@ -35,11 +35,11 @@ def main(endpoints: Endpoints, spec: RankSpec) -> NoReturn:
     def start(torch: ModuleType) -> None:
         from shardcheck.scripts.session import Session
 
-        os.environ.pop(_AUTOLOAD, None)
+        os.environ.pop(AUTOLOAD, None)
         sessions.append(Session(endpoints, spec, request, reporter))
 
     call = request.spawned and spawning.prepare(request.spawned, spec.rank)
-    os.environ[_AUTOLOAD] = "0"  # The backend loads its vendor, and another's may be broken.
+    os.environ[AUTOLOAD] = "0"  # The backend loads its vendor, and another's may be broken.
     register_post_import_hook(start, "torch")
     left_at = ""
     try:
@@ -76,7 +76,7 @@ def _report(error: BaseException, sessions: list[Any]) -> Report:
     innermost = summary.stack[-1].filename if summary.stack else ""
     if isinstance(error, SyntaxError):
         where = f"{error.filename}:{error.lineno}"
-    if lack := "".join(each.obstacle(error, f"{message} {text}") for each in sessions):
+    if lack := "".join(each.unsupported_reason(error, f"{message} {text}") for each in sessions):
         return Report("skipped", f"{lack}, at {where}", where, skips_all=True)
     if innermost and {*Path(innermost).with_suffix("").parts[-3:]} & {*_PARSERS}:
         why = "" if isinstance(error, SystemExit) else f": {message}"

@@ -24,7 +24,7 @@ _WRAPPERS = (DistributedDataParallel, nn.DataParallel)
 
 
 @dataclass(eq=False)
-class Held:
+class LocalParameter:
     """This rank's part of one parameter."""
 
     name: str
@@ -53,8 +53,8 @@ class Model:
     """A module that is no other's child, as it is now."""
 
     names: dict[nn.Module, str]
-    held: list[Held] = field(default_factory=list)
-    mirrors: list[Held] = field(default_factory=list)
+    params: list[LocalParameter] = field(default_factory=list)
+    mirrors: list[LocalParameter] = field(default_factory=list)
     """The replicated parameters of which an optimizer steps only a copy."""
     wrappers: list[DistributedDataParallel] = field(default_factory=list)
     units: list[fsdp.Unit] = field(default_factory=list)
@@ -96,7 +96,7 @@ class Models:
         """A script may call only the children of its model, as Lightning does."""
         if module not in self._described:
             model = self._describe(self._top(module))
-            self._described |= dict.fromkeys(model.names if model.held else (), model)
+            self._described |= dict.fromkeys(model.names if model.params else (), model)
             return model
         return self._described[module]
 
@@ -104,7 +104,7 @@ class Models:
         """For models whose calls no hook sees, as inside a compiled function."""
         owners = [m for m in self._owners if not parameters.isdisjoint(m.parameters(recurse=False))]
         models = dict.fromkeys(map(self.around, owners))
-        return sorted(models, key=lambda model: model.held[0].name)
+        return sorted(models, key=lambda model: model.params[0].name)
 
     def _top(self, module: nn.Module) -> nn.Module:
         path = [module]
@@ -120,21 +120,21 @@ class Models:
 
     def _describe(self, top: nn.Module) -> Model:
         model = Model(dict(_named_modules(top, "", set())))
-        model.held = list(_held(top, model))
+        model.params = list(_params(top, model))
         prefix = self._prefix(model)
         model.names = {module: prefix + name for module, name in model.names.items()}
-        for held in model.held:
-            held.name = prefix + held.name
+        for param in model.params:
+            param.name = prefix + param.name
         return model
 
     def _prefix(self, model: Model) -> str:
         """Empty, unless an earlier model has parameters of the same names."""
         core = [module for module, name in model.names.items() if not name][-1]
-        if not model.held:
+        if not model.params:
             return f"{type(core).__name__}:"
         if core not in self._prefixes:
             prefix, number = "", 1
-            while not self._taken.isdisjoint(names := [prefix + h.name for h in model.held]):
+            while not self._taken.isdisjoint(names := [prefix + h.name for h in model.params]):
                 prefix = f"model {(number := number + 1)}:"
             self._prefixes[core] = prefix
             self._taken.update(names)
@@ -158,7 +158,7 @@ def _named_modules(
             yield from _named_modules(child, place.lstrip("."), seen)
 
 
-def _held(top: nn.Module, model: Model) -> Iterable[Held]:
+def _params(top: nn.Module, model: Model) -> Iterable[LocalParameter]:
     tensors: dict[nn.Module, dict[str, nn.Parameter]] = {
         module: dict(module.named_parameters(recurse=False)) for module in model.names
     }
@@ -182,7 +182,7 @@ def _held(top: nn.Module, model: Model) -> Iterable[Held]:
             for module, attribute, tensor, part in fsdp1.spans(wrapper):
                 tensors[module][attribute], spans[module, attribute] = tensor, part
                 groups[tensor] = str(replicas)
-    found: dict[object, Held] = {}
+    found: dict[object, LocalParameter] = {}
     masters = flat_optimizers.masters(each for own in tensors.values() for each in own.values())
     for module, own in tensors.items():
         for attribute, tensor in own.items():
@@ -192,17 +192,17 @@ def _held(top: nn.Module, model: Model) -> Iterable[Held]:
                 name = f"{model.names[module]}.{attribute}".lstrip(".")
                 key = (module, attribute) if span and span.offset is not None else tensor
                 group = _mesh_group(tensor) or groups.get(tensor, PRESUMED)
-                found.setdefault(key, Held(name, tensor, group, span))
-    for held in found.values():
-        if not (master := masters.get(held.tensor)):
-            yield held
+                found.setdefault(key, LocalParameter(name, tensor, group, span))
+    for param in found.values():
+        if not (master := masters.get(param.tensor)):
+            yield param
             continue
         model.data_parallel.update(master.ranks)
-        if master.working is held.tensor:
+        if master.working is param.tensor:
             group = str(master.ranks) if master.ranks else PRESUMED
-            model.mirrors.append(Held(f"the model's {held.name}", held.tensor, group))
+            model.mirrors.append(LocalParameter(f"the model's {param.name}", param.tensor, group))
         if master.tensor is not None:
-            yield Held(held.name, master.tensor, "", master.span, master.working)  # type: ignore[arg-type]
+            yield LocalParameter(param.name, master.tensor, "", master.span, master.working)  # type: ignore[arg-type]
 
 
 def _mesh_group(tensor: torch.Tensor) -> str:

@@ -3,7 +3,7 @@
 from shardcheck.backend.interface import Backend
 from shardcheck.parallelisms.fsdp2.units import sum_where_needed
 from shardcheck.scripts.hooks import Listener, Step
-from shardcheck.scripts.models import Held
+from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.reporter import Reporter
 
 
@@ -16,7 +16,7 @@ class SumReductions(Listener):
     def began(self, step: Step) -> None:
         self._step = step
 
-    def found(self, held: list[Held]) -> None:
+    def found(self, params: list[LocalParameter]) -> None:
         if self._step.number == 1:
             for change in sum_where_needed(self._step.models[-1].units, self._backend):
                 self._reporter.changed(change)

@@ -56,6 +56,10 @@ class Reporter:
             while not isinstance(self.channel.receive(), Shutdown):
                 pass
 
+    def refuse(self, why: str) -> None:
+        """End the run as not checked."""
+        self.abort(Report("skipped", why, skips_all=True))
+
     def abort(self, report: Report) -> None:
         """From inside the script's own call. It then gets SIGTERM, which it may handle."""
         if os.getpid() == self._pid and not self._has_ended:

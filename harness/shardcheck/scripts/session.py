@@ -16,22 +16,18 @@ from shardcheck.compat.tensors import print_freed_tensors_safely
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.journal import Call
 from shardcheck.protocol.messages import RankSpec, Report
-from shardcheck.protocol.scripts import RunScript
+from shardcheck.protocol.scripts import WATCH_MODULE, RunScript
 from shardcheck.rank.hints import hints_for
-from shardcheck.scripts.hooks import Listener, Training
-from shardcheck.scripts.invariants import Invariants
-from shardcheck.scripts.launchers import keep_to_our_ranks
-from shardcheck.scripts.memory import Memory
+from shardcheck.scripts.hooks import Listener, TrainingHooks
 from shardcheck.scripts.reductions import SumReductions
 from shardcheck.scripts.reporter import Reporter
-from shardcheck.scripts.trackers import keep_trackers_away
+from shardcheck.scripts.uploads import keep_trackers_away, refuse_uploads
+from shardcheck.scripts.world_size import keep_to_our_ranks
 from shardcheck.translation import Devices, translate
 from shardcheck.translation.tensors import answer_to_cuda
-from shardcheck.world.journal import journal
-from shardcheck.world.recorder import Recorder
+from shardcheck.world.journal import SILENT_THREADS, journal
+from shardcheck.world.recorder import CollectiveRecorder
 
-_PATIENCE = 5.0
-"""Loggers and progress bars keep threads, which would otherwise put off a deadlock for ever."""
 _OF_THE_VIEW = (errno.EXDEV, errno.EROFS, errno.EOVERFLOW, errno.EBUSY)
 """What an overlay answers where the files below it would not."""
 
@@ -59,23 +55,11 @@ class Session:
         print_freed_tensors_safely()
         self._seed()
 
-        # It is made first, so that its patches are innermost, and told last, as it changes values.
-        observers: list[Listener] = []
-        if request.observes:
-            keep_trackers_away()
-            make = import_module(request.observer).listener
-            observers.append(make(spec, reporter, **request.observes))
-        listeners: list[Listener] = [SumReductions(backend, reporter)]
-        if not request.is_dry:
-            listeners.append(
-                Invariants(reporter, devices, request.ignored, self._raise_device_faults)
-            )
-            listeners.append(Memory(devices, reporter))
-        listeners += observers
-        self._training = Training(listeners, request.steps, self._stop)
+        listeners = self._listeners(spec)
+        self._training = TrainingHooks(listeners, request.steps, self._stop)
         self._training.stops_at_once = not request.is_dry
-        self._recorder = Recorder(endpoints.journal)
-        self._recorder.vet, journal.patience = self._vet, _PATIENCE
+        self._recorder = CollectiveRecorder(endpoints.journal)
+        self._recorder.on_call, journal.patience = self._on_collective, SILENT_THREADS
         if backend.collectives != "gloo":
             self._recorder.follow_streams(backend)
         reporter.before_the_end += [journal.flush, *(each.closed for each in listeners)]
@@ -84,6 +68,23 @@ class Session:
 
             (checker := Checker(backend, request.triage, reporter.send)).start()
             reporter.before_the_end.append(checker.report)
+
+    def _listeners(self, spec: RankSpec) -> list[Listener]:
+        """Each command's come from its own package, which lies above this one."""
+        request, reporter = self._request, self._reporter
+        listeners: list[Listener] = [SumReductions(self._backend, reporter)]
+        # It is made first, so that its patches are innermost, and told last, as it changes values.
+        observers: list[Listener] = []
+        if request.observes:
+            keep_trackers_away()
+            if not request.allows_writes:
+                refuse_uploads(reporter)
+            make = import_module(request.observer).listener
+            observers.append(make(spec, reporter, **request.observes))
+        if not request.is_dry:
+            checks = reporter, self._devices, request.ignored, self._raise_device_faults
+            listeners += import_module(WATCH_MODULE).listeners(*checks)
+        return [*listeners, *observers]
 
     def _compile_only_where_it_can(self) -> None:
         def noted(disable: bool) -> bool:
@@ -104,7 +105,7 @@ class Session:
         torch.default_generator.manual_seed(seed)
         self._backend.seed(seed)
 
-    def _vet(self, call: Call) -> None:
+    def _on_collective(self, call: Call) -> None:
         self._raise_device_faults()
         self._devices.refuse_what_is_lacking(call)
         self._training.note_collective(call)
@@ -131,7 +132,7 @@ class Session:
         self.finish()
         self._reporter.abort(Report("passed"))
 
-    def obstacle(self, error: BaseException, text: str) -> str:
+    def unsupported_reason(self, error: BaseException, text: str) -> str:
         """Why the error is no fault of the script's, if it is none."""
         if self._request.observes and getattr(error, "errno", None) in _OF_THE_VIEW:
             return f"the private view of the files cannot do what the script asks ({error})"

@@ -30,7 +30,7 @@ class _Parent:
         return descriptor
 
 
-class _Finished:
+class _FinishedContext:
     """What `join=False` returns."""
 
     def join(self, *_: Any, **__: Any) -> bool:
@@ -42,7 +42,7 @@ class _Finished:
 
 def start_ranks(
     reporter: Reporter, folder: str, call: Callable[..., Any], args: Any, size: int
-) -> _Finished:
+) -> _FinishedContext:
     """Returns once they have all ended well."""
     descriptor, path = tempfile.mkstemp(dir=folder)
     context.set_spawning_popen(_Parent())  # type: ignore[arg-type]
@@ -54,7 +54,7 @@ def start_ranks(
         context.set_spawning_popen(None)
     reporter.send(Spawn(size, path))
     reporter.channel.expect(Spawned)
-    return _Finished()
+    return _FinishedContext()
 
 
 def prepare(path: str, rank: int) -> Callable[[], object]:

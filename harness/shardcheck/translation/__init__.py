@@ -5,7 +5,7 @@ from shardcheck.translation.cuda import answer_for_cuda
 from shardcheck.translation.devices import Devices, NoCounterpart
 from shardcheck.translation.groups import translate_groups
 from shardcheck.translation.libraries import translate_libraries
-from shardcheck.translation.reporting import stand_in_answers
+from shardcheck.translation.stand_ins import stand_in_answers
 from shardcheck.translation.tensors import translate_tensors
 
 __all__ = ["Devices", "NoCounterpart", "translate"]

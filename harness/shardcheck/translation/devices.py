@@ -51,7 +51,7 @@ class Devices:
         """The message of the last `NoCounterpart`, which other code may have wrapped."""
         self.changes: dict[str, None] = {}
         """What the code got in the place of what it asked for, in words."""
-        self.strays: dict[torch.device, str] = {}
+        self.other_devices: dict[torch.device, str] = {}
         """The other devices on which tensors were put, each with the first line that did."""
         self.loaded: dict[torch.device, str] = {}
         """The same for what was unpickled there, which counts once it is read."""
@@ -68,8 +68,8 @@ class Devices:
                 self.touched = True
                 self.on_touch()
             # Unpickling makes an empty one first.
-            if device != self.own and device not in self.strays and made.numel():
-                self.strays[device] = self.loaded.get(device) or caller()
+            if device != self.own and device not in self.other_devices and made.numel():
+                self.other_devices[device] = self.loaded.get(device) or caller()
 
     def is_capturing(self) -> bool:
         """Whether work goes into a CUDA graph, and so has no results yet."""
@@ -111,11 +111,11 @@ class Devices:
         """The lack that caused this error, if any. A real device's missing kernel is a fault."""
         if self.lacked and self.lacked in error:
             return self.lacked
-        is_modest = self.is_host or self.backend.simulated
-        found = is_modest and (_NO_KERNEL.search(error) or _NO_FLEX.search(error))
+        has_only_host_kernels = self.is_host or self.backend.simulated
+        found = has_only_host_kernels and (_NO_KERNEL.search(error) or _NO_FLEX.search(error))
         found = found or (self.type != "cuda" and _NOT_BUILT.search(error))
-        found = found or (is_modest and _NOT_INSTALLED.search(error))
-        for name, pattern in _BEYOND_THE_HOST.items() if is_modest else ():
+        found = found or (has_only_host_kernels and _NOT_INSTALLED.search(error))
+        for name, pattern in _BEYOND_THE_HOST.items() if has_only_host_kernels else ():
             if pattern.search(error):
                 return str(self.no_counterpart(name))
         return str(self.no_counterpart(found[1])) if found else ""

@@ -13,7 +13,7 @@ from shardcheck.compat import c10d, patches
 from shardcheck.compat.patches import Reason
 from shardcheck.translation.cuda import missing
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import Either, is_read_by_a_user, overlay
+from shardcheck.translation.wrapping import CudaAlias, is_read_by_a_user, overlay
 
 _FLAT_BUFFERS = {
     **dict.fromkeys(
@@ -44,6 +44,11 @@ class _AsyncSaves:
 
 
 def translate_groups(devices: Devices, is_script: bool) -> None:
+    _translate_arguments(devices)
+    _answer_for_nccl(devices, is_script)
+
+
+def _translate_arguments(devices: Devices) -> None:
     backend, saves = devices.backend, _AsyncSaves()
 
     def library(name: Any) -> Any:
@@ -95,6 +100,9 @@ def translate_groups(devices: Devices, is_script: bool) -> None:
             Reason.CUDA, rpc.TensorPipeRpcBackendOptions, "set_device_map", lambda *_: None
         )
 
+
+def _answer_for_nccl(devices: Devices, is_script: bool) -> None:
+    backend = devices.backend
     answers: dict[str, Any] = {"is_nccl_available": lambda: True}
     if backend.collectives != "nccl":
         answers["ProcessGroupNCCL"] = missing("torch.distributed.ProcessGroupNCCL", devices)
@@ -110,11 +118,11 @@ def _answer_to_nccl(own: str) -> Callable[..., str]:
 
     def library(group: Any = None) -> str:
         found = str(get_backend(group))
-        return Either(found, "nccl") if found == own else found
+        return CudaAlias(found, "nccl") if found == own else found
 
     def name(group: Any) -> str:
         is_own = is_read_by_a_user() and group in c10d.groups() and get_backend(group) == own
-        return Either(get_name(group), "nccl") if is_own else get_name(group)
+        return CudaAlias(get_name(group), "nccl") if is_own else get_name(group)
 
     patches.replace(Reason.CUDA, dist.ProcessGroup, "name", name)
     return library

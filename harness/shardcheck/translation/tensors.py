@@ -14,7 +14,7 @@ from shardcheck.compat import builtins, host_kernels, patches
 from shardcheck.compat.patches import Reason, stand_in
 from shardcheck.translation import host
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import Either, is_read_by_a_user
+from shardcheck.translation.wrapping import CudaAlias, is_read_by_a_user
 from shardcheck.world.journal import caller
 
 _FILLED = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
@@ -66,7 +66,7 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
 
 def answer_to_cuda(devices: Devices, in_libraries: bool = True) -> None:
     """So that `x.device.type == "cuda"` is true where `x.is_cuda` is."""
-    kind, both = type(devices.own), Either(devices.type, "cuda")
+    kind, both = type(devices.own), CudaAlias(devices.type, "cuda")
     real, own = vars(kind)["type"].__get__, devices.type
 
     def read(device: torch.device) -> str:

@@ -41,12 +41,12 @@ def overlay(module: ModuleType, values: Mapping[str, Any]) -> None:
     patches.replace(Reason.CUDA, module, "__class__", type("module", (type(module),), attributes))
 
 
-class Either(str):
+class CudaAlias(str):
     """A name that equals CUDA's or NCCL's too. It keeps the spelling by which torch knows it."""
 
     other: str
 
-    def __new__(cls, own: str, other: str) -> "Either":
+    def __new__(cls, own: str, other: str) -> "CudaAlias":
         (name := super().__new__(cls, own)).other = other
         return name
 

@@ -100,7 +100,7 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     """`arguments` are by name, and the first `positional` of them were passed by position."""
 
     op: dispatch.Operator
@@ -111,7 +111,7 @@ class Call:
     @classmethod
     def capture(
         cls, op: dispatch.Operator, arguments: dict[str, Any], positional: int, device: torch.device
-    ) -> "Call":
+    ) -> "OperatorCall":
         tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
         copies = iter(relocated(tensors, lambda flat, _: flat.to(HOST, copy=True)))
 
@@ -137,7 +137,7 @@ class Call:
         value = self.arguments.get(name, dispatch.defaults_of(self.op).get(name))
         return tree_map(lambda each: each.tensor if isinstance(each, Operand) else each, value)
 
-    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> "Call":
+    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> "OperatorCall":
         new = iter(tensors)
 
         def operand(value: Any) -> Any:

@@ -16,10 +16,10 @@ from shardcheck.compat.tensors import tree_leaves
 from shardcheck.oracle.tolerance import coarsest
 from shardcheck.protocol.messages import Message
 from shardcheck.protocol.triage import Checked, Finding, Triage
-from shardcheck.triage import collectives, contracts, reproduction
-from shardcheck.triage.calls import Call, dtype_name, end_of, results_of
-from shardcheck.triage.collective import Case
-from shardcheck.triage.judging import Expected, Mismatch, NotChecked, raised
+from shardcheck.triage import collective_check, contracts, reproduction
+from shardcheck.triage.calls import OperatorCall, dtype_name, end_of, results_of
+from shardcheck.triage.collective_cases import CollectiveCase
+from shardcheck.triage.host_comparison import CannotCompare, HostResult, Mismatch, raised
 from shardcheck.triage.shrinking import Shrinker, replay
 from shardcheck.world import signatures
 from shardcheck.world.journal import caller
@@ -35,7 +35,9 @@ class WrongOperator(Exception):
 class Operators(dispatch.Mode):
     """Tells `on_wrong` of each operator on the device that does not do what the host does."""
 
-    def __init__(self, device_type: str, on_wrong: Callable[[Call, Mismatch], None]) -> None:
+    def __init__(
+        self, device_type: str, on_wrong: Callable[[OperatorCall, Mismatch], None]
+    ) -> None:
         super().__init__()
         self.device_type, self.on_wrong, self.checked = device_type, on_wrong, Checked()
 
@@ -54,7 +56,7 @@ class Operators(dispatch.Mode):
         if why := _why_not_copied(arguments):
             self.checked.unchecked[name] = why
             return run()
-        return self.check(Call.capture(op, arguments, len(args), device), arguments, run)
+        return self.check(OperatorCall.capture(op, arguments, len(args), device), arguments, run)
 
     def wants(self, name: str) -> bool:
         return True
@@ -84,7 +86,7 @@ class Operators(dispatch.Mode):
             self.checked.unchecked[dispatch.name_of(op)] = "the host cannot run it"
         return result
 
-    def check(self, call: Call, arguments: dict[str, Any], run: _Run) -> Any:
+    def check(self, call: OperatorCall, arguments: dict[str, Any], run: _Run) -> Any:
         __tracebackhide__ = True
         try:
             output = run()
@@ -93,8 +95,8 @@ class Operators(dispatch.Mode):
                 self.on_wrong(call, raised(error))
             raise
         try:
-            mismatch = Expected(call).mismatch(results_of(output, arguments))
-        except NotChecked as why:
+            mismatch = HostResult(call).mismatch(results_of(output, arguments))
+        except CannotCompare as why:
             self.checked.unchecked[call.name] = str(why)
             return output
         self.checked.operators += 1
@@ -115,7 +117,7 @@ def _why_not_copied(arguments: dict[str, Any]) -> str:
     return ""
 
 
-def _is_the_devices_fault(call: Call, error: Exception) -> bool:
+def _is_the_devices_fault(call: OperatorCall, error: Exception) -> bool:
     """On the host, tensors that the program left on the wrong device would all be in one place."""
     is_mixed = any(each.tensor.ndim and not each.is_on_device for each in call.operands)
     if isinstance(error, torch.OutOfMemoryError) or (
@@ -138,7 +140,7 @@ class Checker(Operators):
         super().__init__(backend.device_type, self._found_operator)
         self._backend, self._request, self._sender = backend, request, send
         self._repeated: set[object] = set()
-        self._receiving: dict[Any, Callable[[], tuple[str, Case]]] = {}
+        self._receiving: dict[Any, Callable[[], tuple[str, CollectiveCase]]] = {}
         self._has_ended, self._sending = False, threading.Lock()
 
     def start(self) -> None:
@@ -182,7 +184,7 @@ class Checker(Operators):
         self._repeated.add(kind)
         return is_due
 
-    def check(self, call: Call, arguments: dict[str, Any], run: _Run) -> Any:
+    def check(self, call: OperatorCall, arguments: dict[str, Any], run: _Run) -> Any:
         __tracebackhide__ = True
         output = super().check(call, arguments, self._announced(partial(_finding, call), run))
         is_due = self._is_due_for_repeats(call.op, _dtype_of(call))
@@ -190,7 +192,7 @@ class Checker(Operators):
             self._found_operator(call, mismatch)
         return output
 
-    def _found_operator(self, call: Call, mismatch: Mismatch) -> None:
+    def _found_operator(self, call: OperatorCall, mismatch: Mismatch) -> None:
         __tracebackhide__ = True
         is_steady = all(replay(call) for _ in range(5)) or not mismatch.label
         if not (is_steady or replay(call, _TRIES)):  # A race in the program may have done it.
@@ -234,12 +236,12 @@ class Checker(Operators):
             return run()
         try:
             if public in ("send", "recv"):
-                check = collectives.message(own, arguments)
+                check = collective_check.message(own, arguments)
                 result = run()
                 self._receiving |= {signatures.work_of(result): check} if check else {}
                 return result
-            collective = collectives.Collective(own, arguments, device)
-        except NotChecked as why:
+            collective = collective_check.Collective(own, arguments, device)
+        except CannotCompare as why:
             self.checked.unchecked[name] = str(why)
             return run()
         case = collective.case
@@ -274,15 +276,15 @@ class Checker(Operators):
                 self._end(finding)
         return result
 
-    def _found_collective(self, finding: Finding, error: str, case: Case) -> None:
+    def _found_collective(self, finding: Finding, error: str, case: CollectiveCase) -> None:
         finding.error = error
         finding.reproduction = reproduction.of_collective(finding.cause, self._backend, case)
         self._send(finding)
 
 
-def _innermost(call: Call, mismatch: Mismatch) -> tuple[Call, Mismatch]:
+def _innermost(call: OperatorCall, mismatch: Mismatch) -> tuple[OperatorCall, Mismatch]:
     """A kernel may be made of other operators, of which one is the cause."""
-    found: list[tuple[Call, Mismatch]] = []
+    found: list[tuple[OperatorCall, Mismatch]] = []
     inside = Operators(call.device.type, lambda *wrong: found.append(wrong))
     try:
         call.invoke(partial(inside.look_inside, call.op, call.device), call.placed(call.device))
@@ -292,11 +294,11 @@ def _innermost(call: Call, mismatch: Mismatch) -> tuple[Call, Mismatch]:
     return _innermost(*found[0]) if is_another else (call, mismatch)
 
 
-def _dtype_of(call: Call) -> str:
+def _dtype_of(call: OperatorCall) -> str:
     dtypes = [each for each in call.arguments.values() if isinstance(each, torch.dtype)]
     dtypes = [*(tensor.dtype for tensor in call.tensors), *dtypes]
     return coarsest(*dtypes) if dtypes else ""
 
 
-def _finding(call: Call) -> Finding:
+def _finding(call: OperatorCall) -> Finding:
     return Finding(call.name, dtype=_dtype_of(call), where=caller(), arguments=str(call))

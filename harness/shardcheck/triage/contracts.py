@@ -6,7 +6,7 @@ import torch
 
 from shardcheck.compat import dispatch
 from shardcheck.triage.attention import attention
-from shardcheck.triage.calls import HOST, Call, Results, results_of
+from shardcheck.triage.calls import HOST, OperatorCall, Results, results_of
 
 
 def _aten(names: str) -> frozenset[str]:
@@ -49,11 +49,11 @@ def has_values(op: dispatch.Operator) -> bool:
     return not (is_a_view or dispatch.name_of(op) in _NO_VALUES)
 
 
-def is_attention(call: Call) -> bool:
+def is_attention(call: OperatorCall) -> bool:
     return call.name.startswith("aten._scaled_dot_product") and call.get("query") is not None
 
 
-def why_open(call: Call) -> str:
+def why_open(call: OperatorCall) -> str:
     """Why its results may be any of many, if they may."""
     if is_attention(call):
         is_uneven = call.get("is_causal") and call.get("query").size(-2) != call.get("key").size(-2)
@@ -69,7 +69,7 @@ def why_open(call: Call) -> str:
     return ""
 
 
-def _writes_twice(call: Call) -> bool:
+def _writes_twice(call: OperatorCall) -> bool:
     target, index = call.get("self"), call.get("index")
     places = torch.arange(target.numel(), device=HOST).view(target.shape)
     try:
@@ -85,13 +85,13 @@ def _writes_twice(call: Call) -> bool:
     return not is_one_value and len(written.unique()) < written.numel()
 
 
-def on_host(call: Call, is_wide: bool = False) -> Results:
+def on_host(call: OperatorCall, is_wide: bool = False) -> Results:
     arguments = call.placed(HOST, is_wide)
     output = attention(**arguments) if is_attention(call) else call.invoke(call.op, arguments)
     return results_of(output, arguments)
 
 
-def settled(call: Call, results: Results) -> Results:
+def settled(call: OperatorCall, results: Results) -> Results:
     """Without scratch space, and with each index as the value that it picks, as ties are open."""
     is_unused = call.name == "aten.native_batch_norm" and not call.get("training")
     if is_unused or call.name in _WITH_SCRATCH:
@@ -112,7 +112,7 @@ def settled(call: Call, results: Results) -> Results:
     return results
 
 
-def _picked(call: Call, indices: torch.Tensor) -> torch.Tensor:
+def _picked(call: OperatorCall, indices: torch.Tensor) -> torch.Tensor:
     """An index that is out of range stays, and so differs from any value."""
     values: Any = call.get("self")
     dim, shape = call.get("dim"), indices.shape

@@ -13,7 +13,7 @@ MARK = "A reproduction, written by triage"
 
 
 @dataclass
-class Evidence:
+class TriageEvidence:
     """By rank."""
 
     findings: dict[int, Finding] = field(default_factory=dict)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from shardcheck.backend.interface import Backend
-from shardcheck.triage import attention, collective, contracts
-from shardcheck.triage.calls import Call, Operand, buffers
-from shardcheck.triage.judging import Mismatch
+from shardcheck.triage import attention, collective_cases, contracts
+from shardcheck.triage.calls import Operand, OperatorCall, buffers
+from shardcheck.triage.host_comparison import Mismatch
 from shardcheck.triage.report import MARK
 from shardcheck.triage.shrinking import MOST_LISTED, drawn
 
@@ -81,14 +81,16 @@ def _copy_of(module: Any) -> str:
     return inspect.getsource(module).split('"""', 2)[2].lstrip() + "\n"
 
 
-def of_collective(cause: str, backend: Backend, case: collective.Case) -> str:
+def of_collective(cause: str, backend: Backend, case: collective_cases.CollectiveCase) -> str:
     main = _COLLECTIVE.format(
         kind=backend.device_type, library=backend.group_backend(), size=len(case.inputs), case=case
     )
-    return _heading(cause, backend, "tempfile") + _copy_of(collective) + main
+    return _heading(cause, backend, "tempfile") + _copy_of(collective_cases) + main
 
 
-def of_operator(cause: str, backend: Backend, call: Call, mismatch: Mismatch, tries: int) -> str:
+def of_operator(
+    cause: str, backend: Backend, call: OperatorCall, mismatch: Mismatch, tries: int
+) -> str:
     lines, views = _tensors(call)
     for name, value in call.arguments.items():
         lines.append(f"{name} = {_source(value, views, call.device)}")
@@ -109,7 +111,7 @@ def of_operator(cause: str, backend: Backend, call: Call, mismatch: Mismatch, tr
     return heading + (_copy_of(attention) if is_attention else "") + program
 
 
-def _tensors(call: Call) -> tuple[list[str], dict[Operand, str]]:
+def _tensors(call: OperatorCall) -> tuple[list[str], dict[Operand, str]]:
     """The lines that make the buffers that several share, and an expression for each operand."""
     lines, views, operands = list[str](), {}, call.operands
     for flat, start, places in buffers(call.tensors):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from shardcheck.compat.tensors import tree_map
-from shardcheck.triage.calls import HOST, Call, relocated
-from shardcheck.triage.judging import Expected, Mismatch, NotChecked, raised
+from shardcheck.triage.calls import HOST, OperatorCall, relocated
+from shardcheck.triage.host_comparison import CannotCompare, HostResult, Mismatch, raised
 
 MOST_LISTED = 64
 """Larger inputs are drawn from a seed, if that fails too."""
@@ -17,11 +17,11 @@ _SECONDS = 10.0
 _Layout = Callable[[torch.Tensor], torch.Tensor]
 
 
-def replay(call: Call, tries: int = 1, seconds: float = _SECONDS) -> Mismatch | None:
+def replay(call: OperatorCall, tries: int = 1, seconds: float = _SECONDS) -> Mismatch | None:
     """The first of so many runs on the device that goes wrong."""
     try:
-        expected, deadline = Expected(call), time.monotonic() + seconds
-    except NotChecked:
+        expected, deadline = HostResult(call), time.monotonic() + seconds
+    except CannotCompare:
         return None
     for _ in range(tries):
         try:
@@ -46,7 +46,7 @@ def drawn(flat: torch.Tensor) -> torch.Tensor:
 class Shrinker:
     """Holds the smallest call that is known to fail."""
 
-    call: Call
+    call: OperatorCall
     mismatch: Mismatch
     tries: int
 
@@ -63,7 +63,7 @@ class Shrinker:
             self._cut(size, layout)
         self._accepts(self.call.with_tensors(relocated(self.call.tensors, lambda x, _: drawn(x))))
 
-    def _accepts(self, call: Call) -> bool:
+    def _accepts(self, call: OperatorCall) -> bool:
         found = replay(call, self.tries) if time.monotonic() < self._deadline else None
         if is_alike := found and bool(found.label) == bool(self.mismatch.label):
             self.call, self.mismatch = call, found  # type: ignore[assignment]
@@ -85,7 +85,7 @@ class Shrinker:
             passes, fails = (passes, new) if still_fails(new) else (new, fails)
 
 
-def _single_items(call: Call) -> Iterator[Call]:
+def _single_items(call: OperatorCall) -> Iterator[OperatorCall]:
     """Of the lists that a `foreach` operator takes, the same item of each."""
     lists = {name: each for name, each in call.arguments.items() if isinstance(each, list)}
     length = max(map(len, lists.values()), default=0) if call.name.startswith("aten._f") else 0
@@ -94,7 +94,7 @@ def _single_items(call: Call) -> Iterator[Call]:
         yield replace(call, arguments=call.arguments | single)
 
 
-def _laid(call: Call, layout: _Layout) -> Call:
+def _laid(call: OperatorCall, layout: _Layout) -> OperatorCall:
     return call.with_tensors(list(map(layout, call.tensors)))
 
 
@@ -116,7 +116,7 @@ def _similar(tensor: torch.Tensor) -> torch.Tensor:
     return new
 
 
-def _resized(call: Call, old: int, new: int) -> Call:
+def _resized(call: OperatorCall, old: int, new: int) -> OperatorCall:
     def cut(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor[tuple(slice(new if size == old else None) for size in tensor.shape)]
         holds_indices = tensor.dtype == torch.int64 and tensor.numel() and new <= tensor.max() < old

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from shardcheck.protocol.children import (
     Blocked,
     DeviceFault,
+    DeviceUsed,
     ExitCodeRead,
     Joined,
     Started,
-    Touched,
-    Working,
+    TaskStarted,
 )
 from shardcheck.protocol.messages import Exited, Message, Report
 from shardcheck.protocol.wording import first_line
@@ -122,7 +122,7 @@ class Children:
                 if process.group and process.rank is not None:
                     process.group.reports[process.rank] = report
                     self._active[process.group] = None
-            case Working():
+            case TaskStarted():
                 process.report = None
                 if process.group and process.rank is not None:
                     process.group.reports.pop(process.rank, None)
@@ -130,7 +130,7 @@ class Children:
                 process.exit = how
             case Blocked(on):
                 process.blocked_on = on
-            case Touched():
+            case DeviceUsed():
                 self.touched_device = True
             case ExitCodeRead(other) if other in self.processes:
                 self.processes[other].exit_code_was_read = True

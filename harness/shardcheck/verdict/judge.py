@@ -52,7 +52,7 @@ def judge(phase: Phase) -> Verdict:
         if verdict := rule(phase):
             verdict.kind = rule.__name__.removeprefix("_")
             if verdict.outcome == "failed":
-                verdict.evidence += _strays(phase)
+                verdict.evidence += _leaked_calls(phase)
             return verdict
     reports = list(phase.reports().values())
     reports = [report for report in reports if not report.idle] or reports
@@ -245,10 +245,10 @@ def _split_snapshot(phase: Phase) -> Verdict | None:
     return None
 
 
-def _strays(phase: Phase) -> list[str]:
+def _leaked_calls(phase: Phase) -> list[str]:
     return [
         f"on rank {rank}, a thread that {call.left_by} left running called {call} {_at(call.where)}"
-        for rank, call in sorted(phase.matcher.strays.items())
+        for rank, call in sorted(phase.matcher.leaked_calls.items())
     ]
 
 

@@ -76,7 +76,7 @@ class Matcher:
         """What is unmatched stays, since a wide fixture may answer it later."""
         self.completed = 0
         self.last: dict[int, Call] = {}
-        self.strays: dict[int, Call] = {}
+        self.leaked_calls: dict[int, Call] = {}
         """For each rank, a call from a thread that an earlier test left running."""
         self.library_raised = False
         """Whether a wait ended in an error, after which its group may be unusable."""
@@ -101,7 +101,7 @@ class Matcher:
     def _add(self, entry: Entry) -> None:
         self.last[entry.rank] = entry.call
         if entry.call.left_by:
-            self.strays[entry.rank] = entry.call
+            self.leaked_calls[entry.rank] = entry.call
         self._unpaired[entry.rank, entry.number] = entry
         self._queues.setdefault(entry.key, defaultdict(deque))[entry.rank].append(entry)
         self._changed[entry.key] = None

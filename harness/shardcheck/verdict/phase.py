@@ -67,8 +67,10 @@ class Phase:
 
     def gone(self) -> set[int]:
         """Ranks that will issue no more collectives in this phase."""
-        lively = {rank for rank, report in self.reports().items() if report.threads}
-        return set(range(len(self.ranks))) - {*self.working()} - (lively - {*self.failed_ranks})
+        with_threads = {rank for rank, report in self.reports().items() if report.threads}
+        return (
+            set(range(len(self.ranks))) - {*self.working()} - (with_threads - {*self.failed_ranks})
+        )
 
     def deadlocked(self) -> list[Pending]:
         return waits.deadlocked(self._untimed(), self.gone())

@@ -11,10 +11,8 @@ from traceback import TracebackException
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+)/(?!.*shardcheck_suites)")
 _HARNESS = f"{Path(__file__).parents[1]}{os.sep}"
-_OURS = (
-    "(adapters|children|compare|dry_run|protection|resume|scripts|rank|launch|compat|translation|"
-)
-_OURS += "world/(?!world))"
+_OURS = "(adoption|compare|dry_run|protection|resume|scripts|watch|rank|launch|compat|"
+_OURS += "translation|world/(?!world))"
 _RUNNER = re.compile(
     rf"^<|/runpy.py$|/multiprocessing/(spawn|process|popen_fork|pool).py$|-packages/(_pytest|pluggy)/|^{re.escape(_HARNESS)}{_OURS}"
 )

@@ -33,6 +33,8 @@ from shardcheck.protocol.journal import (
 from shardcheck.protocol.wording import name_ranks
 from shardcheck.world.threads import busy_identities, owners, unlisted
 
+SILENT_THREADS = 5.0
+"""The `patience` for others' code. Its loggers and progress bars would hide a deadlock for ever."""
 _RECOUNT_EVERY = 0.12
 _SIMULATED = [spec.origin for spec in [find_spec("shardcheck_sim")] if spec and spec.origin]
 _NOT_THE_CALLER = (

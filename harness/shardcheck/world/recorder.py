@@ -26,13 +26,13 @@ from shardcheck.world.journal import has_python_caller, journal
 from shardcheck.world.trace import add_to_open_traces
 
 
-class Recorder:
+class CollectiveRecorder:
     """Feeds the journal and the open traces, for as long as it is held."""
 
     def __init__(self, descriptor: int | None) -> None:
         if descriptor is not None:
             journal.open(descriptor)
-        self.vet: Callable[[Call], None] = lambda call: None
+        self.on_call: Callable[[Call], None] = lambda call: None
         """Sees each call first, and may refuse it."""
         # Holding a `Work` would keep its tensors alive, so only the newest is held: its Python
         # object must last until the caller gets it.
@@ -96,7 +96,7 @@ class Recorder:
         if members is None:
             return run()
         call = signatures.describe(name, arguments, group, members)
-        self.vet(call)
+        self.on_call(call)
         number = journal.issue(call)
         try:
             result = run()
@@ -139,7 +139,7 @@ class Recorder:
         return wait
 
 
-_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+_recorders: weakref.WeakSet[CollectiveRecorder] = weakref.WeakSet()
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def wholes():
 
 
 @pytest.mark.parametrize(
-    "saved", [pytest.param(n, marks=[pytest.mark.smoke] * (n == "S0,S1")) for n in LAYOUTS]
+    "saved", [pytest.param(n, marks=[pytest.mark.smoke] if n == "S0,S1" else []) for n in LAYOUTS]
 )
 def test_any_layout_loads_as_any_other(world_tmp_path, mesh, wholes, saved):
     dcp.save(spread(wholes, mesh, saved), checkpoint_id=world_tmp_path)

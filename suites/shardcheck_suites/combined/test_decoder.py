@@ -19,7 +19,7 @@ def every_combination():
             splits_loss=turn % 3 == 0,
         )
         marks = [pytest.mark.world(size=8, needs=layout.needs())]
-        marks += [pytest.mark.smoke] * (names == ("pp", "shard", "tp"))
+        marks += [pytest.mark.smoke] if names == ("pp", "shard", "tp") else []
         yield pytest.param(layout, id="-".join(f"{n}{d}" for n, d in degrees.items()), marks=marks)
 
 

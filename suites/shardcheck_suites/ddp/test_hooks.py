@@ -1,4 +1,4 @@
-"""Every built-in communication hook. A lossy one is held to its own arithmetic."""
+"""Every built-in communication hook. A lossy one is compared with its own arithmetic."""
 
 import copy
 import pickle
@@ -66,7 +66,7 @@ HOOKS = {
 
 @pytest.mark.world(size=3, needs="fp16")
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.smoke] * (n == "fp16")) for n in HOOKS]
+    "name", [pytest.param(n, marks=[pytest.mark.smoke] if n == "fp16" else []) for n in HOOKS]
 )
 def test_an_averaging_hook_trains_in_its_dtype(world, name):
     hook, dtype = HOOKS[name]

@@ -30,7 +30,7 @@ def mesh(world):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.smoke] * (n == "normal")) for n in DRAWS]
+    "name", [pytest.param(n, marks=[pytest.mark.smoke] if n == "normal" else []) for n in DRAWS]
 )
 def test_replicas_draw_alike_and_never_the_same_twice(world, mesh, name, request):
     if world.device.type == "cpu" and name in FACTORIES:

@@ -549,7 +549,8 @@ def test_the_order_after_two_forwards_holds_under_checkpointing(world, reshard, 
 
     forward, backward = halves(trace)
     blocks = ["blocks.0", "blocks.1", "blocks.2"]
-    root_again, blocks_again = ["root"] * bool(reshard), blocks * (reshard is not False)
+    root_again = ["root"] if reshard else []
+    blocks_again = [] if reshard is False else blocks
     assert forward.units == ["root", *blocks, *root_again, *blocks_again]
     # Each forward's backward reshards the blocks, so the second gathers whatever the setting.
     assert backward.of("all_gather").units == [*root_again, *blocks_again[::-1], *blocks[::-1]]

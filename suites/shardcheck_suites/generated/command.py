@@ -1,6 +1,10 @@
-"""Hunt for bugs with drawn models, FSDP2 options, and mixtures of parallelisms.
+"""Look for bugs with random models, FSDP2 options, and mixtures of parallelisms.
 
-Each new kind of failure is shrunk and printed as a test. Exits with 1 if there was one.
+Each new kind of failure is shrunk and printed as a test. Exits with 0, with 1 if there was one, and
+with 2 if it could not run.
+
+example:
+  shardcheck fuzz --backend sim --minutes 30
 """
 
 import argparse
@@ -9,14 +13,24 @@ from shardcheck.cli import CommandError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--minutes", type=float, default=5, help="how long (default: 5)")
-    parser.add_argument("--backend", default="cpu", help="default: cpu")
     parser.add_argument(
-        "--world-size", type=int, action="append", metavar="N", help="default: 1 to 4"
+        "--minutes", type=float, default=5, metavar="M", help="how long to go on; default: 5"
     )
-    parser.add_argument("--only", choices=["fsdp2", "mixtures"], help="default: each in turn")
     parser.add_argument(
-        "--seed", type=int, default=1000, help="the first of the seeds (default: 1000)"
+        "--backend", default="cpu", metavar="NAME", help="the one to run on; default: cpu"
+    )
+    parser.add_argument(
+        "--world-size",
+        type=int,
+        action="append",
+        metavar="N",
+        help="may be repeated; default: 1 to 4",
+    )
+    parser.add_argument(
+        "--only", choices=["fsdp2", "mixtures"], help="the kind of case; default: each in turn"
+    )
+    parser.add_argument(
+        "--seed", type=int, default=1000, metavar="N", help="the first of the seeds; default: 1000"
     )
 
 

@@ -3,14 +3,14 @@
 import re
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
+from paths import TESTS
 from shardcheck.results import files
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "at_scale.py"
+SCRIPT = TESTS / "scripts" / "at_scale.py"
 
 
 @pytest.fixture

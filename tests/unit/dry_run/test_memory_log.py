@@ -1,6 +1,6 @@
 import numpy
 
-from shardcheck.dry_run.memory import MemoryLog, Stretch
+from shardcheck.dry_run.memory import Interval, MemoryLog
 
 NEVER = 2**63 - 1
 FIELDS = [(name, "int64") for name in ("size", "line", "allocated", "released", "is_refill")]
@@ -11,7 +11,7 @@ ROWS = [
     (50, 0, 3, 4, 1),
     (10, 3, 7, NEVER, 0),
 ]
-STRETCHES = [Stretch(0, 0, "other"), Stretch(1, 1, "activations"), Stretch(7, 2, "activations")]
+STRETCHES = [Interval(0, 0, "other"), Interval(1, 1, "activations"), Interval(7, 2, "activations")]
 LOG = MemoryLog(numpy.array(ROWS, FIELDS), STRETCHES, {0: "gradients"}, ["", "a:1", "a:2", "a:3"])
 
 

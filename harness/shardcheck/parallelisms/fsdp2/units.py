@@ -15,13 +15,13 @@ from shardcheck.oracle.tensors import parameters_of
 from shardcheck.parallelisms.fsdp2 import faults
 from shardcheck.parallelisms.fsdp2.dataflow import Dataflow, lost_by_sharding
 from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods
-from shardcheck.parallelisms.parallelism import Facts, Parallelism, Subject
+from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel
 
 
 class Fsdp2(Parallelism):
     """Each unit gathers its parameters for its forward and its backward."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ShardedModel) -> None:
         super().__init__(subject)
         self._units = fsdp.units(subject.roots[0], subject.modules())
         self._held = self._parameters()

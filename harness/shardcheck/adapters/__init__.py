@@ -1,1 +1,0 @@
-"""Runs tests that were written for other harnesses, on our ranks."""

@@ -1,0 +1,93 @@
+"""Finds what a script keeps beside its model, such as an average of the weights."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardcheck.compat.modules import clean_name
+from shardcheck.compat.tensors import storage_id
+from shardcheck.oracle import shards
+from shardcheck.oracle.tensors import checksum
+from shardcheck.scripts.hooks import Step
+
+Named = dict[str, torch.Tensor]
+
+
+class ExtraState:
+    """No hook sees a deep copy being made, so it asks the garbage collector."""
+
+    def __init__(self) -> None:
+        self._first = WeakIdKeyDictionary()
+        self.updated: set[str] = set()
+        """The modules that have changed since they were first found."""
+
+    def find(self, step: Step, optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, Named]:
+        """By a title that is the same in another run."""
+        trained = [param.tensor for param in step.params()]
+        states = (v for o in optimizers for own in o.state.values() for v in own.values())
+        known: list[Any] = [*trained, *(p.grad for p in trained), *states]
+        taken = {_storage(each) for each in known if _is_dense(each)}
+        everything, found = gc.get_objects(), []
+        for module in _outermost(everything, {m for model in step.models for m in model.names}):
+            own = (*module.named_parameters(), *module.named_buffers())
+            named = {clean_name(n): t for n, t in own if _is_dense(t) and _storage(t) not in taken}
+            if named:
+                taken |= set(map(_storage, named.values()))
+                found.append((f"the module {type(module).__name__}", named, module))
+        shapes = Counter(each.shape for each in trained if each.requires_grad)
+        copies = [("a copy of the weights", c, None) for c in _copies(everything, shapes, taken)]
+        titles, self.updated = Counter[str](), set()
+        by_title = {}
+        for title, named, owner in found + copies:
+            titles[title] += 1
+            by_title[title := f"{title} #{titles[title]}"] = named
+            now = checksum(*map(shards.local, named.values())) if owner is not None else ""
+            if owner is not None and self._first.setdefault(owner, now) != now:
+                self.updated.add(title)
+        return by_title
+
+
+def _is_dense(value: object) -> bool:
+    if not issubclass(type(value), torch.Tensor):
+        return False
+    assert isinstance(value, torch.Tensor)
+    is_plain = not nn.parameter.is_lazy(value) and value.layout == torch.strided
+    return is_plain and not value.is_meta and shards.local(value).numel() > 0 and _has_memory(value)
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    part = shards.local(tensor)
+    return type(part) is torch.Tensor and part.untyped_storage().nbytes() >= part.nbytes
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return storage_id(shards.local(tensor))
+
+
+def _outermost(everything: list[object], trained: set[nn.Module]) -> list[nn.Module]:
+    modules = [each for each in everything if issubclass(type(each), nn.Module)]
+    whole: list[nn.Module] = [m for m in modules if "_modules" in vars(m)]  # type: ignore[misc]
+    children = {id(child) for module in whole for child in module.children()}
+    return [module for module in whole if id(module) not in children and module not in trained]
+
+
+def _copies(
+    everything: list[object], shapes: Counter[torch.Size], taken: set[int]
+) -> Iterator[Named]:
+    """Each list or dict that has a tensor of its own for every trained parameter."""
+    least = shapes.total()
+    for kind in (dict, list) if least else ():
+        # By the base class's methods, as a subclass's may do anything.
+        sized: Iterable[Any] = (each for each in everything if issubclass(type(each), kind))
+        for each in (each for each in sized if least <= kind.__len__(each) <= 4 * least + 16):
+            items = list(dict.items(each) if kind is dict else enumerate(list.__iter__(each)))
+            if all(issubclass(type(v), torch.Tensor) and type(k) in (str, int) for k, v in items):
+                named = {str(k): v for k, v in items if _is_dense(v) and _storage(v) not in taken}
+                if shapes <= Counter(tensor.shape for tensor in named.values()):
+                    taken.update(map(_storage, named.values()))
+                    yield named

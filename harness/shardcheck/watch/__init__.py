@@ -1,0 +1,1 @@
+"""`shardcheck watch`: the checks of a training step that need no reference."""

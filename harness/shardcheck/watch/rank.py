@@ -1,0 +1,342 @@
+"""A rank's part in the checks that need no reference. It never waits for another rank."""
+
+import gc
+import hashlib
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from shardcheck.compat import ddp, patches, tensors
+from shardcheck.compat.modules import is_compiled
+from shardcheck.compat.patches import Reason
+from shardcheck.oracle import shards
+from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.modes import reads_mode
+from shardcheck.oracle.rules import report
+from shardcheck.oracle.tensors import checksum, fresh_memory_is_nan
+from shardcheck.parallelisms.ddp import facts_of_wrappers
+from shardcheck.protocol.scripts import PRESUMED, ParameterSummary, Stepped
+from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
+from shardcheck.scripts.models import LocalParameter
+from shardcheck.scripts.reporter import Reporter
+from shardcheck.translation import Devices
+from shardcheck.watch import training_loop
+from shardcheck.watch.async_reads import AsyncReads
+from shardcheck.watch.memory import MemoryWarnings
+from shardcheck.world.journal import caller
+
+_MOST_READS, _MOST_ELEMENTS = 32, 4096
+"""Of a step's data, this much goes into its digest."""
+_LEAST_TOLERANCE = 1e-5
+"""A device may add in any order, so replicas that compute the same differ by rounding."""
+_Fetch = Callable[[torch.Tensor], torch.Tensor]
+
+
+class StepChecks(Listener):
+    """Sends a summary of each optimizer step, for the controller to compare with the others'.
+
+    It is sent once the device has delivered its numbers, which may be a step later.
+    """
+
+    def __init__(
+        self,
+        reporter: Reporter,
+        devices: Devices,
+        ignored: list[str],
+        check_device: Callable[[], None],
+    ) -> None:
+        self._reporter, self._devices, self._ignored = reporter, devices, ignored
+        self._check_device, self._reads = check_device, AsyncReads()
+        self._noise = _placeholders()
+        self._emptied = [] if "finite" in ignored else _mark_empty_memory()
+        self._last_values: dict[str, list[float]] = {}
+        self._step, self._loop_faults = Step(0), dict[str, Difference]()
+        self._zero_grad: training_loop.ZeroGradCheck | None = None
+        if "batches" not in ignored:
+            training_loop.watch_epochs(lambda: self._step.number, self._note, reporter.send)
+            training_loop.watch_workers(self._note)
+            training_loop.watch_samples(lambda: self._step.number, reporter.send)
+
+    def _note(self, found: Difference) -> None:
+        self._loop_faults.setdefault(found.kind, found)
+
+    def began(self, step: Step) -> None:
+        self._step, self._data, self._is_noise = step, list[torch.Tensor](), False
+        self._last_read: Callable[[], object] = lambda: None
+        if not self._devices.is_capturing():
+            self._reads.look()
+
+    def read(self, stream: str, data: torch.Tensor) -> None:
+        self._is_noise |= self._noise.get(id(data)) is data
+        is_new = len(self._data) < _MOST_READS and data is not self._last_read()
+        if is_new and not self._devices.is_capturing():
+            self._last_read = weakref.ref(data)  # It is often passed down as it is.
+            flat = shards.local(data).reshape(-1)
+            # An odd stride, so that it does not stay in one column.
+            self._data.append(flat[:: len(flat) // _MOST_ELEMENTS | 1].clone())
+
+    def returned(self, module: nn.Module, name: str, output: Any) -> None:
+        if (
+            self._zero_grad
+            and (not name or module in self._step.calls)
+            and not tensors.in_backward()
+        ):
+            self._zero_grad.follow(output)
+
+    def before(self, update: OptimizerStep) -> None:
+        self._check_device()
+        self._reporter.halt_if_asked()
+        self._conclude: Callable[[], None] | None = None
+        if self._devices.is_capturing():
+            return self._reporter.note("steps that are captured in a CUDA graph")
+        step, fetch = self._step, self._reads.fetch
+        is_first = not step.stepped and not tensors.in_backward()
+        others = [h for h in step.params() if is_first and h.tensor not in update.groups]
+        others = [param for param in others if param.tensor.requires_grad or step.number == 1]
+        mirrors = [each for model in step.models for each in model.mirrors if is_first]
+        parameters, fill = _summarise([*update.params, *others, *mirrors], update, fetch)
+        summary = Stepped(update.ordinal, update.number, caller(), parameters, facts=facts_of(step))
+        data = list(map(fetch, self._data)) if is_first and not self._is_noise else []
+        skips = getattr(update.optimizer, "found_inf", None)  # A scaler lets a fused one decide.
+        skips = fetch(skips) if isinstance(skips, torch.Tensor) else skips
+        buffers = _buffers(step, fetch) if self._emptied and step.number == 1 else {}
+        orphans, idle = self._orphans(update, others)
+        faults: list[Iterable[Difference]] = [self._loop_faults.values()]
+        if self._zero_grad and not update.ordinal:
+            faults.append(self._zero_grad.faults(fetch))
+            self._zero_grad = None
+        is_joined = any(ddp.is_under_join(each) for model in step.models for each in model.wrappers)
+        if is_first:
+            self._describe_step(summary)
+        stepped = [param.name for param in update.params]
+
+        def conclude() -> None:
+            fill()
+            for entry in parameters.values() if skips else ():
+                entry.gradient = None
+            found = (
+                []
+                if "finite" in self._ignored
+                else self._infinities(stepped, parameters, buffers, step.number == 1)
+            )
+            omissions = self._omissions(orphans, idle, bool(stepped), parameters)
+            summary.fault = next(chain(found, omissions, *faults), None)
+            if is_joined:
+                self._reporter.note("replicas and batches, as ranks may be out of step under Join")
+                summary.parameters, summary.modes = {}, {}
+            elif data:
+                summary.batch_elements = sum(map(len, data))
+                digests = " ".join(sorted(map(checksum, data)))
+                summary.batch = hashlib.sha256(digests.encode()).hexdigest()[:16]
+            summary.communicated = update.communicated
+            self._reporter.send(summary)
+
+        self._conclude = conclude
+
+    def after(self, update: OptimizerStep) -> None:
+        if not self._conclude:
+            return
+        self._reads.then(self._conclude)
+        if (update.ordinal, update.number) == (0, 1) and "optimizer" not in self._ignored:
+            trained = (
+                h for h in update.params if h.tensor.grad is not None and h.tensor.requires_grad
+            )
+            own = (param for param in trained if param.working is None)  # Not an optimizer's copy.
+            self._zero_grad = next(map(training_loop.ZeroGradCheck, own), None)
+
+    def closed(self) -> None:
+        self._reads.look(is_last=True)
+
+    def _describe_step(self, summary: Stepped) -> None:
+        step = self._step
+        summary.data_parallel = sorted({r for model in step.models for r in model.data_parallel})
+        summary.forward_ops = sorted(step.forward_ops)
+        summary.modes = _hidden_modes(step) | step.modes
+        if self._is_noise and len(summary.data_parallel) > 1:
+            self._reporter.note("whether ranks read the same batch, as it is placeholder noise")
+
+    def _infinities(
+        self,
+        stepped: list[str],
+        parameters: dict[str, ParameterSummary],
+        buffers: dict[str, torch.Tensor],
+        is_first: bool,
+    ) -> Iterator[Difference]:
+        """A sum is finite just if all of its terms are."""
+        gradients = [
+            n for n in stepped[::-1] if not math.isfinite((parameters[n].gradient or [0])[0])
+        ]
+        unset = [
+            name for name, each in parameters.items() if self._emptied and math.isnan(each.value[0])
+        ]
+        unset += [name for name, is_nan in buffers.items() if gradients and is_nan]
+        if unset and is_first:
+            text = f"{unset[0]}{_and_more(unset)} got no values after to_empty()"
+            yield Difference("never initialised", text)
+        values = [name for name in stepped if not math.isfinite(parameters[name].value[0])]
+        for name in (*values, *(f"the gradient of {name}" for name in gradients)):
+            yield Difference("not finite", f"{name} is not finite on this rank")
+
+    def _orphans(
+        self, update: OptimizerStep, others: list[LocalParameter]
+    ) -> tuple[list[str], int]:
+        """Parameters with a gradient and no optimizer, and how many this one holds in vain."""
+        if "optimizer" in self._ignored or self._step.stepped or update.number > 2:
+            return [], 0
+        named = {param.tensor for param in update.params}
+        models = (m for m in self._step.models if any(h.tensor in named for h in m.params))
+        trained = {param for model in models for param in model.params}
+        orphans = [h for h in others if h.tensor.grad is not None and (h in trained or not named)]
+        optimised = _optimised() if orphans else set()
+        idle = sum(p not in named and p.grad is None for p in update.groups)
+        return [param.name for param in orphans if param.tensor not in optimised], idle
+
+    def _omissions(
+        self, orphans: list[str], idle: int, has_any: bool, parameters: dict[str, ParameterSummary]
+    ) -> list[Difference]:
+        """The script may update them by other means, so see whether they stay as they are."""
+        last, self._last_values = (
+            self._last_values,
+            {n: each.value for n, each in parameters.items()},
+        )
+        moved = {
+            name for name, value in self._last_values.items() if last.get(name, value) != value
+        }
+        if has_any or not idle:
+            orphans = [name for name in orphans if moved and name in last and name not in moved]
+        if not orphans:
+            return []
+        text = f"no optimizer holds {orphans[0]}{_and_more(orphans)}, though it gets a gradient"
+        if idle:
+            text = f"{text}, and the optimizer holds {idle} that are not the model's"
+            return [Difference("stale optimizer", text)]
+        self._reporter.warn(report(Difference("no optimizer", text)))
+        return []
+
+
+def facts_of(step: Step) -> dict[str, Any]:
+    """Where no hook saw the forward, none can tell what DDP did."""
+    wrappers = [wrapper for model in step.models for wrapper in model.wrappers if step.calls]
+    facts = {name: value for name, value in facts_of_wrappers(wrappers, step.is_synced) if value}
+    if not (facts or step.dtypes) and any(each.process_group.size() > 1 for each in wrappers):
+        return {"ddp reduced nothing": True}
+    return facts
+
+
+def _hidden_modes(step: Step) -> dict[str, bool]:
+    """Of compiled modules, whose calls no hook sees."""
+    names = {module: name for model in step.models for module, name in model.names.items()}
+    hidden = (
+        (m for outer in filter(is_compiled, names) for m in outer.modules())
+        if step.calls
+        else names
+    )
+    return {names[m]: m.training for m in hidden if m in names and reads_mode(m)}
+
+
+def _optimised() -> set[torch.Tensor]:
+    """An optimizer that has not stepped yet is known to no hook."""
+    optimizers = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    return {parameter for group in groups for parameter in group["params"]}
+
+
+def _placeholders() -> weakref.WeakValueDictionary[int, torch.Tensor]:
+    """Examples and benchmarks feed a model what they have just drawn on the device."""
+    drawn: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def draw(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        made = original(*args, **options)
+        if options.get("device") is not None and options.get("generator") is None:
+            drawn[id(made)] = made
+        return made
+
+    for name in ("rand", "randn", "randint"):
+        patches.wrap(Reason.DATA, torch, name, draw)
+    return drawn
+
+
+def _mark_empty_memory() -> list[bool]:
+    """Otherwise a verdict would depend on what it held. The list is empty until it is used."""
+    used: list[bool] = []
+
+    def to_empty(original: Callable[..., Any], module: nn.Module, **options: Any) -> Any:
+        used[:] = [True]
+        with fresh_memory_is_nan(True):
+            return original(module, **options)
+
+    patches.wrap(Reason.EMPTY, nn.Module, "to_empty", to_empty)
+    return used
+
+
+def _buffers(step: Step, fetch: _Fetch) -> dict[str, torch.Tensor]:
+    """Whether each is all NaN."""
+    modules = (entry for model in step.models for entry in model.names.items())
+    buffers = (each for module, name in modules for each in module.named_buffers(name, False))
+    return {name: fetch(_values(each).isnan().all()) for name, each in buffers if each.numel()}
+
+
+def _and_more(things: Sized) -> str:
+    return f" and {len(things) - 1} more" if len(things) > 1 else ""
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    local = shards.local(tensor) if isinstance(tensor, DTensor) else tensor
+    local = local.coalesce().values() if local.is_sparse else local
+    return torch.view_as_real(local) if local.is_complex() else local
+
+
+def _summarise(
+    params: list[LocalParameter], update: OptimizerStep, fetch: _Fetch
+) -> tuple[dict[str, ParameterSummary], Callable[[], None]]:
+    """The function fills in their numbers. Those of one device reach the host in one copy."""
+    pending: dict[torch.device, list[tuple[list[float], torch.Tensor]]] = {}
+    seen: dict[torch.Tensor, ParameterSummary] = {}
+    rates: dict[int, Any] = {}
+
+    def later(tensor: torch.Tensor) -> list[float]:
+        values, numbers = _values(tensor), list[float]()
+        flat = (values if values.dtype == torch.float32 else values.float()).reshape(-1)
+        pending.setdefault(flat.device, []).extend([(numbers, flat.sum()), (numbers, flat @ flat)])
+        return numbers
+
+    for each in params:
+        if (tensor := each.tensor) not in seen:
+            is_float = tensor.is_floating_point()
+            tolerance = max(_LEAST_TOLERANCE, torch.finfo(tensor.dtype).eps if is_float else 0)
+            group = f"{PRESUMED} {list(tensor.shape)}" if each.group == PRESUMED else each.group
+            seen[tensor] = entry = ParameterSummary(group, tensor.numel(), tolerance, later(tensor))
+            if (settings := update.groups.get(tensor)) is not None:
+                if id(settings) not in rates:
+                    rate = settings.get("lr", 0)
+                    rates[id(settings)] = fetch(rate) if isinstance(rate, torch.Tensor) else rate
+                entry.rate = rates[id(settings)]
+                entry.gradient = [0.0, 0.0] if tensor.grad is None else later(tensor.grad)
+                if getattr(tensor.grad, "placements", None) != getattr(tensor, "placements", None):
+                    entry.is_partial = tensor.grad is not None
+    lists = [numbers for entries in pending.values() for numbers, _ in entries]
+    fetched = [fetch(torch.stack([n for _, n in entries])) for entries in pending.values()]
+
+    def fill() -> None:
+        for numbers, number in zip(
+            lists, (n for each in fetched for n in each.tolist()), strict=True
+        ):
+            numbers.append(math.sqrt(number) if numbers else number)
+        for entry in parameters.values():
+            entry.rate = entry.rate and float(entry.rate)
+
+    parameters = {each.name: seen[each.tensor] for each in params}
+    return parameters, fill
+
+
+def listeners(
+    reporter: Reporter, devices: Devices, ignored: list[str], check_device: Callable[[], None]
+) -> list[Listener]:
+    return [StepChecks(reporter, devices, ignored, check_device), MemoryWarnings(devices, reporter)]

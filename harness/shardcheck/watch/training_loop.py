@@ -1,0 +1,144 @@
+"""Mistakes of a training loop that every rank makes alike, so that no comparison shows them."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler
+
+from shardcheck.compat import loaders, patches
+from shardcheck.compat.patches import Reason
+from shardcheck.oracle import shards
+from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.pytrees import tensors_in
+from shardcheck.oracle.tensors import checksum
+from shardcheck.protocol.scripts import Epoch
+from shardcheck.scripts.models import LocalParameter
+from shardcheck.world.journal import caller
+
+_MOST_SAMPLES, _DIGEST = 2**21, 1024
+"""Of a dataset whose epoch is followed, and the elements that tell a sample."""
+
+
+class ZeroGradCheck:
+    """Whether one parameter's gradient survives from a step to the end of the next."""
+
+    def __init__(self, param: LocalParameter) -> None:
+        assert param.tensor.grad is not None
+        self._param, self._gradient = param, weakref.ref(param.tensor.grad)
+        self._norms, self._was_added_to = [self._current_norm()], False
+        self._hook = param.tensor.register_post_accumulate_grad_hook(self._note_addition)
+
+    def _current_norm(self) -> torch.Tensor:
+        gradient = self._param.tensor.grad
+        if gradient is None or gradient is not self._gradient():
+            return torch.zeros((), device="cpu")
+        return shards.local(gradient).to_dense().norm()
+
+    def _note_addition(self, _: torch.Tensor) -> None:
+        self._was_added_to = True
+
+    def follow(self, output: Any) -> None:
+        """A script may clear at any time before a backward, so look as each one starts."""
+        for tensor in tensors_in(output):
+            if tensor.grad_fn:
+                tensor.register_hook(lambda _: self._norms.append(self._current_norm()))
+
+    def faults(self, fetch: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[Difference]:
+        """To be read once what is fetched has arrived."""
+        self._hook.remove()
+        return self._judge(list(map(fetch, (*self._norms, self._current_norm()))))
+
+    def _judge(self, norms: list[torch.Tensor]) -> Iterator[Difference]:
+        if self._was_added_to and len(norms) > 2 and norms[0] == norms[1] and all(norms):
+            text = f"the gradient of {self._param.name} still holds the last step's"
+            yield Difference("uncleared", f"{text}, to which backward has added")
+
+
+def watch_epochs(
+    current_step: Callable[[], int],
+    fail: Callable[[Difference], object],
+    send: Callable[[Epoch], object],
+) -> None:
+    """Only passes over which the model trains count: evaluation may well repeat its order."""
+    trained_on = weakref.WeakKeyDictionary[DistributedSampler[Any], int]()
+    reported = weakref.WeakSet[DistributedSampler[Any]]()
+
+    def following(sampler: DistributedSampler[Any], indices: list[int]) -> Iterator[Any]:
+        start, order, where = current_step(), sampler.seed + sampler.epoch, caller()
+        for index in indices:
+            if current_step() > start and sampler not in reported and len(indices) <= _MOST_SAMPLES:
+                reported.add(sampler)
+                send(Epoch(where, len(sampler.dataset), 1, True, indices, [0.0] * len(indices)))  # type: ignore[arg-type]
+            if sampler.shuffle and trained_on.get(sampler) == order and current_step() > start:
+                text = "this epoch has the order of the last one"
+                fail(Difference("same order", f"{text}, though the DistributedSampler shuffles"))
+            yield index
+        if current_step() > start + 1:
+            trained_on[sampler] = order
+
+    def iterate(original: Any, sampler: DistributedSampler[Any]) -> Iterator[Any]:
+        return (
+            following(sampler, list(original(sampler))) if _is_stock(sampler) else original(sampler)
+        )
+
+    patches.wrap(Reason.DATA, DistributedSampler, "__iter__", iterate)
+
+
+def _is_stock(sampler: Any) -> bool:
+    return getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
+
+
+def watch_workers(fail: Callable[[Difference], object]) -> None:
+    """Workers take turns. A stream that never changes, as a benchmark's, is no fault."""
+    digests = weakref.WeakKeyDictionary[Any, list[str]]()
+
+    def note(fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        batch, workers = fetch(iterator), loaders.workers_of_a_stream(iterator)
+        if workers > 1 and len(seen := digests.setdefault(iterator, [])) < 2 * workers:
+            seen.append(checksum(*tensors_in(batch)))
+            turns = {*seen[:workers]}, {*seen[workers:]}
+            if len(seen) == 2 * workers and len({*seen}) == 2 and max(map(len, turns)) == 1:
+                text = f"the {workers} workers of a DataLoader give the same batches"
+                fail(Difference("same workers", f"{text}, so each is read {workers} times"))
+        return batch
+
+    loaders.around_batches(note)
+
+
+def watch_samples(current_step: Callable[[], int], send: Callable[[Epoch], object]) -> None:
+    """For any other sampler: reports a loader's first whole pass, if the model trained on it."""
+    passes, datasets = weakref.WeakKeyDictionary[Any, list[Any]](), set[int]()
+
+    def note_indices(draw: Callable[[Any], Any], iterator: Any) -> Any:
+        indices, (dataset, sampler, _) = draw(iterator), loaders.source_of(iterator)
+        is_listed = (
+            isinstance(indices, list) and type(indices[0]) is int and isinstance(dataset, Sized)
+        )
+        if (
+            is_listed
+            and not (id(dataset) in datasets or _is_stock(sampler))
+            and len(dataset) <= _MOST_SAMPLES
+        ):
+            passes.setdefault(iterator, [[], [], current_step()])[0].extend(indices)
+        return indices
+
+    def note_batch(fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            indices, digests, start = passes.pop(iterator, ([], [], math.inf))
+            dataset, _, size = loaders.source_of(iterator)
+            if current_step() > start + 1 and len(indices) == len(digests):
+                datasets.add(id(dataset))
+                send(Epoch(caller(), len(dataset), size, False, indices, digests))
+            raise
+        first = next(tensors_in(batch), None) if iterator in passes else None
+        if first is not None and first.is_cpu and first.ndim and first.numel():
+            passes[iterator][1] += first.reshape(len(first), -1)[:, :_DIGEST].sum(1).real.tolist()
+        return batch
+
+    loaders.around_indices(note_indices)
+    loaders.around_batches(note_batch)

@@ -1,0 +1,157 @@
+"""`shardcheck resume`, on `scripts/resumes.py`."""
+
+import pytest
+
+from paths import ROOT, TESTS
+from shardcheck.protection import guard
+from shardcheck.protocol.resume import BatchDigest
+from shardcheck.results import files
+
+SCRIPT = str(TESTS / "scripts" / "resumes.py")
+
+
+FROM = ["--resume-args", "--from {checkpoint}"]
+
+
+def resume(project, words, *options, backend="sim"):
+    return project.command("resume", f"--backend={backend}", *options, SCRIPT, *words.split())
+
+
+def test_a_right_script_passes_with_all_that_was_compared_and_leaves_only_its_result(project):
+    project.write("out/notes.txt", "mine")
+
+    run = resume(project, "dropout norm average scaler", "--exact", "--interrupt")
+
+    compared = "parameters, optimizer state, buffers, loss scale, module Sequential, settings"
+    run.assert_says(0, "passed: it resumes from out.*after step 4", compared, "results of 3 steps")
+    run.assert_says(0, "note: killed as it wrote out/", "\\A(shardcheck: .*\n)+\\Z")
+    left = {str(path.relative_to(project.folder)) for path in project.folder.rglob("*")}
+    assert left == {"out", "out/notes.txt", "shardcheck-resume.json"}
+    assert files.read(project.folder / "shardcheck-resume.json").tests[0].outcome == "passed"
+    project.assert_nothing_is_left()
+
+
+def test_every_kind_of_lost_state_is_named(project):
+    lost = "no_optimizer no_scheduler no_place no_average no_scaler no_random"
+
+    run = resume(project, f"dropout average scaler prefix {lost}")
+
+    run.assert_says(
+        1,
+        "on ranks 0-1, the parameter 0.weight is wrong",
+        "the optimizer's exp_avg is zero after resuming",
+        "the optimizer's step is zero after resuming",
+        r"learning rate .lr. is 0.01 at step 5, and was 0.002\n.*the schedule starts again",
+        "the loss scale is 65536.0, and was 131072.0",
+        "0.weight in the module Sequential is wrong",
+        "step 5 reads the batch of step 1",
+        "the random state is not restored: sim's on ranks 0-1",
+    )
+    assert "exp_avg" in files.read(project.folder / "shardcheck-resume.json").tests[0].detail
+
+
+def test_a_late_save_and_faults_of_one_rank_of_rounding_and_of_a_bare_copy(project):
+    run = resume(project, "thread wrapped one_optimizer rounds shadow no_average", backend="cpu")
+
+    on_one = "on rank 1, the optimizer's exp_avg is zero"
+    run.assert_says(1, "after step 4", on_one, "rounded to bfloat16", "in a copy of the weights")
+
+
+def test_state_that_no_checkpoint_has_shows_in_the_next_step(project):
+    resume(project, "no_counter safetensors").assert_says(
+        1,
+        "at step 5, the gradient of .* is off by 28.6%",
+    )
+
+
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_the_random_state_alone_is_a_note(project, is_exact):
+    run = resume(project, "dropout no_random", *(["--exact"] if is_exact else []))
+
+    more = "FAILED" if is_exact else "results of 3 steps\nshardcheck: note: the random"
+    run.assert_says(int(is_exact), "the random state is not restored", more)
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "message"),
+    [
+        (
+            "never_saves",
+            ["--save-within=12"],
+            "saved nothing within 12 steps. Shorten its interval",
+        ),
+        ("at_the_end", [], "saved only at its end, after 10 steps. Shorten"),
+        ("never_loads", [], "the second run loaded nothing.*--resume-args"),
+    ],
+)
+def test_what_cannot_be_checked_says_what_to_change(project, words, options, message):
+    resume(project, words, *options).assert_says(2, message)
+
+
+@pytest.mark.parametrize(("words", "size"), [("sharded async", 4), ("sharded", 1)])
+def test_a_distributed_checkpoint_resumes_on_other_ranks(project, words, size):
+    run = resume(project, words, *FROM, f"--resume-size={size}")
+
+    run.assert_says(0, f"from out/4, saved after step 4, on {size} rank", "results of 1 step")
+
+
+def test_other_ranks_must_read_the_same_samples(project):
+    run = resume(project, "no_place", "--resume-size=1")
+
+    run.assert_says(1, "step 5 reads the samples of step 1")
+
+
+@pytest.mark.skipif(not guard.is_available(), reason="needs seccomp's notifications")
+def test_with_no_private_view_a_script_that_spawns_its_ranks_is_checked_too(project):
+    project.write(
+        "no_view.py",
+        """
+        import contextlib, sys
+        from shardcheck import cli, protection
+        protection.view.private_view = lambda shared: contextlib.nullcontext()
+        sys.exit(cli.main(sys.argv[1:]))
+        """,
+    )
+    project.write(
+        "train.py",
+        f"""
+        import os, runpy, torch.multiprocessing as mp
+        def main(rank):
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+            runpy.run_path({SCRIPT!r})
+        if __name__ == "__main__":
+            mp.spawn(main, nprocs=2)
+        """,
+    )
+
+    run = project.finish(
+        project.start("no_view", "resume", "--backend=cpu", "train.py", "no_place")
+    )
+
+    run.assert_says(1, "on 2 ranks of cpu\non ranks 0-1, step 5 reads the batch of step 1")
+    assert not [*project.folder.rglob("*.pt"), *project.folder.glob("out")]
+
+
+def test_the_example(project):
+    run = project.command("resume", "--backend=cpu", str(ROOT / "examples/resume.py"))
+
+    run.assert_says(1, "after step 10", "exp_avg is zero", "the schedule starts again")
+
+
+def test_a_save_over_the_only_checkpoint_fails_when_it_is_cut_short(project):
+    run = resume(project, "in_place", "--interrupt")
+
+    run.assert_says(1, r"killed as it wrote out/last\d.pt, the script cannot start again")
+    project.assert_nothing_is_left()
+
+
+def step(*indices, digest=None, **more):
+    return {
+        0: BatchDigest(
+            digest or str(indices),
+            "" if digest else str(indices[0]),
+            list(indices),
+            list(indices),
+            **{"place": 1} | more,
+        )
+    }

@@ -1,0 +1,56 @@
+"""Rules for the source that no linter checks. import-linter checks the direction of imports."""
+
+import ast
+import re
+
+import pytest
+
+from paths import ROOT
+
+SOURCES = sorted(path for top in ("harness", "backends") for path in (ROOT / top).rglob("*.py"))
+PUBLIC_ALL_THE_SAME = {
+    "_asdict",
+    "_replace",
+    "_exit",
+    "_getframe",
+    "_current_frames",
+}  # Python documents these.
+
+
+def private_names(source):
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Attribute(value=ast.Name("self" | "cls") | ast.Call(ast.Name("super"))):
+                names = []
+            case ast.Attribute(attr=name):
+                names = [name]
+            case ast.Import() | ast.ImportFrom():
+                names = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
+            case ast.Call(ast.Name("getattr" | "hasattr" | "setattr" | "import_module")):
+                names = [a.value for a in node.args if isinstance(getattr(a, "value", 0), str)]
+            case _:
+                names = []
+        parts = {part for name in names for part in name.split(".")} - PUBLIC_ALL_THE_SAME
+        yield from (part for part in parts if re.match(r"_[^_]", part))
+
+
+@pytest.mark.parametrize(
+    "source", ["a._b", "import a._b", "from _b import c", "from a import _b", "getattr(a, '_b')"]
+)
+def test_each_way_to_use_a_private_name_is_seen(source):
+    assert list(private_names(source)) == ["_b"]
+
+
+def test_private_names_are_used_in_compat_and_adapters_only():
+    allowed = {"compat", "pytorch", "deepspeed"}  # An adapter is all its harness's private names.
+    elsewhere = [path for path in SOURCES if allowed.isdisjoint((path.parent.name, path.stem))]
+
+    found = [(path.name, name) for path in elsewhere for name in private_names(path.read_text())]
+
+    assert len(elsewhere) > 100 and found == []
+
+
+def test_every_class_says_what_it_is_for():
+    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
+
+    assert [n.name for n in nodes if isinstance(n, ast.ClassDef) and not ast.get_docstring(n)] == []
