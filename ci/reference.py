@@ -14,7 +14,8 @@ Every option and exit code. `python ci/reference.py` writes this page from the t
 
 ## pytest
 
-Each option has an ini key: `--world-backends` is `world_backends`. Write ini values as text. The exit codes are pytest's.
+Each option has an ini key: `--world-backends` is `world_backends`. Write ini values as text.
+The exit codes are pytest's.
 [Writing tests](writing-tests.md) has the fixture and the marker.
 """
 TABLE = "| argument | meaning |\n|---|---|"

@@ -110,7 +110,8 @@ torch.cuda.set_device(local_rank := int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl")
 rank, size, device = dist.get_rank(), dist.get_world_size(), torch.device("cuda", local_rank)
 if "divides" in words:
-    torch.empty(1000, device=device).view(size, -1)  # does not divide
+    whole = torch.empty(10**6, device=device)
+    dist.reduce_scatter_tensor(whole[: len(whole) // size], whole)  # does not divide
 if "exchanges" in words:
     exchange_small_values()
 model = nn.Sequential(*(Block() for _ in range(3)))

@@ -26,7 +26,7 @@ TIMEOUT = 300.0
 
 
 class AdoptingSession(RankSession):
-    """Its subclasses say how a test runs."""
+    """Lists a file's adopted tests. Its subclasses say how one runs."""
 
     judges_own_groups_as_children = False
     """Whether a group that the rank starts may have its children as members."""

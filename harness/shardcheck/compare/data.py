@@ -37,7 +37,7 @@ _OURS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file
 
 
 class CapturedValue(NamedTuple):
-    """What a source gave once."""
+    """One batch, random draw or upload, as a rank got it."""
 
     stack: str
     digest: str
@@ -152,7 +152,7 @@ def _first_caller() -> str:
 
 
 class DataCapture(DataHooks):
-    """On a rank."""
+    """Keeps what a rank reads, for the reference."""
 
     def __init__(self, recorder: StepRecorder, store: Store) -> None:
         super().__init__(recorder)
@@ -228,7 +228,7 @@ def _with_first_ranks_loaders(
 
 
 class DataReplay(DataHooks):
-    """On a reference. It gets the `chosen` shares joined, or else one after another."""
+    """Gives the reference the `chosen` ranks' data, joined or one after another."""
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ _PADDING: dict[object, int] = {
 
 
 class CannotJoin(Exception):
-    """The message says why."""
+    """The ranks' batches make no single batch. The message says why."""
 
 
 def join(batches: list[Any], key: object = "") -> Any:

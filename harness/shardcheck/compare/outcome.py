@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 @dataclass
 class CompareOutcome:
-    """It is `skipped` if the runs could not be compared."""
+    """`passed`, `failed`, or `skipped` if the runs could not be compared."""
 
     outcome: str
     text: str
@@ -51,14 +51,14 @@ class Steps:
         self._found, self._trained = _by_step(run), trained
         self.dtype = tolerance.coarsest("float32", *(found.dtype for found in run))
         self.scaled = _take_out_scaled_settings(run, has_grown)
-        self.twins: list[Measure] = []
+        self.reruns: list[Measure] = []
         self.unrepeatable: Difference | None = None
-        """Why a twin was no measure of rounding."""
+        """Why a rerun was no measure of rounding."""
         self._judge()
 
     def _judge(self) -> None:
-        self._steps = copy.deepcopy(self._found) if self.twins else self._found
-        tolerance.allow_for_noise((measure for _, measure in self._measures()), self.twins)
+        self._steps = copy.deepcopy(self._found) if self.reruns else self._found
+        tolerance.allow_for_noise((measure for _, measure in self._measures()), self.reruns)
         self.difference, self.failed_at = None, 0
         for step, evidence in self._steps.items():
             if found := differences.first_difference(evidence) or self._left_out(step):
@@ -87,8 +87,8 @@ class Steps:
             not found or found.kind not in differences.NOISY or found.error > 1000 * found.allowed
         )
 
-    def allow_for(self, twin: list[Findings], ending: str) -> None:
-        steps = _by_step(twin)
+    def allow_for(self, rerun: list[Findings], ending: str) -> None:
+        steps = _by_step(rerun)
         reasons = [
             f"step {n}: {how}"
             for n, each in steps.items()
@@ -100,7 +100,7 @@ class Steps:
             text = f"the script differs from itself between two runs: {reasons[0]}"
             self.unrepeatable = Difference("unrepeatable", text, is_fault=False)
         else:
-            self.twins += [measure for found in twin for measure in found.measures]
+            self.reruns += [measure for found in rerun for measure in found.measures]
             self._judge()
 
     def activation(self) -> str:
@@ -139,7 +139,7 @@ class Steps:
         kinds = {m.kind for m in every if m.kind == "loss" or not m.is_wrong}
         decisive = (m for _, m in rows if m.kind not in (*_EXPLANATORY, "loss"))
         used = max(abs(m.error) / m.allowed for m in decisive if 0 < m.allowed < math.inf)
-        noise = " and the reference's own noise allow" if self.twins else " allows"
+        noise = " and the reference's own noise allow" if self.reruns else " allows"
         text = (
             f"{count(len(rows), 'value')} in {count(len(self._steps), 'step')} agree with the "
             f"reference; the worst is at {used:.0%} of what {self.dtype}{noise}"
@@ -194,10 +194,10 @@ def _by_step(findings: list[Findings]) -> dict[int, Evidence]:
     return steps
 
 
-def _unrepeatable(twin: Evidence, dtype: str) -> str:
+def _unrepeatable(rerun: Evidence, dtype: str) -> str:
     """How it differs by more than its jitter explains."""
-    far = [measure for measure in twin.wrong("input") if measure.error > measure.scale / 5]
-    for measure in (*twin.wrong("initial value"), *far, *twin.wrong("setting")):
+    far = [measure for measure in rerun.wrong("input") if measure.error > measure.scale / 5]
+    for measure in (*rerun.wrong("initial value"), *far, *rerun.wrong("setting")):
         return f"{measure.title or measure.name} is not the same twice"
-    moved = tolerance.too_noisy(differences.products(twin), dtype)
+    moved = tolerance.too_noisy(differences.products(rerun), dtype)
     return f"the gradients move by {moved:.0%} from one run to the next" if moved else ""

@@ -18,7 +18,7 @@ from shardcheck.oracle.tolerance import rounding
 
 
 class Match(NamedTuple):
-    """A parameter of the reference's."""
+    """The reference's parameter that a rank's is, or is a slice of."""
 
     name: str
     shape: torch.Size
@@ -27,7 +27,7 @@ class Match(NamedTuple):
 
 
 class _RankParameter(NamedTuple):
-    """A rank's parameter."""
+    """A rank's parameter, with its initial values and its place in the model."""
 
     name: str
     shape: torch.Size
@@ -85,7 +85,7 @@ def renamed(record: Record, matches: dict[str, Match] | None) -> Record:
 
 
 class _Matching:
-    """By initial values, and for those that show nothing, by their neighbours."""
+    """Matches parameters by initial value, or else by their neighbours."""
 
     def __init__(self, params: list[_RankParameter], reference: Reference, rank: int) -> None:
         self._reference, self._rank, self._names = reference, rank, list(reference.shapes)

@@ -26,7 +26,7 @@ from shardcheck.scripts.reporter import Reporter
 
 
 class ReferenceRecorder(CompareRecorder):
-    """With a `share`, it gets only that one of the data. With a `jitter`, it is a twin.
+    """With a `share`, it gets only that part of the data. A `jitter` makes it round otherwise.
 
     `traced` is a parameter's name and some of its elements, to keep of each backward's gradient.
     """

@@ -33,7 +33,7 @@ _OF_THE_STEP = ("activation", "gradient", "slope", "clipping norm", *_OF_THE_BAT
 
 @dataclass
 class RunConfig:
-    """One way to run the script."""
+    """The backend, size and arguments of the ranks, or of the reference."""
 
     backend: BackendInfo
     size: int
@@ -45,7 +45,7 @@ class RunConfig:
 
 @dataclass
 class _ReferenceRun:
-    """One run of the reference."""
+    """How it ended, its records, and the options that it ran with."""
 
     run: ScriptRun
     records: comparison.Run
@@ -60,7 +60,7 @@ class _ReferenceRun:
 
 @dataclass
 class CompareRuns:
-    """Each starts from the same files, and none has anything switched off."""
+    """Runs the ranks, and then the reference as often as needed, each on the same files."""
 
     launcher: ScriptLauncher
     request: RunScript
@@ -222,19 +222,19 @@ class CompareRuns:
         )
 
     def _allow_for_noise(self, steps: Steps, reference_run: _ReferenceRun) -> None:
-        """The twins' noise is part of the tolerance. It only widens it, so a pass needs none."""
-        for sign in () if steps.twins else (1, -1):
+        """The reruns' noise is part of the tolerance. It only widens it, so a pass needs none."""
+        for sign in () if steps.reruns else (1, -1):
             is_open = (
                 steps.difference and steps.difference.kind not in CERTAIN and not steps.unrepeatable
             )
             if is_open and not (sign < 0 and steps.is_gross):
                 options = reference_run.options | {"jitter": sign * jitter_for(steps.dtype)}
-                twin = self._run_reference(
+                rerun = self._run_reference(
                     "the reference again, to measure its rounding", **options
                 )
                 steps.allow_for(
-                    list(comparison.against(twin.records, reference_run.records)),
-                    twin.run.verdict.message,
+                    list(comparison.against(rerun.records, reference_run.records)),
+                    rerun.run.verdict.message,
                 )
 
     def _against_the_mean(

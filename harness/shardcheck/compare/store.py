@@ -17,7 +17,7 @@ _LEAST_BYTES = 2**16
 
 
 class Store:
-    """Its folder is private, so the pickles in it are our own."""
+    """Tensors and records on disk. Its folder is private, so its pickles are our own."""
 
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)

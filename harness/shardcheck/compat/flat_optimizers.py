@@ -17,7 +17,7 @@ _MEGATRON = "megatron.core.optimizer.distrib_optimizer"
 
 
 class Master(NamedTuple):
-    """Of one of the model's parameters."""
+    """The float32 copy of a parameter that an optimizer steps in its place."""
 
     tensor: torch.Tensor | None
     """None if this rank steps no element of it."""

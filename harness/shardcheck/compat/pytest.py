@@ -169,7 +169,7 @@ def hooks_without_conftests(item: pytest.Item, *names: str) -> Any:
     plugins, usual = item.config.pluginmanager, item.session.gethookproxy(item.path)
 
     class Hooks:
-        """As pytest's own proxy for a folder."""
+        """Stands in for pytest's own hook proxy of a folder."""
 
         def __getattr__(self, name: str) -> Any:
             if name in names:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from shardcheck.compat import patches
 from shardcheck.compat.patches import Reason
 
-__all__ = ["tree_leaves", "tree_map"]  # Their public twins need the package optree.
+__all__ = ["tree_leaves", "tree_map"]  # Their public forms need the package optree.
 
 
 def in_backward() -> bool:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from shardcheck.backend.interface import DryDevice
 from shardcheck.compat import c10d
+from shardcheck.dry_run.validation import validate
 from shardcheck.protocol.messages import StoreAddress
 from shardcheck.world import signatures
 
@@ -108,6 +109,7 @@ class SampledCollectives:
         group = self._group(dist.ProcessGroup.unbox(arguments["process_group"]))
         outputs = [] if op.endswith("barrier") else signatures.flatten(values[0])
         inputs = signatures.flatten(arguments.get("input_tensors", arguments.get(source, [])))
+        validate(op, arguments, inputs, outputs, len(group.members))
         self.on_buffers([*inputs, *outputs])
         if op in ("send", "recv"):
             finish = self._pass(op, group, arguments, outputs)

@@ -25,7 +25,7 @@ from shardcheck.world.journal import caller
 
 
 class UsageRecorder(Listener):
-    """Unless it `may_ask` for more ranks, it goes on without a peer that does not run."""
+    """Unless it `may_ask` for more ranks, it goes on without a peer that is not run."""
 
     def __init__(self, spec: RankSpec, reporter: Reporter, capacity: int, may_ask: bool) -> None:
         assert spec.store and spec.running

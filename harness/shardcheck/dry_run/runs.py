@@ -26,7 +26,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 
 @dataclass
 class DryRuns:
-    """None changes a file. `usages` and `size` are the last one's."""
+    """Runs the chosen ranks, more than once if needed. `usages` and `size` are the last run's."""
 
     launcher: ScriptLauncher
     request: RunScript

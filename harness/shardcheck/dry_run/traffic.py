@@ -12,7 +12,7 @@ _PASSES = {"all_reduce": 2, "barrier": 0, "monitored_barrier": 0, "recv": 0}
 
 
 class Traffic:
-    """That of one rank, by collective and group."""
+    """One rank's calls and bytes, by collective and group."""
 
     def __init__(self, rank: int, local_size: int) -> None:
         self._rank, self._local_size = rank, local_size

@@ -144,7 +144,7 @@ class ScriptLauncher:
 
 @dataclass
 class _RunMonitor:
-    """Over one set of ranks."""
+    """Starts one set of ranks, follows their messages, and ends them."""
 
     launcher: ScriptLauncher
     backend: BackendInfo

@@ -39,7 +39,7 @@ class RoundedInput:
 
 @dataclass
 class Casts:
-    """All of a model's."""
+    """The mixed-precision casts of a whole model."""
 
     casts: list[Cast]
     rounded: list[RoundedInput] = field(default_factory=list)

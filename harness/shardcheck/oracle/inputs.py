@@ -27,8 +27,10 @@ def measure_inputs(
             indices = torch.arange(whole.numel(), device="cpu").view(whole.shape)[samples]
             shard = {"bounds": indices, "values": part}
             measures += filter(None, [expected.measure("input", f"input {stream}", shard)])
-            twins = nearest_samples(whole, part)  # Equal samples are all found by any one of them.
-            is_read = _gaps(whole, part[twins]) <= expected.allowed
+            nearest = nearest_samples(
+                whole, part
+            )  # Equal samples are all found by any one of them.
+            is_read = _gaps(whole, part[nearest]) <= expected.allowed
             reading.found = is_read.nonzero().flatten().tolist()
             reading.has_others = not (_gaps(part, whole[samples]) <= expected.allowed).all()
     # Positions and masks enter a model too, so take a stream in which the runs differ.

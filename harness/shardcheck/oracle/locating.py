@@ -16,7 +16,7 @@ _MOST_BLOCKS, _MOST_PAIRS, _MOST_CALLS = 256, 2**24, 32
 
 @dataclass
 class Place:
-    """Where a part fits."""
+    """Where a rank's part of an activation lies in the whole one."""
 
     error: float
     bounds: shards.Bounds

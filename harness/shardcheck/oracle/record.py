@@ -19,7 +19,7 @@ def title(module_name: str) -> str:
 
 
 class Activation(NamedTuple):
-    """Where one was seen."""
+    """A tensor that a module took or returned, and where it was seen."""
 
     module: str
     side: str

@@ -16,7 +16,7 @@ Parts = list[list[shards.LocalShard]]
 
 @dataclass
 class Snapshot:
-    """Of all ranks, whatever the layout."""
+    """The training state of all ranks, whatever their layout."""
 
     tensors: dict[str, tuple[torch.Size, Parts]] = field(default_factory=dict)
     """What is laid out as a parameter is, by description."""

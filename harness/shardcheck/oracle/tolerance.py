@@ -1,6 +1,6 @@
-"""How far a value may be from the reference's: its dtype's rounding, and the noise of a twin.
+"""How far a value may be from the reference's: its dtype's rounding, and a rerun's noise.
 
-The twin is a second run of the reference, which rounds otherwise. How far it lies from the first is
+The reference is run a second time, so that it rounds otherwise. How far it lies from the first is
 what correct code shows on this very step.
 """
 
@@ -37,15 +37,15 @@ def coarsest(*dtypes: object) -> str:
 
 
 def jitter_for(dtype: object) -> float:
-    """For a twin that has the reference's dtypes. It flips the ReLUs that rounding might."""
+    """For a rerun that has the reference's dtypes. It flips the ReLUs that rounding might."""
     return rounding(dtype) / 2 if is_coarse(dtype) else rounding("float32") / 5
 
 
-def allow_for_noise(measures: Iterable[Measure], twin: Iterable[Measure]) -> None:
-    """`twin` may hold several steps and runs. The worst counts, as a ReLU flips in only some."""
+def allow_for_noise(measures: Iterable[Measure], rerun: Iterable[Measure]) -> None:
+    """`rerun` may hold several steps and runs. The worst counts, as a ReLU flips in only some."""
     shares: dict[tuple[str, str], float] = {}
     gradients = set()
-    for measure in twin:
+    for measure in rerun:
         if _size(measure) and measure.error < math.inf:
             key = measure.kind, measure.name
             shares[key] = max(shares.get(key, 0.0), measure.error / _size(measure))
@@ -67,7 +67,7 @@ def _size(measure: Measure) -> float:
 
 
 def too_noisy(products: Sequence[float], dtype: object) -> float:
-    """The share by which a twin's gradients move, if as a tolerance it would let anything pass."""
+    """The share by which a rerun's gradients move, if as a tolerance it would let anything pass."""
     ee, _, eo, _, _, oo = products
     slope, scatter = _fit(ee, eo, oo)
     moved = math.hypot(slope - 1, scatter)

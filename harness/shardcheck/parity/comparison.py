@@ -15,23 +15,23 @@ from shardcheck.world import World
 
 @dataclass
 class Comparison:
-    """Of a step, or of one moment in it. Every rank must make the same calls."""
+    """Compares a step, or one moment in it. Every rank must make the same calls."""
 
     world: World
     when: str
     reference: Reference
     record: Record
     facts: Callable[[], dict[str, Any]]
-    twin: list[Measure] = field(default_factory=list)
+    rerun: list[Measure] = field(default_factory=list)
     native: Record = field(default_factory=Record)
-    """The twin's pass, whose activations are measured only where that is needed."""
+    """The rerun's pass, whose activations are measured only where that is needed."""
     try_microbatches: Callable[[Measure], list[list[float]]] = lambda measure: []
 
     def __post_init__(self) -> None:
         self.own = measures.findings_of(
             self.reference, self.record, self.world.rank, self.world.size, 1
         )
-        tolerance.allow_for_noise(self.own.measures, self.twin)
+        tolerance.allow_for_noise(self.own.measures, self.rerun)
         for measure in self.own.measures:
             if measure.kind != "loss" or not self.own.loss_factors:  # Or it is only a term.
                 tolerance.current().note(measure)

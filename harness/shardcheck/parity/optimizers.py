@@ -12,7 +12,7 @@ from shardcheck.parity.program import Optimizer
 
 
 class Optimizers:
-    """Those of one copy of the model."""
+    """The optimizers and schedulers of one copy of the model."""
 
     def __init__(self, make: Optimizer | None, parameters: Iterable[nn.Parameter]) -> None:
         # Frozen ones too, since the loss may thaw them.

@@ -47,7 +47,7 @@ def _require_scalar(loss: Any) -> torch.Tensor:
 
 @dataclass
 class ParallelPass:
-    """What one showed."""
+    """What one forward and backward of the parallel model showed."""
 
     recorder: StepRecorder
     trace: Trace

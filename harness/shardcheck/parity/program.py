@@ -17,7 +17,7 @@ Optimizer = Callable[[list[nn.Parameter]], Any]
 
 @dataclass
 class Program:
-    """As `check_parity` describes its arguments."""
+    """The arguments of `check_parity`, validated."""
 
     model: Callable[[], nn.Module]
     batch: Callable[[int], Any]

@@ -22,28 +22,28 @@ from shardcheck.parity.reference import HostCopies, HostStep
 def reference_of(
     program: Program, parallel: ParallelModel, host: HostCopies, step: HostStep, dtype: str
 ) -> tuple[Reference, list[Measure]]:
-    """With its twin's measures. Every rank must call it. A batch with no gradient adds zero."""
+    """With its rerun's measures. Every rank must call it. A batch with no gradient adds zero."""
     record = replace(
         step.exact, shapes=dict(parallel.layout.shapes), buffers=buffers_of(host.exact)
     )
     reference, native = Reference([record]), replace(step.native, buffers=buffers_of(host.native))
-    twin = list(measures.buffers(reference, native))
+    rerun = list(measures.buffers(reference, native))
     totals, apart, together = {}, 0.0, 0.0
     for name, total in _totals(program, parallel, host, is_coarse(dtype)):
         totals[name], reference.scales[name] = total["values"], total["scale"]
         allowed = rounding(dtype) * total["scale"]
-        twin.append(Measure("gradient", name, total["noise"], allowed, total["scale"]))
+        rerun.append(Measure("gradient", name, total["noise"], allowed, total["scale"]))
         if "native" in total:
             reference.native[name] = total["native"]
             apart, together = apart + total["norm"] ** 2, together + float(totals[name].norm()) ** 2
     top = max(reference.scales.values(), default=0.0)
-    for measure in twin:
+    for measure in rerun:
         if measure.kind == "gradient" and measures.vanishes(measure.scale, top, host.wide):
             measure.allowed = rounding(dtype) * top / 10
     # Where the ranks' gradients cancel, the rounding of their sum grows beside what is left.
     reference.slack = rounding(dtype) / 4 * (apart / together) ** 0.5 if together else 0.0
     record.gradients = whole_parts(totals)
-    return reference, twin
+    return reference, rerun
 
 
 def _totals(

@@ -142,14 +142,14 @@ class Training:
         record.buffers, microbatches = parallel.buffers(), measures.microbatches(step.exact, record)
         if not self._runs_the_references_pass:
             record.loss_terms = world.size ** (1 if ran.is_loss_returned else 2) * microbatches
-        reference, twin = reference_of(program, parallel, host, step, record.reduces_in)
+        reference, rerun = reference_of(program, parallel, host, step, record.reduces_in)
         found = Comparison(
             world,
             when,
             reference,
             record,
             partial(self._facts, number, ran),
-            [*twin, loss_noise],
+            [*rerun, loss_noise],
             step.native,
         )
         if microbatches > 1 and not program.join:

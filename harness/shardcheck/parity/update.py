@@ -91,15 +91,15 @@ class Update:
         theirs, has_changed = self._on_host(start)
         gradients, faults = record_gradients(self._parallel)
         record = replace(backward.record, gradients=gradients, moment=" after before_step")
-        reference, twin = backward.reference, backward.twin
+        reference, rerun = backward.reference, backward.rerun
         if has_changed or not is_pending:
-            reference, twin = self._reference_after(backward, start, is_pending)
+            reference, rerun = self._reference_after(backward, start, is_pending)
         record.norms, reference.own.norms = ours, theirs
         after = replace(
             backward,
             reference=reference,
             record=record,
-            twin=twin,
+            rerun=rerun,
             facts=lambda: backward.facts() | {"changed by before_step": has_changed},
         )
         after.own = replace(
@@ -158,16 +158,16 @@ class Update:
         gradients = gradients_of(self.host)
         reference = Reference([replace(backward.reference.own, gradients=whole_parts(gradients))])
         reference.slack = 2 * rounding(backward.own.dtype) + backward.reference.slack
-        noise = {m.name: m for m in backward.twin if m.kind == "gradient" and is_pending}
-        twin = [measure for measure in backward.twin if measure.kind != "gradient"]
+        noise = {m.name: m for m in backward.rerun if m.kind == "gradient" and is_pending}
+        rerun = [measure for measure in backward.rerun if measure.kind != "gradient"]
         for name, values in gradients.items():
             reference.scales[name] = 2 * largest(values)
             if before := noise.get(name):
                 shrunk = largest(values) / (largest(start[name]) or 1.0)
                 reference.scales[name] += before.scale * shrunk
                 error, allowed = before.error * shrunk, before.allowed * shrunk
-                twin.append(Measure("gradient", name, error, allowed, reference.scales[name]))
-        return reference, twin
+                rerun.append(Measure("gradient", name, error, allowed, reference.scales[name]))
+        return reference, rerun
 
     def step(self) -> tuple[Reference, Record]:
         """On the gradients that each has now."""

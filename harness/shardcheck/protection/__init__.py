@@ -11,12 +11,12 @@ from shardcheck.protection import guard, view
 
 
 class CannotProtect(Exception):
-    """This system has neither way."""
+    """This system has neither user namespaces nor seccomp."""
 
 
 @dataclass
 class Protection:
-    """That of one run. Its processes `enter` it, and their descendants stay inside."""
+    """Protects the files from one run, whose processes `enter` it with their descendants."""
 
     address: str = ""
     refused: list[str] = field(default_factory=list)

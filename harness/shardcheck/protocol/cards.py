@@ -8,7 +8,7 @@ CUDA, NCCL = "12.8", (2, 27, 5)
 
 
 class Card(NamedTuple):
-    """As NVIDIA's data sheets have it."""
+    """What CUDA reports of a GPU, from NVIDIA's data sheets."""
 
     capability: tuple[int, int]
     gibibytes: int

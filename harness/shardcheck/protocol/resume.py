@@ -40,7 +40,7 @@ class Paused(Message):
 
 @dataclass
 class Proceed(Message):
-    """The answer to all ranks."""
+    """Ends the pause of all ranks, and says what they record next."""
 
     records_state: bool = False
     records_step: bool = False

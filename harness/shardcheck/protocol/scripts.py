@@ -62,7 +62,7 @@ class Spawn(Message):
 
 @dataclass
 class Spawned(Message):
-    """They have all ended well."""
+    """The ranks that the script started have all ended well."""
 
 
 @dataclass

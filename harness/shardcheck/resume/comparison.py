@@ -37,7 +37,7 @@ class ResumeFindings:
 
 
 class StepComparison:
-    """Of a `resumed` run with the `first`. `old` and `new` are their steps after the save."""
+    """Pairs a `resumed` run with the `first`. `old` and `new` are their steps after the save."""
 
     def __init__(self, first: RecordedSteps, resumed: RecordedSteps) -> None:
         self.first, self.resumed, self.found = first, resumed, ResumeFindings()

@@ -19,7 +19,7 @@ _LEAST_BYTES, _MOST_LOOKS = 2**16, 100
 
 
 class RunController:
-    """By itself it records a run's first steps."""
+    """Has a run record its first steps, and stops it. Subclasses wait for a save."""
 
     def __init__(self, size: int, steps: int, say: Callable[[int], object]) -> None:
         self.size, self._steps, self._say = size, steps, say
@@ -67,7 +67,7 @@ class Save:
 
 
 class UntilSaved(RunController):
-    """For the first run. A save of the weights alone gives way to a fuller one that comes soon."""
+    """Lets the first run go on to a save, preferring one with the optimizer's state."""
 
     def __init__(self, most_steps: int, folder: Path, *arguments: object) -> None:
         super().__init__(*arguments)  # type: ignore[arg-type]
@@ -154,7 +154,7 @@ def _of(stamps: checkpoint_files.Stamps, saved: checkpoint_files.Stamps) -> chec
 
 
 class UntilCut(RunController):
-    """For the run that dies in its next save."""
+    """Lets a run go on until it is killed in its next save."""
 
     def __init__(self, folder: Path, *arguments: object) -> None:
         super().__init__(*arguments)  # type: ignore[arg-type]

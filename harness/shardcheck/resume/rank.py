@@ -34,7 +34,7 @@ _PROBED = 8
 
 
 class ResumeRecorder(Listener):
-    """One that `follows` another run gets that run's random state, once its own is recorded."""
+    """Records a rank's steps. If it `follows` a run, it then takes that run's random state."""
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ Tensors = dict[str, tuple[torch.Size, LocalShard]]
 
 @dataclass
 class StepRecord:
-    """Those that are by description are filled for the first step only."""
+    """`state` and `values` are filled for the first step only."""
 
     state: Tensors = field(default_factory=dict)
     """By description: the parameters, and the optimizer's state that is laid out like them."""

@@ -39,7 +39,7 @@ class _ResumedRun:
 
 @dataclass
 class ResumeRuns:
-    """None changes a file."""
+    """Runs the script up to a save, and again from it. No run changes a file."""
 
     launcher: ScriptLauncher
     request: RunScript

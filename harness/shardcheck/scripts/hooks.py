@@ -71,7 +71,7 @@ class OptimizerStep:
 
 
 class Listener:
-    """By default it does nothing."""
+    """Is told of each event of a training step. Commands override those that they need."""
 
     def began(self, step: Step) -> None: ...
     def found(self, params: list[LocalParameter]) -> None:

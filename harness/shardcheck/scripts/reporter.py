@@ -12,7 +12,7 @@ from shardcheck.protocol.scripts import Halt, Noted
 
 
 class Reporter:
-    """It raises nothing into the script, which might catch it."""
+    """A rank's line to the controller. It raises nothing, as the script might catch that."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel, self._pid, self._noted = channel, os.getpid(), set[str]()

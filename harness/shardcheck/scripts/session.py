@@ -33,7 +33,7 @@ _OF_THE_VIEW = (errno.EXDEV, errno.EROFS, errno.EOVERFLOW, errno.EBUSY)
 
 
 class Session:
-    """It lasts for the life of the process."""
+    """Sets up the device, the translation and the listeners, for the life of the process."""
 
     def __init__(
         self, endpoints: Endpoints, spec: RankSpec, request: RunScript, reporter: Reporter

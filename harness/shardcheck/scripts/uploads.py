@@ -69,5 +69,5 @@ def refuse_uploads(reporter: Reporter) -> None:
         patches.wrap(Reason.UPLOADS, module.ClientRequest, "__init__", put_request)
 
     patches.wrap(Reason.UPLOADS, http.client.HTTPConnection, "putrequest", put_request)
-    for adapt in (httpx, aiohttp):
-        register_post_import_hook(adapt, adapt.__name__)
+    for name, adapt in {"httpx": httpx, "httpx2": httpx, "aiohttp": aiohttp}.items():
+        register_post_import_hook(adapt, name)

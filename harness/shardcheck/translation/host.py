@@ -49,7 +49,7 @@ _streams, _indices = [_default_stream], [0]
 
 
 class _Choice:
-    """Of a device or a stream, for a block. As CUDA's, it can be entered again."""
+    """Makes a device or a stream current in a block. As CUDA's, it can be entered again."""
 
     def __init__(self, stack: list[Any], chosen: Any) -> None:
         self._stack, self._chosen = stack, chosen

@@ -14,7 +14,7 @@ MARK = "A reproduction, written by triage"
 
 @dataclass
 class TriageEvidence:
-    """By rank."""
+    """What each rank of a checked run has reported."""
 
     findings: dict[int, Finding] = field(default_factory=dict)
     checked: dict[int, Checked] = field(default_factory=dict)

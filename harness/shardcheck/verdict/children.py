@@ -56,7 +56,7 @@ class Group:
 
 @dataclass(eq=False)
 class Process:
-    """One that a test has started, or the test's own."""
+    """A process that a test has started, or the test's own."""
 
     started: Started | None = None
     group: Group | None = None

@@ -50,7 +50,7 @@ _TORCHS_TESTS = f"{Path(torch.__file__).with_name('testing')}{os.sep}"
 
 @dataclass
 class _Wait:
-    """One that is still open."""
+    """A wait that has not ended yet."""
 
     began: float
     idle: set[int]

@@ -91,7 +91,12 @@ def test_running_out_of_memory_names_the_line(project, dry_run):
         ("last_rank_reduces", 1, r"do not match.*rank 511 +all_reduce", "# extra"),
         ("one_rank_leaves", 1, "rank 37 finished while .*rank 37 exited", "sys.exit(0)"),
         ("node_leaders_meet", 1, r"rank 504 +barrier", "# node leaders"),
-        ("divides", 1, "FAILED: ranks 0-1, 37, 504, 511 of 512 failed", "# does not divide"),
+        (
+            "divides",
+            1,
+            "FAILED: ranks 0-1, 37, 504, 511 of 512 failed(?=.*1953 each)",
+            "# does not divide",
+        ),
         ("asserts", 2, "branches on a value that a dry run does not compute", "value = "),
         ("unique", 2, "not checked: .*aten::_unique2", "output.unique"),
     ],

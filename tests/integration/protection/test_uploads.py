@@ -10,7 +10,7 @@ SCRIPT = """
     def request(method, path):
         url = f"http://127.0.0.1:{sys.argv[1]}{path}"
         if sys.argv[2] == "httpx":
-            __import__("httpx").request(method, url, trust_env=False)
+            __import__("httpx2").request(method, url, trust_env=False)
         else:
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             opener.open(urllib.request.Request(url, method=method))

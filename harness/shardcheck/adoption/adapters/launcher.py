@@ -46,7 +46,7 @@ class Launch:
 
 
 class HarnessLauncher:
-    """One rank's side of it."""
+    """Stands in, on one rank, for the harness's way to start its processes."""
 
     isolation: Isolation
     item: pytest.Function

@@ -14,7 +14,7 @@ _MOST_SECONDS = 5.0
 
 
 class GroupCount:
-    """Of this process, since it made its default group."""
+    """Counts the groups that this process has made since its default one."""
 
     def __init__(self) -> None:
         self._made = 0

@@ -31,7 +31,7 @@ _exit = os._exit
 
 
 class WarmProcess:
-    """The rank's handle on it."""
+    """A rank's handle on a process that has imported torch, and waits to be used."""
 
     def __init__(self, closes: Sequence[int]) -> None:
         """The spare has no use for the descriptors that it `closes`."""

@@ -59,7 +59,7 @@ def _sharded_tensor(devices: Devices, module: Any) -> None:
 
 def _device_types(devices: Devices, module: Any) -> None:
     class OwnBase(module.DeviceTypeTestBase):
-        """For a device that PyTorch has no such class for."""
+        """A base of device-type tests, for a device that PyTorch has none for."""
 
         device_type = devices.type
 
