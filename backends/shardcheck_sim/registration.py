@@ -61,7 +61,9 @@ def _register(kernel: Any) -> None:
     _own.define(name + compat.signature_of(getattr(torch.ops.aten, name).default))
     for key in ("CPU", "Meta"):
         _own.impl(name, _as_one_op(kernel), key)
-    _libraries[0].impl(name, _as_one_op(getattr(torch.ops.sim, name).default), "PrivateUse1")
+    _libraries[0].impl(
+        name, _as_one_op(getattr(getattr(torch.ops, _own.ns), name).default), "PrivateUse1"
+    )
 
 
 if _owner := compat.outside_device():

@@ -110,7 +110,7 @@ class StepRecorder:
                 return
             self._calls[name] += 1
             self.record.calls.append(name)
-            self.record.types[name] = type(module).__name__
+            self.record.types[name] = type(module).__name__.removeprefix("FSDP")
             if reads_mode(module):
                 self.record.modes[name] = module.training
         self._keep(name, "input", (*args, *kwargs.values()))

@@ -26,11 +26,11 @@ SCRIPT = """
 import torch, torch.distributed as dist
 from shardcheck.protocol.messages import Report
 from shardcheck.rank.join import join
-from shardcheck.world.recorder import Recorder
+from shardcheck.world.recorder import CollectiveRecorder
 
 def main(endpoints, spec, length):
     world, _ = join(spec, endpoints.folder)
-    recorder = Recorder(endpoints.journal)
+    recorder = CollectiveRecorder(endpoints.journal)
     endpoints.channel.send(Report("passed"))
     endpoints.channel.receive()
     dist.all_reduce(torch.ones(length + world.rank))

@@ -389,7 +389,7 @@ def test_a_gather_that_cuts_the_graph_is_pointed_at(world):
         hidden = model[0](batch[0])
         return mse(model[1], (hidden, batch[1])) + hidden.sin().mean()
 
-    with fails(r"all_gather at \S*test_parallelisms.py:\d+.*passes no gradient"):
+    with fails(r"all_gather at \S*test_each_parallelism.py:\d+.*passes no gradient"):
         check(world, loss=loss, run=run)
 
 

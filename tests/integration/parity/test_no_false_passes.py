@@ -201,7 +201,7 @@ def test_a_partial_gradient_that_is_taken_as_whole(world, faulty):
         model.weight = nn.Parameter(distribute_tensor(model.weight, mesh, [Replicate()]))
 
     options = {"model": lambda: Scaled(4, 4, False), "loss": lambda model, batch: model(batch[0])}
-    with fails(r"to_local\(\) at .*test_false_passes.py.* is partial.*grad_placements", faulty):
+    with fails(r"to_local\(\) at .*test_no_false_passes.py.* is partial.*grad_placements", faulty):
         check_split(world, shard, **options)
 
 
