@@ -84,6 +84,8 @@ def parser_for(command: ModuleType) -> argparse.ArgumentParser:
     parser.description = command.__doc__
     parser.epilog = "It also takes torchrun's other options; see torchrun --help."
     parser.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"), ignore=[])
+    if "PET_MASTER_PORT" not in os.environ:  # Older releases default to one that may be taken.
+        parser.set_defaults(master_port=None)
     about = "the number of ranks on all nodes together"
     parser.add_argument("--world-size", type=positive, metavar="N", help=about)
     about = "end a run that takes longer; default: none"

@@ -62,6 +62,8 @@ _UNSEEN = (425, 437)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _NO_FILES = ("/proc/", "/sys/", "/dev/")
+_OPENMP = "/dev/shm/__KMP_REGISTERED_LIB_"
+"""LLVM's OpenMP keeps one for each process, from before the guard starts."""
 
 
 def is_available() -> bool:
@@ -172,6 +174,7 @@ class Guard:
 
     def _allows(self, path: Path, effect: str) -> bool:
         is_a_device = str(path).startswith(_NO_FILES) and not path.is_relative_to("/dev/shm")
+        is_a_device |= str(path).startswith(_OPENMP)
         if is_a_device or str(path).startswith(self._shared) or self._new & {path, *path.parents}:
             return True
         if not os.path.lexists(path):

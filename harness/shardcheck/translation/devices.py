@@ -100,6 +100,8 @@ class Devices:
             reductions = ["PREMUL_SUM"]  # gloo has AVG for the others.
         else:
             reductions = ["PREMUL_SUM", "AVG"]
+        if len(call.members) == 1:
+            reductions = ["PREMUL_SUM"]  # With one rank, the sum is the average.
         for name in reductions:
             if name in call.options and f"reduce_{name.lower()}" in self._lacks:
                 raise self.no_counterpart(f"{call.op} with ReduceOp.{name}")

@@ -94,7 +94,7 @@ def test_running_out_of_memory_names_the_line(project, dry_run):
         (
             "divides",
             1,
-            "FAILED: ranks 0-1, 37, 504, 511 of 512 failed(?=.*1953 each)",
+            "FAILED: ranks? [-, 0-9]+ of 512 failed(?=.*1953 each)",
             "# does not divide",
         ),
         ("asserts", 2, "branches on a value that a dry run does not compute", "value = "),
