@@ -16,7 +16,6 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 from shardcheck.cli import scripts
-from shardcheck.cli.common import CommandError
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import WATCH_MODULE
 from shardcheck.protocol.wording import first_line
@@ -83,7 +82,6 @@ def run(arguments: list[str]) -> int:
             server, [scripts.saved_input(server.scratch), "", ""], options, backend, request
         ) as launcher:
             from shardcheck.compare.runs import CompareRuns, RunConfig
-            from shardcheck.protection import CannotProtect
 
             judged = RunConfig(backend, launcher.node.size, request.arguments)
             reference = RunConfig(other, scripts.size_on(other, options.reference_size), own)
@@ -96,10 +94,7 @@ def run(arguments: list[str]) -> int:
                 options.allow_writes,
                 scripts.show_progress,
             )
-            try:
-                outcome = runs.compare()
-            except CannotProtect as error:
-                raise CommandError(str(error)) from None
+            outcome = runs.compare()
     lists = {
         "compared": [f"each {', '.join(outcome.compared)}"] if outcome.compared else [],
         "note": outcome.notes,

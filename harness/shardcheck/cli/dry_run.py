@@ -84,7 +84,6 @@ def run(arguments: list[str]) -> int:
         streams: list[int | str] = [scripts.saved_input(server.scratch), "", ""]
         with scripts.launching(server, streams, options, backend, request) as launcher:
             from shardcheck.dry_run.runs import DryRuns
-            from shardcheck.protection import CannotProtect
 
             if request.devices:  # It starts its own ranks, and sees them all on one node.
                 request.devices, local_size, size = size, size, 1
@@ -97,10 +96,7 @@ def run(arguments: list[str]) -> int:
                 options.allow_writes,
                 scripts.show_progress,
             )
-            try:
-                outcome = runs.check()
-            except CannotProtect as error:
-                raise CommandError(str(error)) from None
+            outcome = runs.check()
     status = scripts.conclude(outcome)
     result = scripts.result_of("dry-run", request, backend, runs.size, outcome)
     results = scripts.results_of(result, backend, started)

@@ -13,7 +13,6 @@ import sys
 from datetime import datetime, timezone
 
 from shardcheck.cli import scripts
-from shardcheck.cli.common import CommandError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +50,6 @@ def run(arguments: list[str]) -> int:
         scripts.keep_to_this_machine(options, backend)
         streams: list[int | str] = [scripts.saved_input(server.scratch), "", ""]
         with scripts.launching(server, streams, options, backend, request) as launcher:
-            from shardcheck.protection import CannotProtect
             from shardcheck.resume.runs import ResumeRuns
 
             limits = options.steps, options.save_within
@@ -66,10 +64,7 @@ def run(arguments: list[str]) -> int:
                 *switches,
                 say=scripts.show_progress,
             )
-            try:
-                outcome = runs.check()
-            except CannotProtect as error:
-                raise CommandError(str(error)) from None
+            outcome = runs.check()
     status = scripts.conclude(outcome)
     result = scripts.result_of("resume", request, backend, runs.size, outcome)
     writer.write(scripts.results_of(result, backend, started))

@@ -199,6 +199,7 @@ def launching(
     from shardcheck.launch.node import Node
     from shardcheck.launch.scripts import ScriptLauncher
     from shardcheck.launch.torchrun import TorchrunError
+    from shardcheck.protection import CannotProtect
 
     asked, nodes = options.nproc_per_node, nodes_of(options)
     if options.world_size:
@@ -224,7 +225,7 @@ def launching(
             yield ScriptLauncher(
                 server, node, options.timeout, grace, may_resize=asked in (None, "1")
             )
-    except TorchrunError as error:
+    except (TorchrunError, CannotProtect) as error:
         raise CommandError(str(error)) from None
 
 

@@ -6,15 +6,9 @@ import re
 import pytest
 import torch
 
-from paths import ROOT
+from documented_patches import ROWS
 from shardcheck.compat import patches
 from shardcheck.compat.patches import Reason
-
-ROWS = {
-    cells[1].strip(): set(re.findall(r"`([^`]+)`", cells[2]))
-    for line in (ROOT / "docs" / "patches.md").read_text().splitlines()
-    if len(cells := line.split("|")) == 4 and "`" in cells[2]
-}
 
 
 def unlisted(installed):

@@ -4,7 +4,6 @@ import pytest
 
 from paths import ROOT, TESTS
 from shardcheck.protection import guard
-from shardcheck.protocol.resume import BatchDigest
 from shardcheck.results import files
 
 SCRIPT = str(TESTS / "scripts" / "resumes.py")
@@ -143,15 +142,3 @@ def test_a_save_over_the_only_checkpoint_fails_when_it_is_cut_short(project):
 
     run.assert_says(1, r"killed as it wrote out/last\d.pt, the script cannot start again")
     project.assert_nothing_is_left()
-
-
-def step(*indices, digest=None, **more):
-    return {
-        0: BatchDigest(
-            digest or str(indices),
-            "" if digest else str(indices[0]),
-            list(indices),
-            list(indices),
-            **{"place": 1} | more,
-        )
-    }

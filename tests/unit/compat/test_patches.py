@@ -1,20 +1,14 @@
 """The registry of patches."""
 
-import re
 import types
 
 import pytest
 import torch
 
+from documented_patches import ROWS
 from paths import ROOT
 from shardcheck.compat import patches
 from shardcheck.compat.patches import Reason
-
-ROWS = {
-    cells[1].strip(): set(re.findall(r"`([^`]+)`", cells[2]))
-    for line in (ROOT / "docs" / "patches.md").read_text().splitlines()
-    if len(cells := line.split("|")) == 4 and "`" in cells[2]
-}
 
 
 @pytest.fixture
