@@ -14,12 +14,20 @@ import pytest
 from paths import ROOT
 
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+NUMBER = re.compile(r"((?<!\w)-)?\d(,?\d)*(\.\d+)?(e[-+]\d+)?")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def pattern_of(line):
-    pattern = r"\s+".join(map(re.escape, line.split())).replace(r"\.\.\.", ".*")
-    return re.sub(r"\d(\d|,\d|\\\.\d)*", r"[\\d.,]+", pattern)
+def is_printed(line, output):
+    words = map(re.escape, NUMBER.sub("0", line).split())
+    return bool(re.search(r"\s+".join(words).replace(r"\.\.\.", ".*"), NUMBER.sub("0", output)))
+
+
+@pytest.mark.parametrize("number", ["7", "-0.0174", "3.5e-03", "-6.1e+14", "17,116,534"])
+def test_a_number_on_a_page_stands_for_any_other_and_for_no_word(number):
+    assert is_printed("got 0.0174, expected ...", f"got {number}, expected 1")
+    assert is_printed(f"got {number}, expected ...", "got 0.0174, expected 1")
+    assert not is_printed(f"got {number}, expected ...", "got nan, expected 1")
 
 
 @pytest.mark.parametrize(
@@ -40,7 +48,7 @@ def test_each_command_prints_what_the_page_shows(project, page):
 
             run = project.finish(project.start(*words, CUDA_VISIBLE_DEVICES="", **variables))
 
-            missing = [line for line in shown if not re.search(pattern_of(line), run.output)]
+            missing = [line for line in shown if not is_printed(line, run.output)]
             assert shown and missing == [], f"{command}\n{run.output}"
 
 

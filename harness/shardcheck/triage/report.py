@@ -43,11 +43,11 @@ class TriageEvidence:
                 return finding.error.partition(": ")[2][:60] in failure and bool(failure)
             return bool(finding.operator) and (finding.fault == "is wrong" or rank in self.lost)
 
-        def order(found: tuple[int, Finding]) -> tuple[bool, bool]:
+        def order(found: tuple[int, Finding]) -> tuple[bool, bool, int]:
             """A collective also fails on the ranks whose peer has."""
-            finding = found[1]
+            rank, finding = found
             is_induced = finding.operator.startswith("c10d.") and finding.fault != "is wrong"
-            return is_induced, not finding.shrunk
+            return is_induced, not finding.shrunk, rank
 
         return min(
             (each for each in self.findings.items() if counts(*each)), key=order, default=None
