@@ -78,6 +78,9 @@ def misbehave(step, loss, output):
         dist.barrier()  # node leaders
     if "branches" in words and loss.item() > 100:  # branch
         return
+    if "converts" in words:
+        mean = output.detach().cpu().numpy().mean()
+        assert mean > 0
     if "asserts" in words:
         value = loss.item()
         assert value < 0.5

@@ -20,7 +20,7 @@ from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import WATCH_MODULE
 from shardcheck.protocol.wording import first_line
 from shardcheck.results.files import Errors, Result, Run
-from shardcheck.verdict import outcome as verdicts
+from shardcheck.verdict.outcome import Outcome
 
 if TYPE_CHECKING:
     from shardcheck.compare.outcome import CompareOutcome, Row
@@ -86,14 +86,7 @@ def run(arguments: list[str]) -> int:
             judged = RunConfig(backend, launcher.node.size, request.arguments)
             reference = RunConfig(other, scripts.size_on(other, options.reference_size), own)
             scripts.say(f"shardcheck: comparing {request.target} on {judged} with {reference}")
-            runs = CompareRuns(
-                launcher,
-                request,
-                judged,
-                reference,
-                options.allow_writes,
-                scripts.show_progress,
-            )
+            runs = CompareRuns(launcher, request, judged, reference, scripts.show_progress)
             outcome = runs.compare()
     lists = {
         "compared": [f"each {', '.join(outcome.compared)}"] if outcome.compared else [],
@@ -102,7 +95,7 @@ def run(arguments: list[str]) -> int:
         "changed": outcome.changed,
         "warning": outcome.warnings,
     }
-    status = scripts.conclude(verdicts.Outcome(outcome.outcome, outcome.text, lists))
+    status = scripts.conclude(Outcome(outcome.outcome, outcome.text, lists))
     test_id = f"{request.target}::{shlex.join(['compare', *request.arguments])}"
     writer.write(_results(outcome, test_id, backend, runs.judged.size, started))
     if outcome.rows:

@@ -92,8 +92,6 @@ def run(arguments: list[str]) -> int:
                 replace(request, steps=options.steps, is_dry=True, memory=options.device_memory),
                 backend,
                 size,
-                options.device_memory,
-                options.allow_writes,
                 scripts.show_progress,
             )
             outcome = runs.check()

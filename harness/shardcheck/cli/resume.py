@@ -53,7 +53,7 @@ def run(arguments: list[str]) -> int:
             from shardcheck.resume.runs import ResumeRuns
 
             limits = options.steps, options.save_within
-            switches = options.exact, options.interrupt, options.allow_writes
+            switches = options.exact, options.interrupt
             runs = ResumeRuns(
                 launcher,
                 request,

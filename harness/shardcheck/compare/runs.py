@@ -66,7 +66,6 @@ class CompareRuns:
     request: RunScript
     judged: RunConfig
     reference: RunConfig
-    allows_writes: bool = False
     say: Callable[[str], object] = lambda text: None
     _changed: list[str] = field(default_factory=list)
     _evidence: TriageEvidence = field(default_factory=TriageEvidence)
@@ -104,7 +103,7 @@ class CompareRuns:
         launcher.is_fresh &= is_fresh
         launcher.may_resize &= is_fresh
         shared = [str(self._store.folder), str(launcher.server.scratch)]  # type: ignore[attr-defined]
-        with protected(shared, self.allows_writes) as protection:
+        with protected(shared, self.request.allows_writes) as protection:
             request = replace(request, arguments=side.arguments)
             return launcher.run(side.backend, side.size, request, protection)
 

@@ -1,6 +1,6 @@
 """The listener of a rank in a dry run. It says what each allocation holds, and counts traffic."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.backend.registry import create
-from shardcheck.compat import c10d, ddp
+from shardcheck.compat import c10d, ddp, patches
+from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import in_backward, outside_modes, plain_parts, tree_leaves
 from shardcheck.dry_run import allocator, roles
 from shardcheck.dry_run.exchange import Mailbox, SampledCollectives
@@ -44,6 +45,8 @@ class UsageRecorder(Listener):
         )
         self._exchange.on_buffers = lambda tensors: self._label(tensors, "communication buffers")
         keep_weights_empty(device, reporter.changed)
+        for name in ("numpy", "tolist"):  # They read a tensor's memory with no operator.
+            patches.wrap(Reason.DRY_RUN, torch.Tensor, name, self._read_memory)
         c10d.before_default_groups(self._check_place)
 
     def _check_place(self, _: object, rank: int, size: int) -> None:
@@ -55,8 +58,7 @@ class UsageRecorder(Listener):
         if (rank, size) == (spec.local_rank, spec.size):
             text = f"{text}, which is its LOCAL_RANK. On several nodes, the job would hang there."
             self._reporter.abort(Report("failed", text, where))
-        text = f"{text}, at {where}. A dry run needs the launcher's ranks."
-        self._reporter.abort(Report("skipped", text, where, skips_all=True))
+        self._reporter.refuse(f"{text}, at {where}. A dry run needs the launcher's ranks.")
 
     def _number_line(self) -> int:
         line = caller() + (" (backward)" if in_backward() else "")
@@ -65,6 +67,11 @@ class UsageRecorder(Listener):
     def _note_read(self) -> None:
         if not ddp.is_verifying():
             self._reads[caller()] = None
+
+    def _read_memory(self, read: Callable[..., Any], tensor: Any, *args: Any, **more: Any) -> Any:
+        if "none" in map(self._device.values, plain_parts(tensor)):
+            self._note_read()
+        return read(tensor, *args, **more)
 
     def _note_bound(self, op: str) -> None:
         self._bounds[f"{op} at {caller()}"] = None

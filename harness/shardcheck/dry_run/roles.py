@@ -2,8 +2,9 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from shardcheck.protocol.dry_run import NeedsRanks
 
@@ -14,13 +15,14 @@ _NAMES = {
     "node": r"(node|group)_rank",
     "size": r"(ddp_|get_)?(world(_size)?|num_processes)",
 }
+_Condition = Callable[[dict[str, int]], object]
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.BitAnd)
 
 
 class Roles:
     """The ranks to run, each with the reason. `most` can run at once."""
 
-    def __init__(self, size: int, local_size: int, source: bytes, most: int) -> None:
+    def __init__(self, size: int, local_size: int, sources: Iterable[ast.AST], most: int) -> None:
         self._size, self._local_size, self._most = size, local_size, most
         self.reasons = {0: "the first"}
         self.reasons.setdefault(size - 1, "the last")
@@ -29,14 +31,14 @@ class Roles:
         self._add(1, "the second of the first node")
         for rank in range(size) if size <= 4 else ():
             self._add(rank, "")
-        for text, holds in _conditions(source):
+        for text, holds in dict(_conditions(sources)).items():
             self._cover(text, holds)
 
     def _add(self, rank: int, reason: str) -> None:
         if rank < self._size and len(self.reasons) < self._most:
             self.reasons.setdefault(rank, reason)
 
-    def _cover(self, text: str, holds: Callable[[dict[str, int]], object]) -> None:
+    def _cover(self, text: str, holds: _Condition) -> None:
         def answer(rank: int) -> bool:
             node, local_rank = divmod(rank, self._local_size)
             return bool(holds(dict(zip(_NAMES, (local_rank, rank, node, self._size), strict=True))))
@@ -74,15 +76,13 @@ def needs_for(op: str, rank: int, peer: int, members: list[int]) -> NeedsRanks:
     return NeedsRanks([peer], "peers of a send or receive")
 
 
-def _conditions(source: bytes) -> Iterator[tuple[str, Callable[[dict[str, int]], object]]]:
-    """The script's comparisons that take nothing but a rank's place and numbers."""
-    with suppress(SyntaxError, ValueError):  # Its ranks will report that.
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Compare):
-                with suppress(LookupError):
-                    plain = ast.fix_missing_locations(ast.Expression(_in_our_names(node)))
-                    code = compile(plain, "<condition>", "eval")
-                    yield ast.unparse(node), lambda names, code=code: eval(code, {}, names)  # type: ignore[misc]
+def _conditions(sources: Iterable[ast.AST]) -> Iterator[tuple[str, _Condition]]:
+    """The comparisons that take nothing but a rank's place and numbers."""
+    for node in (node for source in sources for node in ast.walk(source)):
+        if isinstance(node, ast.Compare):
+            with suppress(LookupError):
+                plain = ast.fix_missing_locations(ast.Expression(_in_our_names(node)))
+                yield ast.unparse(node), partial(eval, compile(plain, "<condition>", "eval"), {})
 
 
 def _in_our_names(node: ast.expr) -> ast.expr:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from shardcheck.dry_run.branches import depends_on_a_read
 from shardcheck.dry_run.report import DryRunResult, conclude
 from shardcheck.dry_run.roles import Roles
+from shardcheck.dry_run.sources import project_sources
 from shardcheck.launch.limits import available_memory
 from shardcheck.launch.scripts import ScriptLauncher, ScriptRun
 from shardcheck.protection import protected
@@ -15,7 +15,6 @@ from shardcheck.protocol.dry_run import NeedsRanks, StepTaken, Usage
 from shardcheck.protocol.messages import BackendInfo, Message
 from shardcheck.protocol.scripts import RunScript
 from shardcheck.protocol.wording import name_ranks
-from shardcheck.verdict.judge import Verdict
 from shardcheck.verdict.outcome import Outcome
 from shardcheck.verdict.stacks import short_path
 
@@ -32,8 +31,6 @@ class DryRuns:
     request: RunScript
     backend: BackendInfo
     size: int
-    capacity: int | None
-    allows_writes: bool
     say: Callable[[str], object]
     usages: dict[int, Usage] = field(default_factory=dict)
     _roles: dict[int, Roles] = field(default_factory=dict)
@@ -53,9 +50,9 @@ class DryRuns:
 
     def _choose(self, size: int) -> list[int]:
         if size not in self._roles:
-            source = b"" if self.request.is_module else Path(self.request.target).read_bytes()
+            sources = project_sources(self.request.target, self.request.is_module)
             most = min(max(available_memory() // _BYTES_PER_RANK, 2), _MOST_RANKS)
-            self._roles[size] = Roles(size, self._local_size(size), source, most)
+            self._roles[size] = Roles(size, self._local_size(size), sources, most)
         ranks = sorted(self._roles[size].reasons)
         self.usages, self._step = {}, 0
         self.say(f"running {name_ranks(ranks)} of {size}")
@@ -73,23 +70,23 @@ class DryRuns:
 
     def _run(self, may_ask: bool) -> ScriptRun:
         self._needs: dict[int, NeedsRanks] = {}
-        observes = {"capacity": self.capacity or _UNLIMITED, "may_ask": may_ask}
+        observes = {"capacity": self.request.memory or _UNLIMITED, "may_ask": may_ask}
         request = replace(self.request, observes=observes, observer="shardcheck.dry_run.rank")
         launcher = replace(self.launcher, on_message=self._hear, choose_ranks=self._choose)
-        with protected([str(launcher.server.scratch)], self.allows_writes) as protection:  # type: ignore[attr-defined]
+        with protected([str(launcher.server.scratch)], request.allows_writes) as protection:  # type: ignore[attr-defined]
             return launcher.run(self.backend, self.size, request, protection)
 
     def _conclude(self, run: ScriptRun) -> Outcome:
         self.size, reasons = run.size, self._roles[run.size].reasons
         has_stopped = [usage.steps == self.request.steps for usage in self.usages.values()]
-        if run.verdict.kind == "missing_partner" and sum(has_stopped) == len(reasons):
-            run.verdict = Verdict("passed")  # We stopped its partner.
+        if sum(has_stopped) == len(reasons):
+            run.allow_unmatched_collectives()
         if run.verdict.outcome == "failed" and (cause := self._our_part_in(run)):
             return Outcome("skipped", f"{cause}, so this may be no fault: {run.verdict.text}")
         if ending := run.ending():
             return ending
         layout = run.size, self._local_size(run.size)
-        return conclude(DryRunResult(*layout, reasons, self.usages, self.capacity, run.notes))
+        return conclude(DryRunResult(*layout, reasons, self.usages, self.request.memory, run.notes))
 
     def _our_part_in(self, run: ScriptRun) -> str:
         """What the dry run made up, if that may have caused the failure."""

@@ -63,6 +63,11 @@ class ScriptRun:
         lines = [f"\n  {line[-300:]}" for line in self.output.strip().splitlines()[-5:]]
         return "".join(["\nits last output:", *lines]) if lines else ""
 
+    def allow_unmatched_collectives(self) -> None:
+        """For a run that we stopped: a rank may be waiting for one that was stopped first."""
+        if self.verdict.kind == "missing_partner":
+            self.verdict = Verdict("passed")
+
     def ending(self) -> Outcome | None:
         """A command's outcome, if the run did not end well."""
         if self.verdict.outcome == "failed":
@@ -178,8 +183,8 @@ class _RunMonitor:
             run.invariants.finish()
             if run.verdict.kind == "time_out":
                 run.verdict.evidence[-1] = "if it is only slow, raise --timeout"
-            if run.verdict.kind == "missing_partner" and len(self._finished) == self.size:
-                run.verdict = Verdict("passed")  # We stopped its partner.
+            if len(self._finished) == self.size:
+                run.allow_unmatched_collectives()
         run.collectives += pool.matcher.completed
         run.output = next(filter(None, ("".join(r.output.values()) for r in phase.ranks)), "")
         self._end(pool, set(phase.reports()), is_done=not (phase.working() or phase.failed_ranks))

@@ -19,7 +19,6 @@ from shardcheck.resume import checkpoint_files
 from shardcheck.resume.comparison import RecordedSteps, ResumeFindings
 from shardcheck.resume.controllers import RunController, UntilCut, UntilSaved
 from shardcheck.resume.judging import judge
-from shardcheck.verdict.judge import Verdict
 from shardcheck.verdict.outcome import Outcome
 from shardcheck.verdict.stacks import short_path
 
@@ -50,7 +49,6 @@ class ResumeRuns:
     most_steps: int
     is_exact: bool = False
     interrupts: bool = False
-    allows_writes: bool = False
     say: Callable[[str], object] = lambda text: None
 
     def check(self) -> Outcome:
@@ -107,7 +105,7 @@ class ResumeRuns:
         most = self.most_steps + 2 * self.steps + 2
         request = replace(request, observes=observes, observer="shardcheck.resume.rank", steps=most)
         shared = [str(self._store.folder), str(launcher.server.scratch)]  # type: ignore[attr-defined]
-        with protected(shared, self.allows_writes, lists_writes=True) as protection:
+        with protected(shared, self.request.allows_writes, lists_writes=True) as protection:
             if start:
                 start.restore(protection)
             controller.begin(protection)
@@ -115,8 +113,8 @@ class ResumeRuns:
                 map(protection.outside, self._save.stamps if start else ())
             ) as reads:
                 run = launcher.run(self.backend, controller.size, request, protection)
-            if controller.has_stopped_it and run.verdict.kind == "missing_partner":
-                run.verdict = Verdict("passed")  # We stopped its partner.
+            if controller.has_stopped_it:
+                run.allow_unmatched_collectives()
             controller.end()
         return run, name, bool(reads)
 

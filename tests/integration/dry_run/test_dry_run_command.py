@@ -98,11 +98,23 @@ def test_running_out_of_memory_names_the_line(project, dry_run):
             "# does not divide",
         ),
         ("asserts", 2, "branches on a value that a dry run does not compute", "value = "),
+        ("converts", 2, "branches on a value that a dry run does not compute", "mean = "),
         ("unique", 2, "not checked: .*aten::_unique2", "output.unique"),
     ],
 )
 def test_a_fault_or_a_limit_is_named_with_its_line(project, dry_run, word, status, message, line):
     dry_run(word).assert_says(status, f"(?s){message}.*at {project.line(line, 't.py')}\\b")
+
+
+def test_a_condition_in_an_imported_module_gets_its_rank(project):
+    project.write(
+        "t.py", "import torch.distributed as d, logs\nd.init_process_group()\nlogs.log(d)"
+    )
+    project.write("logs.py", "def log(d):\n    if d.get_rank() != 37:\n        d.barrier()")
+
+    run = project.command("dry-run", "--world-size=64", "t.py")
+
+    run.assert_says(1, "rank 37 finished while .* waited in barrier, at logs.py:3")
 
 
 def test_every_stage_of_a_pipeline_runs(project):

@@ -1,3 +1,5 @@
+import ast
+
 import pytest
 
 from shardcheck.dry_run.exchange import doubles_of
@@ -7,7 +9,7 @@ USUAL = {0, 1, 504, 511}
 
 
 def ranks_for(source="", size=512, most=64):
-    return set(Roles(size, min(size, 8), source.encode(), most).reasons)
+    return set(Roles(size, min(size, 8), [ast.parse(source)], most).reasons)
 
 
 def test_both_ends_of_the_first_and_last_node_run():
@@ -28,7 +30,6 @@ def test_both_ends_of_the_first_and_last_node_run():
         ("rank // 0 == 1", set()),
         ("step == 37", set()),
         ("rank == 9**9**9", set()),
-        ("rank == (", set()),
     ],
 )
 def test_a_condition_on_the_rank_gets_a_rank_on_each_side(condition, more):
@@ -42,7 +43,7 @@ def test_a_send_asks_for_its_whole_pipeline_but_not_for_a_long_ring():
 
 
 def test_lesser_roles_give_way_to_the_stages_of_the_first_and_last_rank():
-    roles = Roles(512, 8, b"", 64)
+    roles = Roles(512, 8, [], 64)
     chains = {r: list(range(r % 64, 512, 64)) for r in roles.reasons}
     needs = {
         r: needs_for("send", r, chain[1 if r < 64 else -2], chain) for r, chain in chains.items()
