@@ -149,7 +149,9 @@ class Project:
 
     def assert_nothing_is_left(self, but=()):
         def leftovers():
-            files = [path.name for path in self.scratch.iterdir()]
+            # Importing an older torch makes such a folder, which a terminated rank leaves.
+            torchs = {path.parent for path in self.scratch.glob("tmp*/_remote_module_*.py")}
+            files = [path.name for path in {*self.scratch.iterdir()} - torchs]
             return self.processes(), [
                 name
                 for name in files

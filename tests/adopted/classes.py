@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from bases import TwoRanks, total
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing._internal import common_distributed as distributed
 from torch.testing._internal import common_utils as utils
@@ -128,7 +128,8 @@ class Sharded(FSDPTest):
         self.run_subtests({"rows": [4, 6]}, self.check)
 
     def check(self, rows):
-        model = fully_shard(torch.nn.Linear(3, rows).to(get_devtype()))
+        sums = MixedPrecisionPolicy(reduce_dtype=torch.float16)  # gloo has no AVG before 2.9.
+        model = fully_shard(torch.nn.Linear(3, rows).to(get_devtype()), mp_policy=sums)
         model(torch.ones(2, 3, device="cuda")).sum().backward()
         self.assertEqual(model.bias.grad.to_local().tolist(), [2.0] * (rows // 2))
         self.assertEqual(model.bias.device.type, DEVICE)

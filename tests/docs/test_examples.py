@@ -10,6 +10,7 @@ import shlex
 import shutil
 
 import pytest
+import torch
 
 from paths import ROOT
 
@@ -34,6 +35,8 @@ def test_a_number_on_a_page_stands_for_any_other_and_for_no_word(number):
     "page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda page: page.stem
 )
 def test_each_command_prints_what_the_page_shows(project, page):
+    if "PLANTED=" in page.read_text() and not hasattr(torch.library, "get_kernel"):
+        pytest.skip("planting a fault needs torch.library.get_kernel")
     for folder in ("examples", "ci/triage"):
         shutil.copytree(ROOT / folder, project.folder / folder)
     for kind, text in BLOCK.findall(page.read_text()):

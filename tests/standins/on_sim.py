@@ -1,4 +1,4 @@
-"""Run by test_sim.py, on `sim`."""
+"""Run by test_device_rules.py, on `sim`."""
 
 import io
 import threading
@@ -131,10 +131,11 @@ def test_an_op_that_it_cannot_run_is_named(run, name):
 
 
 def test_memory_is_counted_starts_as_nan_and_cannot_be_used_once_freed():
-    before = torch.accelerator.memory_allocated()
-    torch.accelerator.reset_peak_memory_stats()
+    counts = torch.accelerator if hasattr(torch.accelerator, "memory_allocated") else torch.sim
+    before = counts.memory_allocated()
+    counts.reset_peak_memory_stats()
     x = torch.empty(100, device="sim")
-    assert torch.accelerator.memory_allocated() == before + 400 and x.cpu().isnan().all()
+    assert counts.memory_allocated() == before + 400 and x.cpu().isnan().all()
 
     x.untyped_storage().resize_(0)
 
@@ -447,6 +448,7 @@ def test_the_default_stream_stays_the_same_inside_another():
         assert torch.sim.default_stream() == first != torch.sim.current_stream()
 
 
+@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="torch has no get_kernel")
 @pytest.mark.world(size=2, timeout=20)
 def test_a_kernel_that_is_called_directly_lets_other_threads_run_while_it_waits(world):
     store, x = dist.distributed_c10d._get_default_store(), ones()

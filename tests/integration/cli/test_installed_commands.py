@@ -87,7 +87,7 @@ def test_the_example_backend_is_short_and_passes_the_smoke_tests(project):
     )
     install(project, example)
 
-    keywords = "(ws2 and smoke) or (fsdp1 and unsafe) or (slow_stream and plain-all_gather)"
+    keywords = "(ws2 and smoke) or (fsdp1 and unsafe) or (streams and a_child_called_alone)"
 
     run = project.command("run", "--backend", "acme", "-k", keywords, "--world-require", "acme=16")
 

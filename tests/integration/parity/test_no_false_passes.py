@@ -180,6 +180,7 @@ def test_a_block_that_the_default_leaves_to_the_root_is_named(world):
     assert check(world).not_compared == []
 
 
+@pytest.mark.world(needs="reduce_avg")  # Without it, the reduction is changed too.
 def test_a_pass_says_what_it_compared_and_changed(world):
     parity = check(world, model=partial(mlp, 0.5))
 

@@ -1,6 +1,5 @@
 """`compare` changes no file, `watch` leaves what torchrun would, and we replace only our own."""
 
-import gzip
 import signal
 import subprocess
 import sys
@@ -182,17 +181,19 @@ def test_a_save_ends_before_its_rank_gets_sigterm(project):
 
 
 def test_ranks_end_as_python_does(project, wait):
+    # In a module of its own: the order in which Python finalizes a script's globals varies.
+    project.write("logs.py", "import os\nfile = open(f'log{os.environ[\"RANK\"]}', 'w')")
     script(
         project,
         """
-        import atexit, gzip, pickle, subprocess, threading
+        import atexit, pickle, subprocess, threading
         class Config: ...
         def save_late():
             time.sleep(1)
             pickle.dump(Config(), open(f"late{rank}", "wb"))
         step()
-        log = gzip.open(f"log{rank}.gz", "wt")
-        log.write("never closed")
+        import logs
+        logs.file.write("never closed")
         atexit.register(lambda: open(f"exit{rank}", "w").write(str(hash("a"))))
         threading.Thread(target=save_late).start()
         subprocess.Popen(["sh", "-c", f"sleep 4; touch uploaded{rank}"], stdout=-3, stderr=-3)
@@ -201,7 +202,7 @@ def test_ranks_end_as_python_does(project, wait):
     run = project.command("watch", "--backend=cpu", "train.py", PYTHONHASHSEED="random")
 
     assert run.status == 0, run.output
-    assert gzip.decompress((project.folder / "log1.gz").read_bytes()) == b"never closed"
+    assert (project.folder / "log1").read_text() == "never closed"
     assert b"Config" in (project.folder / "late0").read_bytes()
     assert len({path.read_text() for path in project.folder.glob("exit?")}) == 2
     wait(lambda: len(list(project.folder.glob("uploaded?"))) == 2, seconds=20)
@@ -225,7 +226,7 @@ def test_a_signal_reaches_the_scripts_handler(project, name):
         """,
     )
     process = project.start("shardcheck", "watch", "--backend=cpu", "train.py")
-    assert "ready" in process.stdout.readline()
+    assert any("ready" in line for line in process.stdout)
     process.send_signal(number := getattr(signal, name))
     run = project.finish(process)
 

@@ -97,6 +97,7 @@ class Card(Sim):
         torch.cuda.get_device_name = lambda index: "a card"
         torch.cuda._lazy_init = torch.cuda.set_device = lambda *_: os._exit(7)
 
+    def group_backend(self): return "gloo"
     def raise_faults(self): ...
 """
 

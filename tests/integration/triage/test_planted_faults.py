@@ -7,9 +7,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from paths import ROOT, TESTS
 
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch.library, "get_kernel"), reason="planting needs torch.library.get_kernel"
+)
 SITE = ROOT / "ci" / "triage" / "site"
 TRAINING = """
 def train(world, dtype="float32"):
