@@ -135,5 +135,12 @@ for step in range(3):
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
+    if "one_rank_evaluates" in words:
+        if rank == 0:
+            with torch.no_grad():
+                model.module(x)
+        dist.barrier()
+    if "one_rank_meets" in words and rank == 0:
+        dist.barrier()  # meets alone
 print(f"rank {rank} peaks at {torch.cuda.max_memory_allocated()}\n", end="")
 dist.destroy_process_group()

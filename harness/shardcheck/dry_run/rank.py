@@ -1,6 +1,7 @@
 """The listener of a rank in a dry run. It says what each allocation holds, and counts traffic."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ class UsageRecorder(Listener):
         self._stretches, self._kinds = [Interval(0, 0, "other")], dict[int, str]()
         self._hooked = WeakIdKeyDictionary()
         self._step, self._steps = Step(0), 0
+        self._usage: Usage | None = None
         self._traffic, self._flops = Traffic(spec.rank, spec.local_size), 0
         self._device = device = create(spec.backend).start_dry_run(
             capacity, self._number_line, self._note_read, self._note_bound
@@ -129,9 +131,15 @@ class UsageRecorder(Listener):
         self._reporter.send(StepTaken(self._steps))
 
     def closed(self) -> None:
+        """A rank that goes on past its steps keeps their figures."""
+        self._usage = self._usage or self._measure()
+        reads, bounds = list(filter(None, self._reads)), list(self._bounds)
+        self._reporter.send(replace(self._usage, reads=reads, bounds=bounds))
+
+    def _measure(self) -> Usage:
         rows = self._device.allocations()
         log = MemoryLog(rows, self._stretches, self._kinds, list(self._lines))
-        usage = Usage(
+        return Usage(
             steps=self._steps,
             peak=log.peak,
             reserved=allocator.reserved(rows[["size", "stream", "allocated", "released"]].tolist()),
@@ -142,10 +150,7 @@ class UsageRecorder(Listener):
             timeline=log.timeline(),
             traffic=self._traffic.rows(),
             flops=self._device.flops() - self._flops,
-            reads=list(filter(None, self._reads)),
-            bounds=list(self._bounds),
         )
-        self._reporter.send(usage)
 
 
 listener = UsageRecorder

@@ -63,6 +63,9 @@ def _verdict(found: DryRunResult, bounds: list[str]) -> tuple[str, str]:
     steps = max(each.steps for each in found.usages.values())
     if not (steps or usage.flops):
         return "skipped", "the script ended before it ran a model. Has each rank a whole batch?"
+    if unmeasured := found.reasons.keys() - found.usages.keys():
+        why = "which did not take the optimizer steps that the others did"
+        return "skipped", f"the memory of {name_ranks(unmeasured)}, {why}"
     span = f"through {count(steps, 'step')}" if steps else "to the script's end, with no optimizer"
     fits = f", and their tensors fit in {amount(capacity)}" if capacity else ""
     agree = f"the ranks agree on their collectives {span}{fits}"

@@ -64,7 +64,7 @@ class DryRuns:
                 self._needs[rank] = message
             case Usage():
                 self.usages[rank] = message
-            case StepTaken(number) if number > self._step:
+            case StepTaken(number) if self._step < number <= (self.request.steps or 0):
                 self._step = number
                 self.say(f"step {number} of {self.request.steps}")
 
@@ -78,9 +78,6 @@ class DryRuns:
 
     def _conclude(self, run: ScriptRun) -> Outcome:
         self.size, reasons = run.size, self._roles[run.size].reasons
-        has_stopped = [usage.steps == self.request.steps for usage in self.usages.values()]
-        if sum(has_stopped) == len(reasons):
-            run.allow_unmatched_collectives()
         if run.verdict.outcome == "failed" and (cause := self._our_part_in(run)):
             return Outcome("skipped", f"{cause}, so this may be no fault: {run.verdict.text}")
         if ending := run.ending():

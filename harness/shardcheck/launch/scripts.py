@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -15,15 +16,19 @@ from shardcheck.launch.pools import Placement
 from shardcheck.protection import Protection
 from shardcheck.protocol.messages import (
     BackendInfo,
+    Exited,
     Inheritance,
     Message,
     RankSpec,
+    Report,
     Signal,
     Start,
 )
 from shardcheck.protocol.scripts import (
     RANK_MODULE,
+    AtLimit,
     Epoch,
+    GoOn,
     Noted,
     Resize,
     RunScript,
@@ -163,6 +168,7 @@ class _RunMonitor:
         launcher, request = self.launcher, self.request
         self._run = run = ScriptRun(self.size, CrossRankChecks(self.size, request.ignored))
         self._samples, self._finished = EpochCheck(self.size), set[int]()
+        self._limits, self._waiting, self._ended = Counter[int](), set[int](), set[int]()
         self._pool = pool = self._start()
         phase = pool.run(request, launcher.timeout, _PATIENCE, self._is_decisive)
         while isinstance(asked := self._asked, Spawn):
@@ -181,7 +187,9 @@ class _RunMonitor:
         elif not (launcher.signalled or (run.invariants.fault and not request.observes)):
             run.verdict = judge(phase)
             run.invariants.finish()
-            if run.verdict.kind == "time_out":
+            if run.verdict.kind == "time_out" and self._is_at_limit():
+                run.verdict = Verdict("passed")
+            elif run.verdict.kind == "time_out":
                 run.verdict.evidence[-1] = "if it is only slow, raise --timeout"
             if len(self._finished) == self.size:
                 run.allow_unmatched_collectives()
@@ -221,6 +229,11 @@ class _RunMonitor:
             case Stepped():
                 run.invariants.take(rank, message)
                 self._finished |= {rank} if message.step == self.request.steps else set()
+            case AtLimit():
+                self._limits[rank] += 1
+                self._waiting.add(rank)
+            case Report() | Exited():
+                self._ended.add(rank)
             case Noted(heading, text):
                 run.notes.setdefault(heading, []).append(text)
             case Epoch():
@@ -230,6 +243,9 @@ class _RunMonitor:
                 self._asked = message
             case Resize() if launcher.may_resize:
                 self._asked = message
+        if self._is_at_limit():
+            return True
+        self._release_if_needed()
         is_overdue = (
             launcher.signalled
             and time.monotonic() - launcher.signalled[1] > launcher.shutdown_timeout
@@ -238,6 +254,19 @@ class _RunMonitor:
         return bool(
             self._asked or is_overdue or is_faulty or (self.protection and self.protection.refused)
         )
+
+    def _is_at_limit(self) -> bool:
+        """Once all ranks are, or one has gone on for a whole step, as another may take no steps."""
+        times = max(self._limits.values(), default=0)
+        return times > 1 or (times == 1 and self._pool.job.alive <= {*self._limits, *self._ended})
+
+    def _release_if_needed(self) -> None:
+        """A pipeline's later stage receives before its forward, and ranks wait for one's eval."""
+        waiting = self._waiting
+        calls = self._pool.matcher.pending() if waiting else []
+        if any(call.rank not in waiting and call.missing & waiting for call in calls):
+            self._pool.job.send(GoOn(), waiting)
+            self._waiting = set()
 
     def _end(self, pool: Pool, ended: set[int], is_done: bool) -> None:
         launcher = self.launcher

@@ -1,6 +1,6 @@
 """What the ranks of `shardcheck dry-run` tell the controller."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardcheck.protocol.messages import Message
@@ -54,7 +54,7 @@ class Usage(Message):
     its node and to other nodes."""
     flops: int
     """In the last step."""
-    reads: list[str]
+    reads: list[str] = field(default_factory=list)
     """The lines that read a value which was not computed."""
-    bounds: list[str]
+    bounds: list[str] = field(default_factory=list)
     """The operators whose results got the largest shape that they can have, with their lines."""

@@ -53,6 +53,16 @@ class Halt(Message):
 
 
 @dataclass
+class AtLimit(Message):
+    """The rank has taken its steps and reached the next forward. It waits for `GoOn` or `Halt`."""
+
+
+@dataclass
+class GoOn(Message):
+    """Another rank needs this one's next collective in order to reach its own limit."""
+
+
+@dataclass
 class Spawn(Message):
     """The script starts ranks of its own, as with `torch.multiprocessing.spawn`."""
 

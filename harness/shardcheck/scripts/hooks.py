@@ -320,3 +320,4 @@ class TrainingHooks:
     def _finish(self) -> None:
         self.end_step()
         self._stop()
+        self._last_step = self._step.number + 1  # It was told to go on.

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from shardcheck.protocol.channel import Channel
 from shardcheck.protocol.messages import Message, Report, Shutdown
-from shardcheck.protocol.scripts import Halt, Noted
+from shardcheck.protocol.scripts import AtLimit, Halt, Noted
 
 
 class Reporter:
@@ -39,6 +39,14 @@ class Reporter:
         has_word = os.getpid() == self._pid and select.select([self.channel], [], [], 0)[0]
         if has_word and isinstance(self.channel.receive(), Halt):
             self.abort(Report("passed"))
+
+    def wait_at_limit(self) -> None:
+        """Send what the rank has found, and return only if another rank is waiting for it."""
+        if os.getpid() == self._pid and not self._has_ended:
+            for each in self.before_the_end:
+                each()
+            if isinstance(self.ask(AtLimit()), Halt):
+                self.abort(Report("passed"))
 
     def ask(self, question: Message) -> Message:
         self.send(question)

@@ -130,7 +130,10 @@ class Session:
 
     def _stop(self) -> None:
         self.finish()
-        self._reporter.abort(Report("passed"))
+        if self._training.stops_at_once:
+            self._reporter.abort(Report("passed"))
+        else:
+            self._reporter.wait_at_limit()
 
     def unsupported_reason(self, error: BaseException, text: str) -> str:
         """Why the error is no fault of the script's, if it is none."""

@@ -125,6 +125,36 @@ def test_every_stage_of_a_pipeline_runs(project):
     run.assert_says(0, "ranks run: all 8", r"send +ranks [\d, ]+ on 4 nodes", "the peak of ranks")
 
 
+@pytest.mark.parametrize("words", ["pp", "one_rank_evaluates"])
+def test_a_rank_may_wait_for_one_that_is_past_the_last_step(dry_run, words):
+    dry_run(words, "--steps=1", size=3).assert_says(0, "through 1 step")
+
+
+def test_a_run_ends_though_one_rank_takes_no_steps(project):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        model = torch.nn.Linear(2, 2).cuda()
+        optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(2).cuda()
+        while True:
+            dist.broadcast(x, 1)
+            if dist.get_rank() == 0:
+                model(x).sum().backward()
+                optimizer.step()
+        """
+    project.write("t.py", source)
+
+    run = project.command("dry-run", "--world-size=2", "t.py")
+
+    run.assert_says(2, "not checked: the memory of rank 1", "peak memory: .* on rank 0")
+
+
+def test_a_fault_just_after_the_last_step_is_found(project, dry_run):
+    line = project.line("# meets alone", "t.py")
+
+    dry_run("one_rank_meets", "--steps=1", size=2).assert_says(1, f"rank 0 +barrier.* at {line}")
+
+
 def test_a_group_that_is_started_with_the_local_rank_is_a_fault(project):
     source = """
         import os, torch.distributed as dist
