@@ -24,12 +24,7 @@ def suites_folder() -> Path:
 def suite_settings() -> list[str]:
     """pytest arguments that make ids and settings the same in any folder."""
     folder = suites_folder()
-    cache = Path.cwd() / ".pytest_cache"
-    return [
-        f"--config-file={folder / 'pytest.ini'}",
-        f"--rootdir={folder}",
-        f"--override-ini=cache_dir={cache}",
-    ]
+    return [f"--config-file={folder / 'pytest.ini'}", f"--rootdir={folder}"]
 
 
 def add_world_arguments(parser: argparse.ArgumentParser, sizes: str) -> None:

@@ -23,7 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     os.environ[COMMAND] = "shardcheck run"
-    return pytest.main([*suite_settings(), *world_options(options), *options.rest], [InSuites()])
+    settings = suite_settings()
+    if "no:cacheprovider" not in options.rest:  # Or pytest would warn of an unknown setting.
+        settings.append(f"--override-ini=cache_dir={os.path.abspath('.pytest_cache')}")
+    return pytest.main([*settings, *world_options(options), *options.rest], [InSuites()])
 
 
 class InSuites:

@@ -136,6 +136,7 @@ def test_backends_says_what_is_missing_and_can_try_a_collective(project):
     assert "    lacks streams: its streams are placeholders" in listed.output
     assert "has no collective library 'nothing'" in listed.output
     assert (listed.status, tried.status) == (2, 0) and "1 passed" in tried.output
+    assert "warning" not in tried.output
 
 
 def test_no_name_in_the_suites_holds_a_backends_name(project):
