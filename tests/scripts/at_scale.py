@@ -38,6 +38,15 @@ class Block(nn.Module):
         return x + self.down(functional.gelu(self.up(x)))
 
 
+class Container(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.inner = inner
+
+    def step(self):
+        self.inner.step()
+
+
 def parallelise(model):
     policy = MixedPrecisionPolicy(torch.bfloat16 if "bf16" in words else None)
     if "tp" in words:
@@ -121,6 +130,7 @@ model = nn.Sequential(*(Block() for _ in range(3)))
 train = pipeline(model) if "pp" in words else None
 model = model if train else parallelise(model)
 optimizer = torch.optim.AdamW(model.parameters())
+optimizer = Container(optimizer) if "container" in words else optimizer
 scaler = torch.amp.GradScaler(enabled="scaler" in words, init_scale=1)
 for step in range(3):
     x = torch.randn(BATCH, LENGTH, WIDTH, device=device)

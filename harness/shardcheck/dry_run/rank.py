@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.backend.registry import create
@@ -49,6 +50,7 @@ class UsageRecorder(Listener):
         keep_weights_empty(device, reporter.changed)
         for name in ("numpy", "tolist"):  # They read a tensor's memory with no operator.
             patches.wrap(Reason.DRY_RUN, torch.Tensor, name, self._read_memory)
+        register_optimizer_step_post_hook(self._label_state)
         c10d.before_default_groups(self._check_place)
 
     def _check_place(self, _: object, rank: int, size: int) -> None:
@@ -124,8 +126,11 @@ class UsageRecorder(Listener):
         self._label((parameter.grad for parameter in update.groups), "gradients")
         self._begin("optimizer temporaries")
 
+    def _label_state(self, optimizer: Optimizer, *_: object) -> None:
+        """Of every optimizer, as the one that the script steps may only wrap others."""
+        self._label(tree_leaves(list(optimizer.state.values())), "optimizer state")
+
     def after(self, update: OptimizerStep) -> None:
-        self._label(tree_leaves(list(update.optimizer.state.values())), "optimizer state")
         self._begin("other")
         self._steps = self._step.number
         self._reporter.send(StepTaken(self._steps))

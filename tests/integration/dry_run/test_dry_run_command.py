@@ -45,7 +45,7 @@ def test_the_peak_is_that_of_a_real_run(project, dry_run, size, words):
 def test_a_large_job_is_measured_in_little_memory_and_leaves_only_its_result(project):
     project.write("t.py", SCRIPT.read_text())
     project.write("weights.pt", "mine")
-    words = "large", "branches", "masks", "saves", "exchanges"
+    words = "large", "branches", "masks", "saves", "exchanges", "container"
     process, most = project.start("shardcheck", "dry-run", "--nnodes=64", "t.py", *words), 0
     while process.poll() is None:
         for pid in project.processes():
