@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
+from shardcheck.compat.pytest import expected_failure
 from shardcheck.plugin.attempt import ATTEMPT
 from shardcheck.plugin.failure import Failure
 from shardcheck.plugin.items import DIAGNOSIS, PLAN, Notes
@@ -73,6 +74,11 @@ class Reporting:
             del item.stash[DIAGNOSIS]
         report.world = notes  # type: ignore[attr-defined]
         return report
+
+
+def will_be_xfailed(item: pytest.Item, failure: Verdict) -> bool:
+    is_marked = not item.config.getoption("runxfail", False) and expected_failure(item)
+    return bool(is_marked) and not _is_beyond_any_xfail(item, failure)
 
 
 def _is_beyond_any_xfail(item: pytest.Item, verdict: Verdict) -> bool:

@@ -88,7 +88,7 @@ class Runner:
 
     def _explained(self, item: pytest.Item, verdict: Verdict) -> Verdict:
         """It stays a failure, unless an expectation allows what its reruns show."""
-        if verdict.outcome != "failed" or not self._triager.wants(item):
+        if verdict.outcome != "failed" or not self._triager.wants(item, verdict):
             return verdict
         self._early_teardown = self._tear_down(item)  # A rerun needs its files and its devices.
         self._sessions.pools.kill(item.stash[ATTEMPT].session.pool)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 from shardcheck.plugin.items import PLAN, Diagnosis, Plan
+from shardcheck.plugin.reporting import will_be_xfailed
 from shardcheck.plugin.runtime import Runtime
 from shardcheck.protocol.triage import Finding, Triage
 from shardcheck.results.causes import error_of, without_numbers
@@ -41,9 +42,9 @@ class Triager:
         self._runtime, self._rerun = runtime, rerun
         self._known: dict[str, _KnownFaults] = defaultdict(_KnownFaults)
 
-    def wants(self, item: pytest.Item) -> bool:
+    def wants(self, item: pytest.Item, failure: Verdict) -> bool:
         plan, config = item.stash[PLAN], item.config
-        if "xfail" in plan.expectations.values() or config.getoption("usepdb", False):
+        if will_be_xfailed(item, failure) or config.getoption("usepdb", False):
             return False
         return bool(self._runtime.options.triage or plan.allowances) and not _will_be_rerun(item)
 

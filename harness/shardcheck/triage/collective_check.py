@@ -106,16 +106,17 @@ def message(
     ends = arguments.get("src", group.rank()), arguments.get("dst", group.rank())
     _messages[key := f"{name} {group.group_name} {ends}"] += 1
     store, entry = c10d.store_of(group), f"triage {ends} {_messages[key]}"
+    label = f"{arguments['tag']}:{tensor.nbytes}"  # Sizes that differ are the program's fault.
     if name == "send":
-        store.set(entry, f"{arguments['tag']} {checksum(*_flat([tensor]))}")
+        store.set(entry, f"{label} {checksum(*_flat([tensor]))}")
         return None
 
     def check() -> tuple[str, CollectiveCase]:
         with outside_modes():
             received = checksum(*_flat([tensor]))
         # Libraries differ in whether tags or order match messages. And a host may have sent it.
-        tag, sent = store.get(entry).decode().split() if store.check([entry]) else ("", "")
-        is_wrong = tag == str(arguments["tag"]) and sent != received
+        labelled, sent = store.get(entry).decode().split() if store.check([entry]) else ("", "")
+        is_wrong = labelled == label and sent != received
         case = CollectiveCase(
             "send", tensor.dtype, [[1], [1]], [[], [1]], [], max(tensor.numel(), 1)
         )

@@ -164,6 +164,19 @@ def test_green(world): ...
     assert "aten.mm" in stale and "FLAKY: test_it.py::test_flaky " in done.output
 
 
+def test_an_expected_hang_is_not_run_again(project):
+    source = """
+@pytest.mark.xfail(strict=True)
+def test_it(world):
+    run_number(world, "it")
+    dist.barrier() if world.rank else None
+"""
+    project.tests(TRAINING + source)
+
+    assert run(project, "", "--world-triage")["test_it"].outcome == "xfailed"
+    assert (project.folder / "it.0").read_text() == "x"
+
+
 def test_a_pass_on_a_rerun_is_not_silent(project):
     project.tests(TRAINING + "def test_it(world):\n    assert run_number(world, 'it') > 2")
 
@@ -195,6 +208,20 @@ def test_each_kind_of_fault_is_named_and_reproduced(project, fault):
 
     assert f"triage: {cause}" in text and "by itself, it fails with" in text
     assert exit_code(project, text, "") == 0
+
+
+def test_a_receive_of_another_size_is_not_blamed_on_the_device(project):
+    project.tests(
+        """
+        def test_it(world):
+            x = torch.ones(2 + world.rank, device=world.device)
+            dist.recv(x, 0) if world.rank else dist.send(x, 1)
+        """
+    )
+
+    text = run(project, "", "--world-triage")["test_it"].text
+
+    assert "do not match" in text and "triage: " in text and "is wrong" not in text
 
 
 def test_a_kernel_that_crashes_is_named_and_a_test_that_does_is_not(project):
