@@ -17,6 +17,7 @@ _FIELDS = ("size", "stream", "line", "allocated", "released", "is_refill")
 _ROW = numpy.dtype([(name, numpy.int64) for name in _FIELDS])
 _COUNTS = ("aten::all", "aten::sum", "aten::count_nonzero")
 """They give 1, or True: a script asserts the first, and divides by the others."""
+_HISTOGRAMS = ("sim::histc", "aten::bincount")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_int_mm")
 _MOST_ENUMERATED = 2**21
 
@@ -88,7 +89,10 @@ class DryRun:
 def _answer(op: str, results: list[Tensor], shape: list[int]) -> None:
     """The values of small results that were not computed. docs/dry-run.md states them."""
     for result in results:
-        if result.is_floating_point() or result.is_complex() or op in _COUNTS:
+        if op in _HISTOGRAMS:  # As evenly as `topk` spreads what they count.
+            each, more = divmod(math.prod(shape), result.numel())
+            result.copy_(each + (torch.arange(result.numel(), device="cpu") < more))
+        elif result.is_floating_point() or result.is_complex() or op in _COUNTS:
             result.fill_(1)
         elif op in ("aten::topk", "aten::sort") and shape:  # So a router spreads its tokens evenly.
             result.copy_(torch.arange(result.numel(), device="cpu").view(result.shape) % shape[-1])

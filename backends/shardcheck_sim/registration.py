@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shardcheck import Unavailable
-from shardcheck_sim import attention, batch_norm, compat, rms_norm
+from shardcheck_sim import attention, batch_norm, compat, histogram, rms_norm
 
 _LOWER_PRECISION = (
     *(
@@ -80,7 +80,7 @@ _libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "
 for _name in (*_LOWER_PRECISION, *_FLOAT32):
     _libraries[0].impl(_name, _autocasting(_name, _name in _LOWER_PRECISION), compat.AUTOCAST.name)
 _own = torch.library.Library("sim", "FRAGMENT")
-for _kernel in (*attention.KERNELS, *rms_norm.KERNELS):
+for _kernel in (*attention.KERNELS, *histogram.KERNELS, *rms_norm.KERNELS):
     _register(_kernel)
 for _kernel in batch_norm.KERNELS:
     _libraries[0].impl(_kernel.__name__, _as_one_op(_kernel), "PrivateUse1")

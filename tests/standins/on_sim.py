@@ -147,6 +147,13 @@ def test_memory_is_counted_starts_as_nan_and_cannot_be_used_once_freed():
         x.sin()
 
 
+def test_histc_counts_integers_as_cudas_does():
+    counts = torch.histc(torch.tensor([0, 3, 3], device="sim"), bins=4, min=0, max=4)
+
+    assert (counts.dtype, counts.tolist()) == (torch.int64, [1, 0, 0, 2])
+    assert ones().histc(2, 0, 4).tolist() == [4.0, 0.0]
+
+
 ORDERINGS = {
     "wait_stream": lambda side: torch.sim.current_stream().wait_stream(side),
     "event": lambda side: side.record_event().wait(),

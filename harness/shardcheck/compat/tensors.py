@@ -51,6 +51,15 @@ def plain_parts(value: Any) -> Iterator[torch.Tensor]:
         yield value
 
 
+def efficient_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The fused kernel's output and log-sum-exps. The public function gives only the first."""
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    output, logsumexp, *_ = attend(query, key, value, None, True)
+    return output, logsumexp[..., : query.size(2)]
+
+
 def version(tensor: torch.Tensor) -> int:
     """It grows with each change in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -15,6 +15,7 @@ from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import in_backward, outside_modes, plain_parts, tree_leaves
 from shardcheck.dry_run import allocator, roles
 from shardcheck.dry_run.exchange import Mailbox, SampledCollectives
+from shardcheck.dry_run.kernels import fuse_flex_attention, skip_triton_kernels
 from shardcheck.dry_run.memory import Interval, MemoryLog
 from shardcheck.dry_run.traffic import Traffic
 from shardcheck.dry_run.weights import keep_weights_empty
@@ -48,6 +49,8 @@ class UsageRecorder(Listener):
         )
         self._exchange.on_buffers = lambda tensors: self._label(tensors, "communication buffers")
         keep_weights_empty(device, reporter.changed)
+        skip_triton_kernels(device, reporter.changed)
+        fuse_flex_attention(reporter.changed)
         for name in ("numpy", "tolist"):  # They read a tensor's memory with no operator.
             patches.wrap(Reason.DRY_RUN, torch.Tensor, name, self._read_memory)
         register_optimizer_step_post_hook(self._label_state)

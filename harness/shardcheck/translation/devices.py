@@ -25,6 +25,7 @@ _NOT_INSTALLED = re.compile(
 )
 _BEYOND_THE_HOST = {
     "a Triton kernel": re.compile(r"^RuntimeError: 0 active drivers"),
+    "histc of integers": re.compile(r"^\w+: \"histogram_cpu\" not implemented for '(Long|Int)'"),
     "a scale for each row": re.compile(r"^RuntimeError: .*per-tensor scaling for CPU"),
 }
 

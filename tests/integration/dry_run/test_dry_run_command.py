@@ -155,6 +155,60 @@ def test_a_fault_just_after_the_last_step_is_found(project, dry_run):
     dry_run("one_rank_meets", "--steps=1", size=2).assert_says(1, f"rank 0 +barrier.* at {line}")
 
 
+def test_a_mixture_of_experts_spreads_its_tokens_evenly(project):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        router = torch.nn.Linear(64, 16).cuda()
+        for tokens in (2**13, 2**22):  # The choices of the second have no values either.
+            x = torch.randn(tokens, 64, device="cuda")
+            chosen = router(x).topk(1).indices.flatten()
+            for counts in (chosen.histc(16, 0, 16), chosen.bincount(minlength=16)):
+                dist.all_to_all_single(theirs := torch.empty_like(counts), counts)
+                received = x.new_empty(int(theirs.sum()), 64)
+                dist.all_to_all_single(received, x, theirs.tolist(), counts.tolist())
+        """
+    project.write("t.py", source)
+
+    project.command("dry-run", "--world-size=16", "t.py").assert_says(0, "all_to_all")
+
+
+def test_flex_attention_takes_the_memory_of_a_fused_kernel(project):
+    source = """
+        import torch
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+        mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 2**15, 2**15, device="cuda")
+        q, k, v = (torch.empty(1, h, 2**15, 128, device="cuda").requires_grad_() for h in (8, 2, 2))
+        attend = torch.compile(flex_attention)
+        out, lse = attend(q, k, v, block_mask=mask, enable_gqa=True, return_lse=True)
+        torch.autograd.grad(out, (q, k, v), out.detach())
+        assert lse.shape == q.shape[:3]
+        """
+    project.write("t.py", source)
+
+    run = project.command("dry-run", "--world-size=1", "t.py")
+
+    run.assert_says(0, "changed: FlexAttention ran as fused attention")
+    inputs, output = 12 * 2**24, 8 * 2**24
+    assert peak_of(run) == pytest.approx(2 * inputs + output, rel=0.02)
+
+
+def test_a_triton_kernel_is_not_launched_and_its_result_is_not_trusted(project):
+    project.write("stand_in/triton/runtime/jit.py", "class KernelInterface: ...")
+    source = """
+        import sys, torch
+        sys.path.append("stand_in")  # For a build of torch that comes with no Triton.
+        from triton.runtime.jit import KernelInterface
+        KernelInterface()[(1,)](out=(result := torch.zeros(1, device="cuda")), BLOCK=128)
+        assert result.item() == 7
+        """
+    project.write("t.py", source)
+
+    run = project.command("dry-run", "--world-size=1", "t.py")
+
+    run.assert_says(2, "branches on a value that a dry run does not compute, at t.py:5")
+
+
 def test_a_group_that_is_started_with_the_local_rank_is_a_fault(project):
     source = """
         import os, torch.distributed as dist
