@@ -18,6 +18,10 @@ from pathlib import Path
 
 LONG = "--activation_checkpoint.mode full --training.seq_len"
 CONTEXT = "--parallelism.context_parallel_degree"
+PIPELINE = (
+    "--parallelism.pipeline_parallel_degree 8 --parallelism.pipeline_parallel_schedule 1F1B "
+    "--compile.no-enable --parallelism.no-enable-async-tensor-parallel"
+)
 ROWS = {
     "8b-8": (82.4, "8b", 8, 2, ""),
     "8b-128": (67.0, "8b", 128, 2, ""),
@@ -26,12 +30,16 @@ ROWS = {
     "8b-cp4": (84.0, "8b", 8, 1, f"{LONG} 131072 {CONTEXT} 4"),
     "8b-cp8": (84.5, "8b", 8, 1, f"{LONG} 262144 {CONTEXT} 8"),
     "70b-256": (71.9, "70b", 256, 16, ""),
+    "405b-long": (75.3, "405b", 512, 8, f"{LONG} 32768 {PIPELINE}"),
+    "405b-1f1b": (82.5, "405b", 512, 32, PIPELINE),
 }
 
 
 def prepare(checkout: Path, folder: Path) -> None:
     shutil.copytree(checkout / "torchtitan", folder / "torchtitan")
-    for size in ("8B", "70B"):
+    config = folder / "torchtitan/models/llama3/train_configs/llama3_405b.toml"
+    config.write_text(config.read_text().replace('["float8"]', "[]"))  # No option empties a list.
+    for size in ("8B", "70B", "405B"):
         shutil.copytree(checkout / "tests/assets/tokenizer", folder / f"assets/hf/Llama-3.1-{size}")
     (data := folder / "allenai/c4").mkdir(parents=True)
     line = json.dumps({"text": "the quick brown fox jumps over the lazy dog " * 200})

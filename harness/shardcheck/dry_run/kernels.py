@@ -43,8 +43,9 @@ def fuse_flex_attention(note: _Note) -> None:
             *args: Any,
             **options: Any,
         ) -> Any:
-            if score_mod is not None:  # It may hold parameters, which would get no gradient.
+            if score_mod is not None or query.is_cpu:  # A score_mod may hold trained parameters.
                 return original(query, key, value, score_mod, *args, **options)
+            options |= zip(("block_mask", "scale", "enable_gqa", "return_lse"), args, strict=False)
             note("FlexAttention ran as fused attention with no mask")
             output, logsumexp = efficient_attention(query, key, value)
             if wanted := options.get("return_aux"):
