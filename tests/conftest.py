@@ -106,8 +106,7 @@ class Project:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            # A job in the background inherits an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=_reset_signals,
         )
 
     def finish(self, process):
@@ -159,6 +158,12 @@ class Project:
             ]
 
         wait_until(lambda: leftovers() == ([], []), lambda: f"left behind: {leftovers()}", 10)
+
+
+def _reset_signals():
+    """A job in the background, or under nohup, inherits these as ignored."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def wait_until(condition, complaint=lambda: "it never happened", seconds=120):
