@@ -18,6 +18,8 @@ from pathlib import Path
 
 LONG = "--activation_checkpoint.mode full --training.seq_len"
 CONTEXT = "--parallelism.context_parallel_degree"
+# The torchtitan of 2024 cut a batch into as many microbatches as there are stages.
+MICROBATCH = "--parallelism.pipeline_parallel_microbatch_size"
 PIPELINE = (
     "--parallelism.pipeline_parallel_degree 8 --parallelism.pipeline_parallel_schedule 1F1B "
     "--compile.no-enable --parallelism.no-enable-async-tensor-parallel"
@@ -30,8 +32,8 @@ ROWS = {
     "8b-cp4": (84.0, "8b", 8, 1, f"{LONG} 131072 {CONTEXT} 4"),
     "8b-cp8": (84.5, "8b", 8, 1, f"{LONG} 262144 {CONTEXT} 8"),
     "70b-256": (71.9, "70b", 256, 16, ""),
-    "405b-long": (75.3, "405b", 512, 8, f"{LONG} 32768 {PIPELINE}"),
-    "405b-1f1b": (82.5, "405b", 512, 32, PIPELINE),
+    "405b-long": (75.3, "405b", 512, 8, f"{LONG} 32768 {PIPELINE} {MICROBATCH} 1"),
+    "405b-1f1b": (82.5, "405b", 512, 32, f"{PIPELINE} {MICROBATCH} 4"),
 }
 
 

@@ -1,5 +1,6 @@
 """The listener of a rank in a dry run. It says what each allocation holds, and counts traffic."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -147,10 +148,13 @@ class UsageRecorder(Listener):
     def _measure(self) -> Usage:
         rows = self._device.allocations()
         log = MemoryLog(rows, self._stretches, self._kinds, list(self._lines))
+        requests = rows[["size", "stream", "allocated", "released"]].tolist()
+        expandable = allocator.has_expandable_segments(os.environ)  # The script may have set it.
         return Usage(
             steps=self._steps,
             peak=log.peak,
-            reserved=allocator.reserved(rows[["size", "stream", "allocated", "released"]].tolist()),
+            reserved=allocator.reserved(requests, expandable),
+            has_expandable_segments=expandable,
             moment=log.moment(),
             at_peak=log.at_peak(),
             largest=log.largest(),

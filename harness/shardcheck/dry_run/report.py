@@ -11,6 +11,9 @@ _UNCOUNTED = (
     "CUDA's context and NCCL's own buffers (often 1 to 3 GiB together), and the workspaces of "
     "cuBLAS, cuDNN and other kernels"
 )
+_FRAGMENTATION = (
+    "or run out by fragmentation. PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True reduces that."
+)
 _MOST_BOUNDS = 5
 _PACKAGES = re.compile(r"\S*/(site|dist)-packages/")
 
@@ -104,7 +107,8 @@ def _memory(found: DryRunResult) -> str:
     del peaks[amount(usage.peak)]
     lines += [f"  the peak of {name_ranks(ranks)}: {peak}" for peak, ranks in peaks.items()]
     reserved = max(each.reserved for each in found.usages.values())
-    lines.append(f"  CUDA's caching allocator would reserve up to {amount(reserved)}")
+    setting = ", with expandable segments" if usage.has_expandable_segments else ""
+    lines.append(f"  CUDA's caching allocator would reserve up to {amount(reserved)}{setting}")
     return "\n".join([f"{head}, {usage.moment}".rstrip(", "), *lines])
 
 
@@ -131,9 +135,8 @@ def _notes(found: DryRunResult, bounds: list[str]) -> list[str]:
     for bound in bounds[:_MOST_BOUNDS]:
         notes.append(f"the peak is an upper bound, as {bound} was given its largest shape")
     reserved = max(each.reserved for each in found.usages.values())
-    if found.capacity and found.usages[found.fullest].peak <= found.capacity < reserved:
-        notes.append(
-            "the allocator's cache would not fit, so it would be emptied now and then, or run out "
-            "by fragmentation. PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True reduces that."
-        )
+    usage = found.usages[found.fullest]
+    if found.capacity and usage.peak <= found.capacity < reserved:
+        text = "the allocator's cache would not fit, so it would be emptied now and then"
+        notes.append(text if usage.has_expandable_segments else f"{text}, {_FRAGMENTATION}")
     return notes

@@ -54,6 +54,7 @@ class Usage(Message):
     its node and to other nodes."""
     flops: int
     """In the last step."""
+    has_expandable_segments: bool = False
     reads: list[str] = field(default_factory=list)
     """The lines that read a value which was not computed."""
     bounds: list[str] = field(default_factory=list)

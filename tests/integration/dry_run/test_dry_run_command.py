@@ -117,6 +117,20 @@ def test_a_condition_in_an_imported_module_gets_its_rank(project):
     run.assert_says(1, "rank 37 finished while .* waited in barrier, at logs.py:3")
 
 
+def test_the_allocator_follows_a_setting_that_the_script_makes(project):
+    source = """
+        import os, torch
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        for mebibytes in (30, 50):
+            torch.empty(mebibytes * 2**20, dtype=torch.uint8, device="cuda")
+        """
+    project.write("t.py", source)
+
+    run = project.command("dry-run", "--world-size=1", "t.py")
+
+    assert "would reserve up to 60.00 MiB, with expandable segments" in run.output
+
+
 def test_every_stage_of_a_pipeline_runs(project):
     project.write("t.py", SCRIPT.read_text().replace("rank == 37", "False"))
 

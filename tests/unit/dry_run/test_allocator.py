@@ -1,4 +1,6 @@
-from shardcheck.dry_run.allocator import reserved
+import pytest
+
+from shardcheck.dry_run.allocator import has_expandable_segments, reserved
 
 MIB = 2**20
 
@@ -19,3 +21,24 @@ def test_neighbours_merge_within_a_segment_and_not_across_two():
 
     assert reserved([(40 * MIB, 0, 0, 1), *halves]) == 40 * MIB
     assert reserved(halves) == 80 * MIB
+
+
+def test_an_expandable_segment_grows_by_pages_and_all_its_neighbours_merge():
+    growing = [(30 * MIB, 0, 0, 1), (50 * MIB, 0, 2, 3), (1, 0, 4, 5)]
+
+    assert reserved(growing) == 82 * MIB
+    assert reserved(growing, expandable=True) == 62 * MIB
+
+
+def test_an_expandable_segment_fills_a_gap_before_it_grows():
+    gap = [(40 * MIB, 0, 0, 2), (20 * MIB, 0, 1, 9)]
+
+    assert reserved([*gap, (40 * MIB, 0, 3, 4)], expandable=True) == 60 * MIB
+    assert reserved([*gap, (41 * MIB, 0, 3, 4)], expandable=True) == 120 * MIB
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_expandable_segments_are_read_from_either_variable(name):
+    assert has_expandable_segments({name: "max_split_size_mb:64, expandable_segments: True"})
+    assert not has_expandable_segments({name: "expandable_segments:False"})
+    assert not has_expandable_segments({})

@@ -39,3 +39,9 @@ def test_only_a_certain_overflow_fails_and_an_empty_run_is_no_pass(changes, verd
 def test_a_cache_that_would_not_fit_is_noted():
     assert "expandable_segments" in outcome_of(GIB, reserved=2 * GIB).lists["note"][0]
     assert outcome_of(GIB).lists["note"] == []
+
+
+def test_expandable_segments_are_not_advised_to_a_job_that_has_them():
+    [note] = outcome_of(GIB, reserved=2 * GIB, has_expandable_segments=True).lists["note"]
+
+    assert "would not fit" in note and "expandable_segments" not in note
