@@ -7,7 +7,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -319,7 +318,7 @@ def test_fixtures_can_be_found_by_name(request, tmp_path, wait):
 
     assert list(pytest_internals.fixture_names(plugin)) == ["world"]
     assert pytest_internals.is_builtin(builtin) and not pytest_internals.is_builtin(ours)
-    assert all(map(find_spec, pytest_internals.BUILTIN_MODULES))
+    assert set(pytest_internals.BUILTIN_MODULES) <= sys.modules.keys()
 
 
 @pytest.mark.skipif("False", reason="never")
