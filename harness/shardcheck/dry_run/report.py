@@ -11,9 +11,6 @@ _UNCOUNTED = (
     "CUDA's context and NCCL's own buffers (often 1 to 3 GiB together), and the workspaces of "
     "cuBLAS, cuDNN and other kernels"
 )
-_FRAGMENTATION = (
-    "or run out by fragmentation. PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True reduces that."
-)
 _MOST_BOUNDS = 5
 _PACKAGES = re.compile(r"\S*/(site|dist)-packages/")
 
@@ -32,6 +29,10 @@ class DryRunResult:
     @property
     def fullest(self) -> int:
         return max(sorted(self.usages), key=lambda rank: self.usages[rank].peak)
+
+    @property
+    def reserved(self) -> int:
+        return max(usage.reserved for usage in self.usages.values())
 
 
 def conclude(found: DryRunResult) -> Outcome:
@@ -106,9 +107,8 @@ def _memory(found: DryRunResult) -> str:
         peaks.setdefault(amount(other.peak), []).append(rank)
     del peaks[amount(usage.peak)]
     lines += [f"  the peak of {name_ranks(ranks)}: {peak}" for peak, ranks in peaks.items()]
-    reserved = max(each.reserved for each in found.usages.values())
     setting = ", with expandable segments" if usage.has_expandable_segments else ""
-    lines.append(f"  CUDA's caching allocator would reserve up to {amount(reserved)}{setting}")
+    lines += [f"  CUDA's caching allocator would reserve up to {amount(found.reserved)}{setting}"]
     return "\n".join([f"{head}, {usage.moment}".rstrip(", "), *lines])
 
 
@@ -134,9 +134,13 @@ def _notes(found: DryRunResult, bounds: list[str]) -> list[str]:
         )
     for bound in bounds[:_MOST_BOUNDS]:
         notes.append(f"the peak is an upper bound, as {bound} was given its largest shape")
-    reserved = max(each.reserved for each in found.usages.values())
     usage = found.usages[found.fullest]
-    if found.capacity and usage.peak <= found.capacity < reserved:
+    if found.capacity and usage.peak <= found.capacity < found.reserved:
         text = "the allocator's cache would not fit, so it would be emptied now and then"
-        notes.append(text if usage.has_expandable_segments else f"{text}, {_FRAGMENTATION}")
+        if not usage.has_expandable_segments:
+            text += (
+                ", or run out by fragmentation. "
+                "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True reduces that."
+            )
+        notes.append(text)
     return notes
