@@ -40,6 +40,10 @@ class Accelerator(Backend):
         describe = getattr(self.module, "get_device_name", None)
         return str(describe(0)) if describe else self.device_type
 
+    def device_memory(self) -> int | None:
+        describe = None if self.simulated else getattr(self.module, "get_device_properties", None)
+        return getattr(describe(0), "total_memory", None) if describe else None
+
     def bind(self, index: int) -> torch.device:
         self.module.set_device(index)
         return torch.device(self.device_type, index)

@@ -125,6 +125,10 @@ class Backend(ABC):
     @abstractmethod
     def device_name(self) -> str: ...
 
+    def device_memory(self) -> int | None:
+        """The bytes of one device, or None if it uses the host's or does not say."""
+        return None
+
     def shares_devices(self) -> bool:
         """Whether several ranks can use one device."""
         return self._borrows_gloo

@@ -36,6 +36,7 @@ def _describe(backend: Backend, info: BackendInfo) -> None:
     info.shares_devices = backend.shares_devices()
     info.sizes = list(sizes) if (sizes := backend.sizes()) else None
     info.device_name = backend.device_name()
+    info.device_memory = backend.device_memory()
     info.lacks = backend.missing()
     info.versions |= backend.versions()
     info.expectations = str(backend.expectations) if backend.expectations else None

@@ -4,6 +4,7 @@ Those that belong to the suites come by entry point, since the harness does not 
 """
 
 import argparse
+import errno
 import io
 import sys
 from functools import cache
@@ -25,7 +26,8 @@ from shardcheck.cli import (
     watch,
 )
 from shardcheck.cli.common import CommandError, name_of
-from shardcheck.results.files import ResultsError
+from shardcheck.protection import scratch
+from shardcheck.results.output import ResultsError
 
 __all__ = ["CommandError", "main"]
 _OF_SCRIPTS = (watch, compare, resume, dry_run)
@@ -85,7 +87,9 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return _run(arguments[0], arguments[1:])
     except (CommandError, ResultsError, OSError) as error:
-        print(f"shardcheck: {error}", file=sys.stderr)
+        # Results have an error of their own, so all else that we write is temporary.
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        print(f"shardcheck: {scratch.no_room() if is_full else error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

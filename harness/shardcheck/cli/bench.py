@@ -9,20 +9,27 @@ example:
 
 import argparse
 import json
+import math
 import os
 import re
+import shlex
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from shardcheck.bench import collectives
+from shardcheck.cli import scripts
 from shardcheck.cli.common import CommandError, add_world_arguments, world_options
+from shardcheck.launch.limits import available_memory
 from shardcheck.plugin.failure import COMMAND
+from shardcheck.protocol.wording import count
 from shardcheck.results import files
 from shardcheck.results.timings import as_table, slowdowns, unmeasured
 
 _TESTS = Path(collectives.__file__).with_name("bandwidth.py")
+_BUFFERS, _SMALLEST_CARD = 3, 2**32
+"""A rank has an input, an output, and its library's copy."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -80,6 +87,7 @@ def main(options: argparse.Namespace) -> int:
     if options.baseline and not baseline:
         raise CommandError("the baseline has no timings; name the results of `shardcheck bench`")
     writer = files.Writer(options.results)
+    _require_room(options)
     status, run = _measure(options, options.collective or collectives.COLLECTIVES)
     if run is None:  # Under torchrun, only the first worker reports.
         return 2 if status else 0
@@ -93,10 +101,30 @@ def main(options: argparse.Namespace) -> int:
         print(f"shardcheck: SLOWER: {text}")
     if missed := unmeasured(run.timings, baseline):
         print(f"shardcheck: not compared: {missed} of these, as the baseline lacks them")
-    print(f"shardcheck: to plot them: shardcheck report {options.results} --html bench.html")
+    results = shlex.quote(str(options.results))
+    print(f"shardcheck: to plot them: shardcheck report {results} --html bench.html")
     if status or slower:
         return 1
     return 2 if not run.timings or missed == len(run.timings) else 0
+
+
+def _require_room(options: argparse.Namespace) -> None:
+    """Asking the devices takes seconds, so small buffers go without."""
+    words = " ".join(options.world_size).replace(",", " ").split()
+    ranks = max((int(word) for word in words if word.isdecimal()), default=2)
+    needed, host = _BUFFERS * options.max_bytes, available_memory()
+    if needed * ranks <= host and needed <= _SMALLEST_CARD:
+        return
+    names = " ".join(options.backend).replace(",", " ").split() or ["auto"]
+    with scripts.serving() as (server, _):
+        backends = scripts.backends_of(server, *names)
+    for info in backends:
+        sharers = math.ceil(ranks / (info.devices or 1)) if info.device_memory else ranks
+        if (wanted := needed * sharers) > (room := info.device_memory or host):
+            raise CommandError(
+                f"--max-bytes does not fit on {info.name}: {count(sharers, 'rank')} x {_BUFFERS} "
+                f"buffers take {wanted / 2**30:,.1f} GiB, and there are {room / 2**30:,.1f} GiB"
+            )
 
 
 def _measure(options: argparse.Namespace, names: tuple[str, ...]) -> tuple[int, files.Run | None]:

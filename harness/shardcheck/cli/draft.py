@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from shardcheck.cli.common import CommandError
-from shardcheck.results import expectations, files
+from shardcheck.results import expectations, files, output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +25,8 @@ def main(options: argparse.Namespace) -> int:
     text = expectations.draft(map(files.read, options.files))
     if options.output is None:
         sys.stdout.buffer.write(text.encode())  # TOML is UTF-8, whatever the locale.
-    elif options.output.exists():
+    elif options.output.exists() and not output.is_stream(options.output):
         raise CommandError(f"{options.output} exists, and may hold your edits; name another file")
     else:
-        options.output.write_text(text, encoding="utf-8")
+        output.write(options.output, text.encode())
     return 0

@@ -12,7 +12,7 @@ import gc
 from pathlib import Path
 
 from shardcheck.cli.common import CommandError
-from shardcheck.results import files, gate, text
+from shardcheck.results import files, gate, output, text
 from shardcheck.results.matrix import Matrix
 from shardcheck.results.page import page
 
@@ -39,17 +39,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if options.html:
-        files.require_ours(options.html, "<title>shardcheck matrix</title>")
+        output.require_ours(options.html, "<title>shardcheck matrix</title>")
     if options.markdown:
-        files.require_ours(options.markdown, "## shardcheck\n\n|")
+        output.require_ours(options.markdown, "## shardcheck\n\n|")
     try:
         floors = gate.parse(options.require)
     except ValueError as error:
         raise CommandError(f"--require: {error}") from None
     inputs = {path.resolve() for path in (*options.files, *options.baseline)}
-    for output in filter(None, (options.html, options.markdown)):
-        if output.resolve() in inputs or output.suffix == ".json":
-            raise CommandError(f"{output} looks like a results file; name another file to write")
+    for path in filter(None, (options.html, options.markdown)):
+        if path.resolve() in inputs or path.suffix == ".json":
+            raise CommandError(f"{path} looks like a results file; name another file to write")
     gc.disable()  # Half a million results, none of them garbage.
     try:
         matrix = Matrix(map(files.read, options.files))
@@ -73,5 +73,4 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _write(path: Path, content: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content, encoding="utf-8", errors="replace")
+    output.write(path, content.encode(errors="replace"))

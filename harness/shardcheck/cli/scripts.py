@@ -30,6 +30,7 @@ from shardcheck.protocol.role import AUTOLOAD
 from shardcheck.protocol.scripts import CHECKS, RunScript
 from shardcheck.protocol.wording import first_line
 from shardcheck.results.files import Result, Run, Writer
+from shardcheck.results.output import is_stream
 from shardcheck.verdict.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -290,12 +291,12 @@ def words_of(flag: str, given: str | None) -> list[str]:
 def add_protection_options(parser: argparse.ArgumentParser, command: str) -> None:
     about, default = "where the result goes; default: %(default)s", f"shardcheck-{command}.json"
     parser.add_argument("--results", type=Path, default=default, metavar="FILE", help=about)
-    about = "let the script upload, and change files where they cannot be protected"
+    about = "let the script reach any server, and change files where they cannot be protected"
     parser.add_argument("--allow-writes", action="store_true", help=about)
 
 
 def writer_of(options: argparse.Namespace) -> Writer:
-    if options.results.suffix != ".json":
+    if options.results.suffix != ".json" and not is_stream(options.results):
         raise CommandError(f"--results: {options.results} must end in .json")
     return Writer(options.results)
 

@@ -1,7 +1,6 @@
 """The runs of a comparison, and which of them are needed."""
 
 import math
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,7 +17,7 @@ from shardcheck.oracle.differences import CERTAIN, NOISY
 from shardcheck.oracle.findings import Difference, Measure
 from shardcheck.oracle.rules import report
 from shardcheck.oracle.tolerance import jitter_for, rounding
-from shardcheck.protection import protected
+from shardcheck.protection import protected, scratch
 from shardcheck.protocol.messages import BackendInfo, Message
 from shardcheck.protocol.scripts import TAKES_TURNS, RunScript, Stepped
 from shardcheck.protocol.triage import Triage
@@ -80,8 +79,8 @@ class CompareRuns:
                 return unseeded
             self.request = replace(self.request, ignored=[*self.request.ignored, "batches"])
             self._changed.append("every rank was seeded, by --seed")
-        with tempfile.TemporaryDirectory(prefix="shardcheck-") as folder:
-            self._store, self._names = Store(folder), numbers()
+        with scratch.folder() as folder:
+            self._store, self._names = Store(str(folder)), numbers()
             outcome = self._compare()
             if outcome.outcome == "failed" and self.judged.backend.device_type != "cpu":
                 self._triage(outcome)
@@ -102,7 +101,7 @@ class CompareRuns:
         launcher = replace(self.launcher, on_message=show_progress)
         launcher.is_fresh &= is_fresh
         launcher.may_resize &= is_fresh
-        shared = [str(self._store.folder), str(launcher.server.scratch)]  # type: ignore[attr-defined]
+        shared = [self._store.folder, launcher.server.scratch]  # type: ignore[attr-defined]
         with protected(shared, self.request.allows_writes) as protection:
             request = replace(request, arguments=side.arguments)
             return launcher.run(side.backend, side.size, request, protection)

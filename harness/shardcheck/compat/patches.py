@@ -37,7 +37,8 @@ class Reason(Enum):
     SAVES = "torch has no hook that says when a script saves"
     DRY_RUN = "a dry run has neither the values of large tensors nor most of the ranks"
     COMPILE = "a backend may have no compiler, and a reference uses none"
-    UPLOADS = "no tracker or object store may get the runs of a check"
+    UPLOADS = "a check may download, and must send nothing else"
+    TRACKERS = "no tracker may get the runs of a check"
     CUDA = 'code that names "cuda" or "nccl" must run on any backend'
     CHILDREN = "the translation and the verdicts must follow into the processes that a test starts"
     HARNESS = "another harness's tests must run on our ranks"

@@ -2,11 +2,12 @@
 
 import _thread
 import atexit
+import os
 import runpy
 import subprocess
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -58,3 +59,10 @@ def thread_module(thread: threading.Thread) -> str:
 def is_idle_executor(innermost: FrameType) -> bool:
     """Whether this is the frame in which a thread pool's worker waits for work."""
     return innermost.f_code.co_name == "_worker" and "futures" in innermost.f_code.co_filename
+
+
+def path_with_our_site(environment: Mapping[str, str]) -> str:
+    """The PYTHONPATH with which a new interpreter runs our `sitecustomize` before its program."""
+    site = os.path.join(os.path.dirname(__file__), "site")
+    others = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path != site]
+    return os.pathsep.join([site, *others] if others != [""] else [site])

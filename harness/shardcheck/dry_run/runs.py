@@ -73,7 +73,7 @@ class DryRuns:
         observes = {"capacity": self.request.memory or _UNLIMITED, "may_ask": may_ask}
         request = replace(self.request, observes=observes, observer="shardcheck.dry_run.rank")
         launcher = replace(self.launcher, on_message=self._hear, choose_ranks=self._choose)
-        with protected([str(launcher.server.scratch)], request.allows_writes) as protection:  # type: ignore[attr-defined]
+        with protected([launcher.server.scratch], request.allows_writes) as protection:  # type: ignore[attr-defined]
             return launcher.run(self.backend, self.size, request, protection)
 
     def _conclude(self, run: ScriptRun) -> Outcome:

@@ -34,7 +34,8 @@ def become(start: Start, descriptors: list[int], folder: str) -> NoReturn:
             os.close(descriptor)
         assert start.inheritance
         _take_streams(start.inheritance.streams)
-        protection.enter(start.inheritance.protection)
+        if start.inheritance.protection:
+            protection.enter(start.inheritance.protection, start.inheritance.environment)
         from shardcheck.compat.torch_state import inherited_a_device  # Not in the controller.
 
         # A preloaded module may have touched a device, as transformers does an XPU.

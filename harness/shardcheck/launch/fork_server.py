@@ -1,18 +1,16 @@
 """The controller's handle on a fork server, whether on this machine or across a socket."""
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
 
 from shardcheck.launch.child_main import python_command
+from shardcheck.protection import scratch
 from shardcheck.protocol.channel import Channel
 from shardcheck.protocol.messages import FromChild, ImportFailed, Inheritance, Message, Ready, Start
 from shardcheck.protocol.role import AUTOLOAD
@@ -67,7 +65,8 @@ class LocalForkServer(ForkServer):
 
     def __init__(self, preload: Sequence[str] = (), descriptors: Sequence[int] = ()) -> None:
         """Its children may be given these descriptors as their standard streams."""
-        self.scratch = Path(tempfile.mkdtemp(prefix="shardcheck-"))
+        self._folders = ExitStack()
+        self.scratch = self._folders.enter_context(scratch.folder())
         ours, theirs = socket.socketpair()
         super().__init__(Channel(ours))
         arguments = (theirs.fileno(), str(self.scratch), os.getpid(), preload, descriptors)
@@ -97,7 +96,7 @@ class LocalForkServer(ForkServer):
             self._process.wait(10)
         self._process.kill()
         self._process.wait()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._folders.close()
 
 
 def inheritance() -> Inheritance:

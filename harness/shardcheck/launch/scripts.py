@@ -14,6 +14,8 @@ from shardcheck.launch.node import Node
 from shardcheck.launch.pool import Pool
 from shardcheck.launch.pools import Placement
 from shardcheck.protection import Protection
+from shardcheck.protection.refusals import Refusal
+from shardcheck.protection.scratch import no_room
 from shardcheck.protocol.messages import (
     BackendInfo,
     Exited,
@@ -36,18 +38,15 @@ from shardcheck.protocol.scripts import (
     Spawned,
     Stepped,
 )
+from shardcheck.verdict import stacks
 from shardcheck.verdict.judge import Verdict, judge
 from shardcheck.verdict.outcome import Outcome
+from shardcheck.verdict.phase import Phase
 from shardcheck.watch.cross_rank import CrossRankChecks
 from shardcheck.watch.epochs import EpochCheck
 
 _PATIENCE = 5.0
 """A script may mean to catch a time-out that is shorter."""
-_NO_TRACKERS = {
-    **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
-    **{"COMET_MODE": "offline", "COMET_START_ONLINE": "0", "NEPTUNE_MODE": "debug"},
-    **{"CLEARML_OFFLINE_MODE": "1", "MLFLOW_TRACKING_URI": "", "TRACKIO_SPACE_ID": ""},
-}
 
 
 @dataclass
@@ -137,14 +136,13 @@ class ScriptLauncher:
         protection: Protection | None = None,
         attempt: int = 0,
     ) -> ScriptRun:
-        """Unless its files are under `protection`, it is ended with care."""
+        """Unless it is under `protection`, it is ended with care."""
 
         def inheritance(start: Start) -> Inheritance:
             inherited = self.node.inheritance(start)
-            inherited.environment |= _NO_TRACKERS if request.observes else {}
             if backend.simulated:  # torch warns that it cannot time such a device, and the like.
                 inherited.environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-            return replace(inherited, protection=protection.address if protection else "")
+            return replace(inherited, protection=protection.settings.encode() if protection else "")
 
         self.server.inheritance = inheritance
         return _RunMonitor(
@@ -182,8 +180,8 @@ class _RunMonitor:
         if isinstance(asked, Resize):
             self._end(pool, set(phase.reports()), is_done=False)
             return replace(self, size=asked.size, _asked=None).run()
-        if self.protection and self.protection.refused:
-            run.verdict = Verdict("skipped", _would_change(self.protection.refused[0]))
+        if refused := self.protection and self.protection.refused():
+            run.verdict = Verdict("skipped", _why_stopped(refused[0], phase))
         elif not (launcher.signalled or (run.invariants.fault and not request.observes)):
             run.verdict = judge(phase)
             run.invariants.finish()
@@ -193,6 +191,8 @@ class _RunMonitor:
                 run.verdict.evidence[-1] = "if it is only slow, raise --timeout"
             if len(self._finished) == self.size:
                 run.allow_unmatched_collectives()
+            if run.verdict.outcome != "passed" and self._ran_out_of_room():
+                run.verdict = Verdict("skipped", no_room())
         run.collectives += pool.matcher.completed
         run.output = next(filter(None, ("".join(r.output.values()) for r in phase.ranks)), "")
         self._end(pool, set(phase.reports()), is_done=not (phase.working() or phase.failed_ranks))
@@ -251,9 +251,12 @@ class _RunMonitor:
             and time.monotonic() - launcher.signalled[1] > launcher.shutdown_timeout
         )
         is_faulty = run.invariants.fault and not (self.request.observes or launcher.signalled)
-        return bool(
-            self._asked or is_overdue or is_faulty or (self.protection and self.protection.refused)
-        )
+        self._ran_out_of_room()
+        is_refused = self.protection and self.protection.refused()
+        return bool(self._asked or is_overdue or is_faulty or is_refused)
+
+    def _ran_out_of_room(self) -> bool:
+        return bool(self.protection and self.protection.ran_out_of_room())
 
     def _is_at_limit(self) -> bool:
         """Once all ranks are, or one has gone on for a whole step, as another may take no steps."""
@@ -279,8 +282,8 @@ class _RunMonitor:
             stopping.stop(pool, ended, launcher.shutdown_timeout - waited, bool(launcher.signalled))
 
 
-def _would_change(path: str) -> str:
-    return (
-        f"the script was stopped before it changed {path}, since this system gives no private view "
-        "of the files. Point the script at a new folder, or pass --allow-writes."
-    )
+def _why_stopped(refusal: Refusal, phase: Phase) -> str:
+    """The guard holds the call, so the rank's stack still shows its line."""
+    threads = stacks.parse(phase.ranks[refusal.rank].stack)
+    frames = [frame for thread in threads[: 1 if refusal.on_main_thread else 2] for frame in thread]
+    return str(replace(refusal, where=refusal.where or stacks.own_line(frames)))

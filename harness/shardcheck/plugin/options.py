@@ -1,6 +1,7 @@
 """The command-line options. Each has an ini key of the same name."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,8 +51,18 @@ def _path(text: str) -> list[Path]:
     return [Path(text).expanduser()] if text else []
 
 
-def _paths(text: str) -> list[Path]:
-    return [path for part in text.replace("\n", ",").split(",") for path in _path(part.strip())]
+def _paths(text: str, folder: Path = Path()) -> list[Path]:
+    """Commas and lines separate them, unless a file's own path holds the comma."""
+    paths = []
+    for parts in (line.split(",") for line in text.splitlines()):
+        while parts:
+            for length in range(len(parts), 0, -1):
+                named = _path(",".join(parts[:length]).strip())
+                if named and os.path.isfile(folder / named[0]):
+                    break
+            paths += named
+            del parts[:length]
+    return paths
 
 
 OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
@@ -117,7 +128,8 @@ class Options:
 
     @classmethod
     def read(cls, config: pytest.Config) -> "Options":
-        values, typed = {}, {}
+        values: dict[str, Any] = {}
+        typed = {}
         for name, (_, default, parse, _) in OPTIONS.items():
             text, source = config.getoption(f"shardcheck_{name}"), flag(name)
             folder = config.invocation_params.dir
@@ -127,7 +139,7 @@ class Options:
             else:
                 typed[name] = text
             try:
-                values[name] = parse(text)
+                values[name] = _paths(text, folder) if parse is _paths else parse(text)
             except ValueError as error:
                 raise pytest.UsageError(f"{source}: {error}") from None
             if parse in (_path, _paths):

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime, timezone
 from importlib.metadata import version
@@ -17,7 +18,8 @@ from shardcheck.plugin.runtime import Collected, Runtime
 from shardcheck.protocol.wording import clip, first_line
 from shardcheck.results import gate
 from shardcheck.results.causes import flakiness
-from shardcheck.results.files import BAD, TIMINGS, Result, ResultsError, Run, Timing, Writer
+from shardcheck.results.files import BAD, TIMINGS, Result, Run, Timing, Writer
+from shardcheck.results.output import ResultsError
 
 _THE_RUN = "shardcheck::run"
 _UNMET = "{}: no test of this run failed for that cause"
@@ -38,7 +40,8 @@ class Outcomes:
         self._reruns, self._reproductions = Counter[str](), dict[tuple[str, str], str]()
         self._errors: list[Result] = []
         self._not_adopted: list[str] = []
-        self._announced = False
+        self._announced = self._has_lost_results = False
+        self._write_error = ""
 
     def pytest_sessionstart(self) -> None:
         torchrun = self._runtime.torchrun
@@ -63,11 +66,15 @@ class Outcomes:
         if collected is None or collected.error or self._announced or self._runtime.follows:
             return []
         self._announced = True
-        self._save()
+        try:
+            self._save(is_final=False)
+        except ResultsError as error:
+            self._writers = []
+            pytest.exit(f"--world-results: {error}", pytest.ExitCode.USAGE_ERROR)
         header = summary.header(collected) if self._config.option.verbose >= 0 else []
         return header + (collected.skipped_files if self._config.option.collectonly else [])
 
-    def _save(self) -> None:
+    def _save(self, is_final: bool) -> None:
         run, collected = self._run, self._runtime.collected or Collected()
         if not (self._writers and (collected.planned or run.tests)):  # Earlier results then stay.
             return
@@ -77,14 +84,11 @@ class Outcomes:
         run.backends = [asdict(info) for info in collected.backends]
         for info in run.backends:
             del info["expectations"], info["problem"], info["broken"], info["sizes"]
+            del info["device_memory"]
         run.planned, run.adopted = list(collected.planned.values()), collected.adopted
-        try:
-            for writer in self._writers:
-                writer.write(run)
-        except OSError as error:
-            pytest.exit(
-                f"--world-results: cannot write the file: {error}", pytest.ExitCode.USAGE_ERROR
-            )
+        for writer in self._writers:
+            self._has_lost_results |= writer.has_lost_its_file()
+            writer.write(run, is_final)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         notes = notes_of(report)
@@ -129,9 +133,11 @@ class Outcomes:
             self._uncollected[report.nodeid] = str(report.longrepr)
 
     def _close(self, nodeid: str) -> None:
-        self._run.tests.append(result := self._open.pop(nodeid))
+        self._run.tests.append(self._open.pop(nodeid))
         for writer in self._writers:
-            writer.append(result)
+            self._has_lost_results |= writer.has_lost_its_file()
+            with suppress(ResultsError):  # The tests go on, and their end tries again.
+                writer.append(self._run)
 
     def _note_diagnosis(self, result: Result, diagnosis: Diagnosis) -> None:
         result.cause, result.flaky = diagnosis.cause, diagnosis.flaky and list(diagnosis.flaky)
@@ -172,7 +178,10 @@ class Outcomes:
             if errors:
                 self._fail_the_run(session, errors)
         self._run.tests += self._errors
-        self._save()
+        try:
+            self._save(is_final=True)
+        except ResultsError as error:
+            self._write_error, session.exitstatus = str(error), pytest.ExitCode.USAGE_ERROR
 
     def _fail_the_run(self, session: pytest.Session, errors: list[str]) -> None:
         """As one more test, so that the terminal, JUnit and the results all show it."""
@@ -240,6 +249,12 @@ class Outcomes:
         ):
             terminalreporter.write_sep("=", "shardcheck")
             terminalreporter.write_line("\n".join(lines))
+        if self._write_error:
+            terminalreporter.write_line(f"ERROR: --world-results: {self._write_error}", red=True)
+        elif self._has_lost_results:
+            terminalreporter.write_line(
+                "shardcheck: warning: the results file vanished, and was written again"
+            )
         for error in self._runtime.errors:
             terminalreporter.write_line(f"FAILED: {first_line(error)}", red=True, bold=True)
 

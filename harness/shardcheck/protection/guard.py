@@ -1,209 +1,181 @@
-"""Refuses any change to an existing file, and removes the new ones afterwards.
+"""Decides each system call that could change a real file or reach a server.
 
-A seccomp filter, which needs no privilege, has the kernel ask us before each such system call, in
-whatever language or child process it is made. It is there for accidents, not for a hostile script.
+It allows what is known to be safe, and stops the script at anything else. It is there for
+accidents, not for a hostile script.
 """
 
-import ctypes
 import errno
-import fcntl
 import os
-import platform
 import select
-import shutil
 import socket
 import struct
-import sys
-import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+import psutil
+
+from shardcheck.protection import interception, refusals
+from shardcheck.protection.caller import Caller
+from shardcheck.protection.endpoints import Address, Job, Peer
+from shardcheck.protection.files import FileRules
+from shardcheck.protection.interception import Answer, Method, Order, Request
+from shardcheck.protection.refusals import Harm, Refusal, Refused
+from shardcheck.protection.settings import Settings
+from shardcheck.protection.syscalls import Effect
 from shardcheck.protection.system import call
 
-
-class _Syscall(NamedTuple):
-    """A system call that may change what its paths name."""
-
-    numbers: tuple[int | None, int | None]
-    """On each of `_MACHINES`."""
-    paths: tuple[tuple[int | None, int], ...]
-    """The arguments that give each one's folder, if any does, and the path."""
-    effect: str
-    flags: int | None = None
+_NO_SOCKET = -1
+_NO_FOLLOW, _A_FOLDER, _FOLLOW = 0x100, 0x200, 0x400
+_OF_CREAT = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_TO_AN_ADDRESS = (Effect.CONNECT, Effect.SEND, Effect.SEND_MESSAGE, Effect.SEND_MESSAGES)
+_REFRESH_EVERY = 0.1
 
 
-_MACHINES = {"x86_64": (317, 0xC000003E), "aarch64": (277, 0xC00000B7)}
-"""The number of `seccomp`, and the kernel's name for the machine."""
-_PLAIN, _AT = ((None, 0),), ((0, 1),)
-_CALLS = (
-    _Syscall((2, None), _PLAIN, "writes", flags=1),  # open
-    _Syscall((257, 56), _AT, "writes", flags=2),  # openat
-    _Syscall((85, None), _PLAIN, "writes"),  # creat
-    _Syscall((76, 45), _PLAIN, "writes"),  # truncate
-    _Syscall((90, None), _PLAIN, "writes"),  # chmod
-    _Syscall((268, 53), _AT, "writes"),  # fchmodat
-    _Syscall((87, None), _PLAIN, "removes"),  # unlink
-    _Syscall((84, None), _PLAIN, "removes"),  # rmdir
-    _Syscall((263, 35), _AT, "removes"),  # unlinkat
-    _Syscall((82, None), ((None, 0), (None, 1)), "removes"),  # rename
-    _Syscall((264, 38), ((0, 1), (2, 3)), "removes"),  # renameat
-    _Syscall((316, 276), ((0, 1), (2, 3)), "removes"),  # renameat2
-    _Syscall((83, None), _PLAIN, "adds"),  # mkdir
-    _Syscall((258, 34), _AT, "adds"),  # mkdirat
-    _Syscall((88, None), ((None, 1),), "adds"),  # symlink
-    _Syscall((266, 36), ((1, 2),), "adds"),  # symlinkat
-    _Syscall((86, None), ((None, 0), (None, 1)), "removes"),  # link: a new name could be written.
-    _Syscall((265, 37), ((0, 1), (2, 3)), "removes"),  # linkat
-)
-_UNSEEN = (425, 437)
-"""io_uring and openat2, whose callers fall back on the calls above."""
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
-_NO_FILES = ("/proc/", "/sys/", "/dev/")
-_OPENMP = "/dev/shm/__KMP_REGISTERED_LIB_"
-"""LLVM's OpenMP keeps one for each process, from before the guard starts."""
-
-
-def is_available() -> bool:
-    actions = Path("/proc/sys/kernel/seccomp/actions_avail")
-    has_it = sys.platform == "linux" and actions.exists() and "user_notif" in actions.read_text()
-    return has_it and platform.machine() in _MACHINES
-
-
-def _calls() -> dict[int, _Syscall]:
-    column = list(_MACHINES).index(platform.machine())
-    return {number: each for each in _CALLS if (number := each.numbers[column]) is not None}
-
-
-def _filter(machine: int) -> bytes:
-    """A classic BPF program: each instruction has a code, two jumps and a constant."""
-    load, equals, has_bits, answer = 0x20, 0x15, 0x45, 0x06
-    allow, ask = (answer, 0, 0, 0x7FFF0000), (answer, 0, 0, 0x7FC00000)
-    program = [(load, 0, 0, 4), (equals, 1, 0, machine), allow, (load, 0, 0, 0)]
-    for number in _UNSEEN:
-        program += [(equals, 0, 1, number), (answer, 0, 0, 0x50000 | errno.ENOSYS)]
-    for number, each in _calls().items():
-        body = [ask]
-        if each.flags:
-            body = [(load, 0, 0, 16 + 8 * each.flags), (has_bits, 0, 1, _WRITING), ask, allow]
-        program += [(equals, 0, len(body), number), *body]
-    return b"".join(struct.pack("HBBI", *each) for each in (*program, allow))
-
-
-def enter(address: str) -> None:
-    seccomp, machine = _MACHINES[platform.machine()]
-    code = ctypes.create_string_buffer(program := _filter(machine))
-    call("prctl", 38, 1, 0, 0, 0)  # No new privileges.
-    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-    listener = call("syscall", seccomp, 1, 8, header)  # Set a filter, with a new listener.
-    with socket.socket(socket.AF_UNIX) as connection:
+def enter(settings: Settings) -> None:
+    assert settings.guard
+    method, address = settings.guard
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.connect(address)
-        socket.send_fds(connection, [b"."], [listener])
-    os.close(listener)
+        connection.send(settings.encode().encode())
+        interception.submit(Method[method], connection)
 
 
-class Guard:
-    """Answers the kernel, on a thread, for the processes that have entered."""
+def vouch() -> None:
+    """Tell the guard that this thread's next connection is harmless."""
+    with suppress(OSError):
+        call("connect", _NO_SOCKET, None, 0)
 
-    def __init__(self, shared: list[str], allows_writes: bool = False) -> None:
-        self._allows_writes, self._changed = allows_writes, set[Path]()
-        self._shared = tuple(f"{os.path.realpath(folder)}/" for folder in shared)
-        self.refused, self._new, self._calls = list[str](), set[Path](), _calls()
-        self._folder = tempfile.mkdtemp(prefix="shardcheck-")
-        self.address, self._is_open = os.path.join(self._folder, "guard"), True
-        self._thread = threading.Thread(target=self._serve, daemon=True)
 
-    def __enter__(self) -> "Guard":
-        self._socket = socket.create_server(self.address, family=socket.AF_UNIX)  # type: ignore[arg-type]
-        self._thread.start()
-        return self
+class Guard(ExitStack):
+    """Answers the kernel, on a thread for each rank, until it is closed."""
 
-    def __exit__(self, *_: object) -> None:
-        self._is_open = False
-        self._thread.join()
-        self._socket.close()
-        for path in (*self._new, Path(self._folder)):
-            with suppress(OSError):
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    def __init__(self, method: Method, files: FileRules, log: Path) -> None:
+        super().__init__()
+        self._method, self._files, self._log = method, files, log
+        self._vouched, self._threads = set[int](), list[threading.Thread]()
+        # Its name is abstract, since a path in TMPDIR can be too long for a socket.
+        self._server = self.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        self._server.bind("")
+        self._server.listen()
+        self.address = os.fsdecode(self._server.getsockname())
+        self._stop, stopper = socket.socketpair()
+        self.callback(self._stop.close)
+        self.callback(self._join)
+        self.callback(stopper.close)
+        self._start(self._accept)
 
-    def written(self) -> list[str]:
-        tops = [path for path in self._new.copy() if "__pycache__" not in path.parts]
-        inside = (path for top in tops for path in top.rglob("*"))
-        return list(map(str, (*tops, *inside, *self._changed.copy())))
+    def _start(self, work: Callable[[], None]) -> None:
+        self._threads.append(thread := threading.Thread(target=work, daemon=True))
+        thread.start()
 
-    def may_write(self, path: Path) -> bool:
-        """On the script's behalf, so that a new file is removed with its own."""
-        return self._allows(path, "writes")
+    def _join(self) -> None:
+        for thread in self._threads:
+            thread.join(5)  # A tracer ends only with its processes.
+        self._files.refresh(has_ended=True)
 
-    def _serve(self) -> None:
-        poll, listeners = select.poll(), []
-        poll.register(self._socket, select.POLLIN)
-        while self._is_open:
-            for descriptor, events in poll.poll(50):
-                if descriptor == self._socket.fileno():
-                    with self._socket.accept()[0] as connection:
-                        for listener in socket.recv_fds(connection, 1, 1)[1]:
-                            listeners.append(listener)
-                            poll.register(listener, select.POLLIN)
-                elif events & select.POLLIN:
-                    with suppress(OSError):  # The caller has ended meanwhile.
-                        self._answer(descriptor)
-                else:
-                    poll.unregister(descriptor)
-        for listener in listeners:
-            os.close(listener)
+    def _accept(self) -> None:
+        poll = select.poll()
+        for source in (self._server, self._stop):
+            poll.register(source, select.POLLIN)
+        while self._stop.fileno() not in (ready := dict(poll.poll(_REFRESH_EVERY * 1000))):
+            if ready:
+                self._start(partial(self._serve, self._server.accept()[0]))
+            with suppress(OSError):  # The next call that needs the ledger reports a full disk.
+                self._files.refresh()
 
-    def _answer(self, listener: int) -> None:
-        fcntl.ioctl(listener, _RECEIVE, notice := bytearray(80))
-        identity, pid, _, number, _, _, *arguments = struct.unpack("QIIiIQ6Q", notice)
-        asked = self._calls[number]
+    def _serve(self, connection: socket.socket) -> None:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, user, _ = struct.unpack("iII", credentials)
+        if user != os.geteuid() or not (greeting := connection.recv(2**16)):
+            return connection.close()
+        rank = Settings.decode(greeting.decode())
+        decide = partial(self._decide, rank, Job(rank.parent, rank.store_port))
+        with suppress(ProcessLookupError, ConnectionError):  # It was killed as it started.
+            interception.serve(self._method, connection, pid, decide, self._stop.fileno())
+
+    def _decide(self, rank: Settings, job: Job, request: Request) -> Answer:
         try:
-            paths = [_path(pid, arguments, *place, asked.effect) for place in asked.paths]
-            is_exclusive = asked.flags and arguments[asked.flags] & os.O_EXCL
-            may = all(
-                self._allows(path, "adds" if is_exclusive else asked.effect) for path in paths
-            )
+            caller = Caller(request)
+            if request.syscall.effect in _TO_AN_ADDRESS:
+                return self._decide_connection(job, request.syscall.effect, caller)
+            with self._files.deciding(request.thread):
+                return self._decide_change(request, caller)
         except OSError as error:
-            self.refused.append(f"a file whose name could not be read ({error.strerror})")
-            may = False
-        fcntl.ioctl(
-            listener, _SEND, struct.pack("QqiI", identity, 0, 0 if may else -errno.EACCES, may)
-        )
+            return error.errno or errno.EIO
+        except Refused as refused:
+            refusal = refused.refusal
+        except Exception as error:  # The script must not be blamed for a fault of ours.
+            refusal = Refusal(Harm.UNREADABLE, repr(error))
+        with suppress(OSError, psutil.Error):  # It has ended meanwhile, or the disk is full.
+            refusals.add(self._log, _located(refusal, rank, request.thread))
+            return Order.HOLD
+        return errno.EACCES
 
-    def _allows(self, path: Path, effect: str) -> bool:
-        is_a_device = str(path).startswith(_NO_FILES) and not path.is_relative_to("/dev/shm")
-        is_a_device |= str(path).startswith(_OPENMP)
-        if is_a_device or str(path).startswith(self._shared) or self._new & {path, *path.parents}:
-            return True
-        if not os.path.lexists(path):
-            self._new |= {path} if path.parent.exists() else set()
-            return True
-        if effect == "adds" or (effect == "writes" and not path.is_file()):
-            return True
-        if self._allows_writes:
-            self._changed.add(path)
-            return True
-        if path.parent.name == "__pycache__":  # Python does without.
-            return False
-        if path.suffix == ".lock" and not path.stat().st_size:  # Caches take one even to read.
-            return effect == "writes"
-        self.refused.append(str(path))
-        return False
+    def _decide_connection(self, job: Job, effect: Effect, caller: Caller) -> Answer:
+        if self._files.allows_writes:
+            return Order.GO_ON
+        if caller.integer(0) == _NO_SOCKET:
+            self._vouched.add(caller.thread)
+            return errno.EBADF
+        if effect is Effect.CONNECT and caller.thread in self._vouched:
+            self._vouched.remove(caller.thread)
+            return Order.GO_ON
+        for address in caller.addresses():
+            peer = job.peer_at(address, self._files.root)
+            if peer is not Peer.SAFE:
+                return _answer_for(address, peer, effect)
+        return Order.GO_ON
+
+    def _decide_change(self, request: Request, caller: Caller) -> Answer:
+        files, syscall = self._files, request.syscall
+        flags = 0 if syscall.flags is None else caller.integer(syscall.flags)
+        match syscall.effect:
+            case Effect.BIND:
+                for address in caller.addresses():
+                    if address.is_file and not os.path.lexists(files.outside(Path(address.host))):
+                        files.check(Path(address.host), Effect.CREATE)
+            case Effect.OPEN:
+                flags = _OF_CREAT if syscall.flags is None else flags
+                is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
+                path = caller.path(syscall.paths[0], not (is_exclusive or flags & os.O_NOFOLLOW))
+                if path and not caller.is_own_entry(path):
+                    files.check_open(path, flags)
+            case Effect.LINK:
+                source = caller.path(syscall.paths[0], bool(flags & _FOLLOW))
+                target = caller.path(syscall.paths[1], False)
+                if target and files.check_link(source, target):
+                    return 0
+            case Effect.RENAME:
+                source, target = (caller.path(place, False) for place in syscall.paths)
+                if source and target and files.check_rename(source, target, flags):
+                    return 0
+            case effect if effect is Effect.REMOVE_FOLDER or flags & _A_FOLDER:
+                if path := caller.path(syscall.paths[0], False):
+                    files.check_rmdir(path)
+            case effect:
+                follows = syscall.follows_links and not flags & _NO_FOLLOW
+                if path := caller.path(syscall.paths[0], follows):
+                    files.check(path, effect)
+        return Order.GO_ON
 
 
-def _path(pid: int, arguments: list[int], folder: int | None, place: int, effect: str) -> Path:
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        name = os.fsdecode(os.pread(memory.fileno(), 4096, arguments[place]).partition(b"\0")[0])
-    if not name.startswith("/"):
-        descriptor = -1 if folder is None else ctypes.c_int(arguments[folder]).value
-        base = os.readlink(f"/proc/{pid}/{'cwd' if descriptor < 0 else f'fd/{descriptor}'}")
-        name = os.path.join(base, name)
-    if name.startswith(("/proc/", "/dev/std", "/dev/fd/")):  # Those links are the caller's own.
-        return Path(name)
-    return (
-        Path(name).resolve()
-        if effect == "writes"
-        else Path(name).parent.resolve() / Path(name).name
-    )
+def _answer_for(address: Address, peer: Peer, effect: Effect) -> Answer:
+    if peer is Peer.NOBODY:
+        # A firewall could forward a port at which we see nobody, so a stream must not go on.
+        is_stream = address.family != socket.AF_UNIX and not address.is_datagram
+        return errno.ECONNREFUSED if is_stream else Order.GO_ON
+    if peer is Peer.REMOTE and address.is_datagram and effect is Effect.CONNECT:
+        return errno.ENETUNREACH  # The C library tries this on each address that it looks up.
+    raise Refused(Harm.CONNECTION, str(address))
+
+
+def _located(refusal: Refusal, rank: Settings, thread: int) -> Refusal:
+    refusal.rank = rank.rank
+    if Path(f"/proc/{rank.pid}/task/{thread}").exists():
+        refusal.on_main_thread = thread == rank.pid
+    else:
+        refusal.program = psutil.Process(thread).name()
+    return refusal

@@ -29,7 +29,7 @@ class Inheritance(Message):
     streams: list[int | str] = field(default_factory=list)
     """Its standard streams, if not the usual: each a path, or one of the server's descriptors."""
     protection: str = ""
-    """Of the files, which it must enter first."""
+    """The settings of the one that it must enter first."""
 
 
 @dataclass
@@ -176,6 +176,7 @@ class BackendInfo(Message):
     versions: dict[str, str] = field(default_factory=dict)
     expectations: str | None = None
     sizes: list[int] | None = None
+    device_memory: int | None = None
 
 
 # From the controller to a rank.

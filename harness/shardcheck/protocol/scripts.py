@@ -34,7 +34,7 @@ class RunScript(Message):
     observer: str = "shardcheck.compare.rank"
     triage: Triage | None = None
     allows_writes: bool = False
-    """Whether an observed script may change what cannot be protected."""
+    """Whether an observed script may reach servers, and change what cannot be protected."""
     is_dry: bool = False
     """Whether large tensors have no values, so that no check may read them."""
     memory: int | None = None

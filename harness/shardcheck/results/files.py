@@ -2,11 +2,15 @@
 
 import json
 import math
-import os
+import re
 import statistics
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from shardcheck.results import output
+from shardcheck.results.output import ResultsError
 
 FORMAT, VERSION = "shardcheck-results", 5
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed", "not run")
@@ -17,7 +21,8 @@ FLAKY = "flaky"
 TIMINGS = "shardcheck timings"
 """The property under which a test records them."""
 BAD = ("failed", "error")
-_CLOSING = b"\n]}\n"
+_MARK, _CLOSING = f'"format": "{FORMAT}"', b"\n]}\n"
+_OPENING, _FIRST_BYTES, _MOST_BYTES = re.compile(r'\s*\{\s*"'), 2**16, 2**29
 _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {"run": {"adopted": []}, "test": {"touched_device": None}},
     3: {"run": {"errors": []}, "test": {}},
@@ -25,10 +30,6 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     5: {"run": {"memory": []}, "test": {}},
 }
 """The fields that came with each version, and their values in an earlier file."""
-
-
-class ResultsError(Exception):
-    """The file cannot be read. The message names it and says why."""
 
 
 @dataclass(slots=True)
@@ -143,47 +144,69 @@ class Writer:
     """Keeps a results file up to date while its run goes on."""
 
     def __init__(self, path: Path) -> None:
-        require_ours(path, f'"format": "{FORMAT}"')
-        self._path = path
-        self._empty = True
+        output.require_ours(path, _MARK)
+        self._path, self._is_stream = path, output.is_stream(path)
+        self._as_left: tuple[int, int] | None = None
+        """The file's inode and size, while it holds all results so far."""
 
-    def write(self, run: Run) -> None:
+    def write(self, run: Run, is_final: bool = True) -> None:
+        """A pipe or a device gets only the final results."""
+        if self._is_stream and not is_final:
+            return
+        self._as_left = None
         head = {"format": FORMAT, "version": VERSION, **vars(run)}
         del head["tests"]
         head |= {name: list(map(vars, head[name])) for name in ("errors", "timings", "memory")}
         tests = ",\n".join(json.dumps(asdict(test)) for test in run.tests)
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
-        draft.write_bytes(f'{json.dumps(head)[:-1]}, "tests": [\n{tests}'.encode() + _CLOSING)
-        draft.replace(self._path)
-        self._empty = not run.tests
+        content = f'{json.dumps(head)[:-1]}, "tests": [\n{tests}'.encode() + _CLOSING
+        output.require_ours(self._path, _MARK)
+        output.write(self._path, content)
+        self._as_left = self._state()
 
-    def append(self, test: Result) -> None:
-        """One write over the closing brackets, so that a kill cannot leave half a file."""
-        entry = (("" if self._empty else ",\n") + json.dumps(asdict(test))).encode()
-        with self._path.open("r+b", buffering=0) as file:
-            file.seek(-len(_CLOSING), os.SEEK_END)
-            file.write(entry + _CLOSING)
-        self._empty = False
+    def has_lost_its_file(self) -> bool:
+        return self._as_left is not None and self._as_left != self._state()
+
+    def append(self, run: Run) -> None:
+        """Add its last test. After a failure, nothing is added until the next `write`."""
+        if self.has_lost_its_file():
+            return self.write(run, is_final=False)
+        if not self._as_left:
+            return
+        entry = ((",\n" if run.tests[1:] else "") + json.dumps(asdict(run.tests[-1]))).encode()
+        end, self._as_left = self._as_left[1], None
+        try:
+            with self._path.open("ab") as file:  # On a full disk, only these spaces are cut short.
+                file.write(b" " * len(entry))
+            with self._path.open("r+b") as file:  # One write, so that a kill leaves it whole.
+                file.seek(end - len(_CLOSING))
+                file.write(entry + _CLOSING)
+        except OSError as error:
+            raise output.cannot_write(self._path, error) from None
+        self._as_left = self._state()
+
+    def _state(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = self._path.stat()
+            return status.st_ino, status.st_size
+        return None
 
 
-def require_ours(path: Path, mark: str) -> None:
-    """Before it is replaced. Each kind of file that we write has a mark near its start."""
-    if path.is_dir():
-        raise ResultsError(f"{path} is a folder. Name a file.")
-    if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            start = b"".join(file.read(400).split())
-        if "".join(mark.split()).encode() not in start:
-            raise ResultsError(
-                f"{path} holds something else than shardcheck would write there. Name another "
-                "file, or delete it."
-            )
+def _content_of(path: Path) -> bytes:
+    """An input that is endless, or plainly something else, is not read to its end."""
+    with path.open("rb") as file:
+        start = file.read(_FIRST_BYTES)
+        text = start.decode(json.detect_encoding(start), "ignore")
+        if len(start) < _FIRST_BYTES or not _OPENING.match(text):
+            return start
+        size = path.stat().st_size or _MOST_BYTES  # A pipe has none.
+        if size <= _MOST_BYTES and len(content := start + file.read(size)) <= _MOST_BYTES:
+            return content
+    raise ResultsError(f"{path} is over the limit of 512 MiB; split the run with --world-split")
 
 
 def read(path: Path) -> Run:
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(_content_of(path))
     except OSError as error:
         raise ResultsError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

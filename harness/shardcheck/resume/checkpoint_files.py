@@ -23,7 +23,7 @@ _IN_ACCESS, _IN_CLOSE_NOWRITE = 1, 16
 
 def stamps(protection: Protection) -> Stamps:
     found = {}
-    for path in map(Path, protection.written()):
+    for path in protection.written():
         with suppress(OSError):
             if (file := protection.outside(path)).is_file() and not file.is_symlink():
                 found[path] = (status := file.stat()).st_size, status.st_mtime_ns
@@ -72,13 +72,13 @@ class FileSnapshot:
 
     @classmethod
     def of(cls, protection: Protection, folder: Path) -> "FileSnapshot":
-        copy, due = cls(folder), sorted(map(Path, protection.written()))
+        copy, due = cls(folder), sorted(protection.written())
         for path in due:
             source, target = protection.outside(path), copy.kept(path)
             if os.path.lexists(target):
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # A temporary one.
+            with suppress(FileNotFoundError, PermissionError):  # A temporary one, or another's.
                 if source.is_symlink() or source.is_file():
                     shutil.copy2(source, target, follow_symlinks=False)
                 elif not source.is_dir():
@@ -95,22 +95,20 @@ class FileSnapshot:
 
     def restore(self, protection: Protection) -> None:
         for folder, names in self.removed.items():
-            for target in (protection.outside(folder / name) for name in names):
-                _remove(target)
+            for name in names:
+                protection.remove(folder / name)
         for path in sorted({*self.paths}):
             source, target = self.kept(path), protection.outside(path)
-            if not protection.may_write(path):
+            is_folder = not (source.is_symlink() or source.is_file())
+            if is_folder and target.is_dir() and not target.is_symlink():
                 continue
-            if source.is_symlink() or source.is_file():
-                _remove(target)
-                shutil.copy2(source, target, follow_symlinks=False)
-            else:
-                target.mkdir(parents=True, exist_ok=True)
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            protection.remove(path)  # A link goes too, since what is below it would be real.
+            with protection.changing(path) as may:
+                if may and is_folder:
+                    target.mkdir(exist_ok=True)
+                elif may:
+                    target.unlink(missing_ok=True)
+                    shutil.copy2(source, target, follow_symlinks=False)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The runs of `shardcheck resume`: up to a save, from it, and from one that was cut short."""
 
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count as numbers
@@ -11,7 +10,7 @@ from typing import Any
 
 from shardcheck.compare.store import Store
 from shardcheck.launch.scripts import ScriptLauncher, ScriptRun
-from shardcheck.protection import protected
+from shardcheck.protection import protected, scratch
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import RunScript
 from shardcheck.protocol.wording import count, first_line
@@ -52,8 +51,12 @@ class ResumeRuns:
     say: Callable[[str], object] = lambda text: None
 
     def check(self) -> Outcome:
-        with tempfile.TemporaryDirectory(prefix="shardcheck-") as folder:
-            self._store, self._names, self.size = Store(folder), numbers(), self.launcher.node.size
+        with scratch.folder() as folder:
+            self._store, self._names, self.size = (
+                Store(str(folder)),
+                numbers(),
+                self.launcher.node.size,
+            )
             return self._check()
 
     def _check(self) -> Outcome:
@@ -104,7 +107,7 @@ class ResumeRuns:
         observes = {"folder": str(self._store.folder), "name": name, **options}
         most = self.most_steps + 2 * self.steps + 2
         request = replace(request, observes=observes, observer="shardcheck.resume.rank", steps=most)
-        shared = [str(self._store.folder), str(launcher.server.scratch)]  # type: ignore[attr-defined]
+        shared = [self._store.folder, launcher.server.scratch]  # type: ignore[attr-defined]
         with protected(shared, self.request.allows_writes, lists_writes=True) as protection:
             if start:
                 start.restore(protection)

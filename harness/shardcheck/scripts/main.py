@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from wrapt import register_post_import_hook
 
 from shardcheck.compat import python
+from shardcheck.protection import inside
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.messages import MayExit, RankSpec, Report
 from shardcheck.protocol.role import AUTOLOAD
@@ -40,6 +41,7 @@ def main(endpoints: Endpoints, spec: RankSpec) -> NoReturn:
 
     call = request.spawned and spawning.prepare(request.spawned, spec.rank)
     os.environ[AUTOLOAD] = "0"  # The backend loads its vendor, and another's may be broken.
+    inside.start()
     register_post_import_hook(start, "torch")
     left_at = ""
     try:
@@ -76,7 +78,8 @@ def _report(error: BaseException, sessions: list[Any]) -> Report:
     innermost = summary.stack[-1].filename if summary.stack else ""
     if isinstance(error, SyntaxError):
         where = f"{error.filename}:{error.lineno}"
-    if lack := "".join(each.unsupported_reason(error, f"{message} {text}") for each in sessions):
+    lacks = (each.unsupported_reason(error, f"{message} {text}") for each in sessions)
+    if lack := inside.our_part_in(error) or "".join(lacks):
         return Report("skipped", f"{lack}, at {where}", where, skips_all=True)
     if innermost and {*Path(innermost).with_suffix("").parts[-3:]} & {*_PARSERS}:
         why = "" if isinstance(error, SystemExit) else f": {message}"

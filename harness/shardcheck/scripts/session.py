@@ -1,6 +1,5 @@
 """What a script's rank sets up once the script has imported torch: its device, and our hooks."""
 
-import errno
 import random
 import warnings
 from importlib import import_module
@@ -21,15 +20,11 @@ from shardcheck.rank.hints import hints_for
 from shardcheck.scripts.hooks import Listener, TrainingHooks
 from shardcheck.scripts.reductions import SumReductions
 from shardcheck.scripts.reporter import Reporter
-from shardcheck.scripts.uploads import keep_trackers_away, refuse_uploads
 from shardcheck.scripts.world_size import keep_to_our_ranks
 from shardcheck.translation import Devices, translate
 from shardcheck.translation.tensors import answer_to_cuda
 from shardcheck.world.journal import SILENT_THREADS, journal
 from shardcheck.world.recorder import CollectiveRecorder
-
-_OF_THE_VIEW = (errno.EXDEV, errno.EROFS, errno.EOVERFLOW, errno.EBUSY)
-"""What an overlay answers where the files below it would not."""
 
 
 class Session:
@@ -76,9 +71,6 @@ class Session:
         # It is made first, so that its patches are innermost, and told last, as it changes values.
         observers: list[Listener] = []
         if request.observes:
-            keep_trackers_away()
-            if not request.allows_writes:
-                refuse_uploads(reporter)
             make = import_module(request.observer).listener
             observers.append(make(spec, reporter, **request.observes))
         if not request.is_dry:
@@ -137,8 +129,6 @@ class Session:
 
     def unsupported_reason(self, error: BaseException, text: str) -> str:
         """Why the error is no fault of the script's, if it is none."""
-        if self._request.observes and getattr(error, "errno", None) in _OF_THE_VIEW:
-            return f"the private view of the files cannot do what the script asks ({error})"
         if isinstance(error, NotImplementedError) and str(error).startswith("a dry run cannot"):
             return str(error).partition("\n")[0]
         return self._devices.lack_behind(text)

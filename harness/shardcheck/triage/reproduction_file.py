@@ -1,6 +1,5 @@
 """Saves a reproduction, and runs it, so that the report can say whether it fails by itself."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from shardcheck.protocol.triage import Finding
 from shardcheck.protocol.wording import first_line
-from shardcheck.results.files import ResultsError, require_ours
+from shardcheck.results import output
 from shardcheck.triage.report import MARK
 
 _SECONDS = 120
@@ -20,12 +19,9 @@ def save_and_try(finding: Finding, backend: str, folder: Path) -> list[str]:
         return []
     name = re.sub(r"[^\w-]+", "_", f"{backend}-{finding.operator}-{finding.dtype}")
     try:
-        require_ours(path := folder / f"{name}.py", MARK)
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")  # Another worker may have found the same.
-        draft.write_text(finding.reproduction, encoding="utf-8")
-        draft.replace(path)
-    except (OSError, ResultsError) as error:
+        output.require_ours(path := folder / f"{name}.py", MARK)
+        output.write(path, finding.reproduction.encode())
+    except (OSError, output.ResultsError) as error:
         return [f"  its reproduction could not be saved: {error}"]
     return [f"  reproduction: {path}", f"  by itself, {_outcome(path)}"]
 

@@ -3,6 +3,9 @@
 import linecache
 import os
 import re
+import sys
+import threading
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,9 +62,19 @@ def innermost(dump: str) -> str:
 
 
 def own_line(frames: Sequence[Frame]) -> str:
+    return (_own_frames(frames) or frames)[-1].where if frames else ""
+
+
+def _own_frames(frames: Sequence[Frame]) -> list[Frame]:
     own = [f for f in frames if not _LIBRARY.search(f.path) and not is_harness(f.path)]
-    own = [frame for frame in own if not frame.path.startswith("<")]
-    return (own or frames)[-1].where if frames else ""
+    return [frame for frame in own if not frame.path.startswith("<")]
+
+
+def running_line() -> str:
+    """The user's own line on this thread, or else on the main one. Empty if neither has one."""
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    stack = [*traceback.extract_stack(main), *traceback.extract_stack()]
+    return own_line(_own_frames([Frame(f.filename, f.lineno or 0, f.name) for f in stack]))
 
 
 def describe(error: TracebackException) -> tuple[str, str, str]:

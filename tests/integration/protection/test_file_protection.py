@@ -1,8 +1,6 @@
 """`compare` changes no file, `watch` leaves what torchrun would, and we replace only our own."""
 
 import signal
-import subprocess
-import sys
 import textwrap
 import zipfile
 
@@ -10,7 +8,6 @@ import pytest
 
 from shardcheck.cli import main
 from shardcheck.compare.capacity import shortage
-from shardcheck.protection import guard, view
 from shardcheck.results.files import Run, Writer
 
 TRAINING = """
@@ -64,86 +61,6 @@ def test_compare_leaves_every_file_and_each_run_starts_from_the_same(project, tm
     (project.folder / "shardcheck-compare.json").unlink()
     assert files_in(project.folder, outside) == before
     project.assert_nothing_is_left()
-
-
-def inside(protection, command, folder):
-    program = "import os, sys; from shardcheck import protection; protection.enter(sys.argv[1]); "
-    program += "os.chdir(sys.argv[2]); os.execvp('sh', ['sh', '-c', sys.argv[3]])"
-    arguments = [sys.executable, "-c", program, protection, folder, command]
-    return subprocess.run(arguments, capture_output=True).returncode
-
-
-CHANGES = [
-    "echo x > kept",
-    "echo x >> link",
-    "rm kept",
-    "mv kept other",
-    "echo x > new; mv new kept",
-    "rm -r folder",
-    "chmod 0 kept",
-    "ln kept twin && echo x > twin",
-]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "folder").mkdir()
-    for name in ("kept", "folder/inner"):
-        (tmp_path / name).write_text("precious")
-    (tmp_path / "link").symlink_to("kept")
-    before = files_in(tmp_path)
-    yield tmp_path
-    assert files_in(tmp_path) == before
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_private_view_takes_any_change(folder, change):
-    with view.private_view([]) as holder:
-        if not holder:
-            pytest.skip("this system has no user namespaces")
-        assert inside(f"view {holder.pid}", change, folder) == 0
-
-
-needs_seccomp = pytest.mark.skipif(not guard.is_available(), reason="this system has no seccomp")
-
-
-@needs_seccomp
-@pytest.mark.parametrize("change", CHANGES)
-def test_the_guard_refuses_a_change_to_an_existing_file(folder, change):
-    with guard.Guard([]) as running:
-        assert inside(f"guard {running.address}", change, folder) != 0
-    assert running.refused[0].startswith(str(folder))
-
-
-@needs_seccomp
-def test_the_guard_allows_new_files_and_removes_them(folder):
-    command = "mkdir -p a/b folder; echo x > a/b/c; echo y > folder/d; mv folder/d e; echo >> e"
-    with guard.Guard([]) as running:
-        assert inside(f"guard {running.address}", f"set -e; {command}; cat kept", folder) == 0
-        assert (folder / "e").read_text() == "y\n\n"
-    assert running.refused == []
-
-
-@needs_seccomp
-def test_with_no_private_view_compare_stops_before_a_file_changes(project):
-    project.write("latest.pt", "precious")
-    script(project, "for _ in range(3):\n    step()\n    torch.save({}, 'latest.pt')")
-    project.write(
-        "no_view.py",
-        """
-        import contextlib, sys
-        from shardcheck import cli, protection
-        protection.view.private_view = lambda shared: contextlib.nullcontext()
-        sys.exit(cli.main(sys.argv[1:]))
-        """,
-    )
-
-    stopped = project.finish(project.start("no_view", "compare", "--backend=cpu", "train.py"))
-    assert stopped.status == 2 and "latest.pt" in stopped.output, stopped.output
-    assert (project.folder / "latest.pt").read_text() == "precious"
-
-    options = "compare", "--backend=cpu", "--allow-writes", "train.py"
-    assert project.finish(project.start("no_view", *options)).status == 0
 
 
 def test_what_will_not_fit_is_refused_with_its_arithmetic():

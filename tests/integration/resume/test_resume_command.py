@@ -3,7 +3,7 @@
 import pytest
 
 from paths import ROOT, TESTS
-from shardcheck.protection import guard
+from shardcheck.protection.interception import available_method
 from shardcheck.results import files
 
 SCRIPT = str(TESTS / "scripts" / "resumes.py")
@@ -100,14 +100,14 @@ def test_other_ranks_must_read_the_same_samples(project):
     run.assert_says(1, "step 5 reads the samples of step 1")
 
 
-@pytest.mark.skipif(not guard.is_available(), reason="needs seccomp's notifications")
+@pytest.mark.skipif(not available_method(), reason="needs seccomp")
 def test_with_no_private_view_a_script_that_spawns_its_ranks_is_checked_too(project):
     project.write(
         "no_view.py",
         """
         import contextlib, sys
         from shardcheck import cli, protection
-        protection.view.private_view = lambda shared: contextlib.nullcontext()
+        protection.view.private_view = lambda *_: contextlib.nullcontext()
         sys.exit(cli.main(sys.argv[1:]))
         """,
     )

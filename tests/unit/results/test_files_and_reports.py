@@ -117,10 +117,11 @@ def test_releases_are_shown_in_their_order(tmp_path, capsys):
 
 def test_the_file_is_whole_after_every_test(tmp_path):
     writer = Writer(path := tmp_path / "r.json")
-    writer.write(Run(planned=[[name, "cpu", 2] for name in "abc"]))
+    writer.write(run := Run(planned=[[name, "cpu", 2] for name in "abc"]))
 
     for number, name in enumerate("ab", 1):
-        writer.append(Result(name, "cpu", 2, "passed"))
+        run.tests.append(Result(name, "cpu", 2, "passed"))
+        writer.append(run)
         assert [r.outcome for r in files.read(path).results()] == ["passed"] * number + [
             "not run"
         ] * (3 - number)

@@ -13,20 +13,18 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 
 from wrapt import register_post_import_hook
 
 from shardcheck.adoption.children.log import Log
-from shardcheck.compat import patches, processes
+from shardcheck.compat import patches, processes, python
 from shardcheck.compat.patches import Reason
 from shardcheck.protocol.channel import decode, encode
 from shardcheck.protocol.children import SETTINGS, Blocked, ExitCodeRead, Started, TaskStarted
 from shardcheck.protocol.messages import Exited
 from shardcheck.protocol.role import AUTOLOAD, become_child
 
-_SITE = str(Path(__file__).with_name("site"))
 _wrap = partial(patches.wrap, Reason.CHILDREN)
 
 
@@ -65,8 +63,7 @@ def follow_children(log: Log) -> None:
 
 def with_settings(environment: Mapping[Any, Any], log: Log) -> dict[str, str]:
     variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
-    others = [path for path in variables.get("PYTHONPATH", "").split(os.pathsep) if path != _SITE]
-    path = os.pathsep.join([_SITE, *others] if others != [""] else [_SITE])
+    path = python.path_with_our_site(variables)
     return variables | {"PYTHONPATH": path, SETTINGS: encode(log.settings)}
 
 

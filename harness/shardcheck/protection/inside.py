@@ -1,0 +1,50 @@
+"""The protection's part in each Python process of a script."""
+
+import errno
+import traceback
+from collections.abc import Iterator
+from functools import cache
+
+from shardcheck.protection import clients, scratch, trackers
+from shardcheck.protection.settings import Settings
+
+_OF_THE_VIEW = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.ESTALE)
+"""What an overlay answers where the files below it would not."""
+
+
+@cache
+def start() -> Settings | None:
+    """Before the script's first line. It does nothing in a process that is not protected."""
+    if settings := Settings.inherited():
+        trackers.switch_off(settings)
+        if not settings.allows_writes:
+            clients.allow_only_downloads(settings)
+    return settings
+
+
+def our_part_in(error: BaseException) -> str:
+    """How the protection may have caused an error that the script would not otherwise have."""
+    if not (settings := start()):
+        return ""
+    for cause in _chain(error):
+        number = cause.errno if isinstance(cause, OSError) else None
+        if number in (errno.ENOSPC, errno.EDQUOT):
+            return scratch.no_room()
+        # The guard carries out a rename between the view's mounts.
+        if settings.view and (
+            number in _OF_THE_VIEW or (number == errno.EXDEV and not settings.guard)
+        ):
+            return f"the private view of the files cannot do what the script asks ({cause})"
+        frames = traceback.walk_tb(cause.__traceback__)
+        if tracker := trackers.among(frame.f_globals.get("__name__", "") for frame, _ in frames):
+            return f"{tracker} is switched off, and so could not do what the script asks ({cause})"
+    return ""
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """With its stated causes. An error that the script has handled is not one."""
+    seen = []
+    while error and error not in seen:
+        seen.append(error)
+        yield error
+        error = error.__cause__
