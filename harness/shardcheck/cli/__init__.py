@@ -26,7 +26,7 @@ from shardcheck.cli import (
     watch,
 )
 from shardcheck.cli.common import CommandError, name_of
-from shardcheck.protection import scratch
+from shardcheck.protocol.wording import no_room
 from shardcheck.results.output import ResultsError
 
 __all__ = ["CommandError", "main"]
@@ -89,7 +89,7 @@ def main(arguments: list[str] | None = None) -> int:
     except (CommandError, ResultsError, OSError) as error:
         # Results have an error of their own, so all else that we write is temporary.
         is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        print(f"shardcheck: {scratch.no_room() if is_full else error}", file=sys.stderr)
+        print(f"shardcheck: {no_room() if is_full else error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

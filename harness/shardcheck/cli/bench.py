@@ -21,7 +21,6 @@ import pytest
 from shardcheck.bench import collectives
 from shardcheck.cli import scripts
 from shardcheck.cli.common import CommandError, add_world_arguments, world_options
-from shardcheck.launch.limits import available_memory
 from shardcheck.plugin.failure import COMMAND
 from shardcheck.protocol.wording import count
 from shardcheck.results import files
@@ -110,6 +109,8 @@ def main(options: argparse.Namespace) -> int:
 
 def _require_room(options: argparse.Namespace) -> None:
     """Asking the devices takes seconds, so small buffers go without."""
+    from shardcheck.launch.limits import available_memory
+
     words = " ".join(options.world_size).replace(",", " ").split()
     ranks = max((int(word) for word in words if word.isdecimal()), default=2)
     needed, host = _BUFFERS * options.max_bytes, available_memory()

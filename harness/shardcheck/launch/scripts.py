@@ -15,7 +15,6 @@ from shardcheck.launch.pool import Pool
 from shardcheck.launch.pools import Placement
 from shardcheck.protection import Protection
 from shardcheck.protection.refusals import Refusal
-from shardcheck.protection.scratch import no_room
 from shardcheck.protocol.messages import (
     BackendInfo,
     Exited,
@@ -38,6 +37,7 @@ from shardcheck.protocol.scripts import (
     Spawned,
     Stepped,
 )
+from shardcheck.protocol.wording import no_room
 from shardcheck.verdict import stacks
 from shardcheck.verdict.judge import Verdict, judge
 from shardcheck.verdict.outcome import Outcome

@@ -5,8 +5,9 @@ import traceback
 from collections.abc import Iterator
 from functools import cache
 
-from shardcheck.protection import clients, scratch, trackers
+from shardcheck.protection import clients, trackers
 from shardcheck.protection.settings import Settings
+from shardcheck.protocol.wording import no_room
 
 _OF_THE_VIEW = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.ESTALE)
 """What an overlay answers where the files below it would not."""
@@ -29,7 +30,7 @@ def our_part_in(error: BaseException) -> str:
     for cause in _chain(error):
         number = cause.errno if isinstance(cause, OSError) else None
         if number in (errno.ENOSPC, errno.EDQUOT):
-            return scratch.no_room()
+            return no_room()
         # The guard carries out a rename between the view's mounts.
         if settings.view and (
             number in _OF_THE_VIEW or (number == errno.EXDEV and not settings.guard)

@@ -71,10 +71,3 @@ def _clear_up(path: Path) -> None:
 def warn(text: str) -> None:
     """Once, though a command makes several runs."""
     print(f"shardcheck: warning: {text}", file=sys.stderr, flush=True)
-
-
-def no_room() -> str:
-    return (
-        f"there is no room left in {tempfile.gettempdir()}, where a check keeps its records and "
-        "the script's files. Set TMPDIR to a folder on a larger disk"
-    )

@@ -1,6 +1,7 @@
 """Small pieces of the messages that users read."""
 
 import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import groupby
@@ -81,3 +82,10 @@ def meanings(ratio: float, numbers: Mapping[str, int], slack: float) -> list[str
 
 def dimensions_named(names: Sequence[str]) -> str:
     return f"the mesh dimension{'s' if len(names) > 1 else ''} {' and '.join(map(repr, names))}"
+
+
+def no_room() -> str:
+    return (
+        f"there is no room left in {tempfile.gettempdir()}, where a check keeps its records and "
+        "the script's files. Set TMPDIR to a folder on a larger disk"
+    )

@@ -198,10 +198,11 @@ def _content_of(path: Path) -> bytes:
         text = start.decode(json.detect_encoding(start), "ignore")
         if len(start) < _FIRST_BYTES or not _OPENING.match(text):
             return start
-        size = path.stat().st_size or _MOST_BYTES  # A pipe has none.
-        if size <= _MOST_BYTES and len(content := start + file.read(size)) <= _MOST_BYTES:
+        if path.is_file():
+            return start + file.read()
+        if len(content := start + file.read(_MOST_BYTES)) <= _MOST_BYTES:
             return content
-    raise ResultsError(f"{path} is over the limit of 512 MiB; split the run with --world-split")
+    raise ResultsError(f"{path} is over the limit of 512 MiB for a pipe; save it as a file")
 
 
 def read(path: Path) -> Run:

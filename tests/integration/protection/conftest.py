@@ -71,7 +71,7 @@ class System:
         """How each went, under one protection."""
         self.last = self.run(layout, HELPERS / "steps.py", input=json.dumps(list(steps)))
         assert self.last.returncode == 0 or "be killed" in steps, self.last.stderr
-        return json.loads(self.last.stdout or "[]")
+        return json.loads(self.last.stdout.splitlines()[-1]) if self.last.stdout else []
 
 
 @pytest.fixture
