@@ -14,12 +14,7 @@ class Cpu(Backend):
 
     device_type = "cpu"
     collectives = "gloo"
-    # Otherwise a barrier or a seed would start the host's first GPU, once for each rank.
-    environment = {
-        "CUDA_VISIBLE_DEVICES": "",
-        "HIP_VISIBLE_DEVICES": "",
-        "ONEAPI_DEVICE_SELECTOR": "*:cpu",
-    }
+    runs_on_host = True
     lacks = {
         "device_memory": "its memory is the host's",
         "pinned_memory": "pinning needs an accelerator",

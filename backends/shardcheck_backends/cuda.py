@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -20,6 +21,8 @@ class Cuda(Accelerator):
     visible_devices = "CUDA_VISIBLE_DEVICES"
     offers = ("graphs", "group_allocator", "symmetric_memory")
     expectations = Path(__file__).with_name("cuda.toml")
+    # NCCL's watchdog would abort a rank on a device-side assert, before it has reported its line.
+    environment = {"TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
     hint = "it needs a GPU, its driver, and a CUDA or ROCm build of torch"
 
     def __init__(self, name: str) -> None:
@@ -27,6 +30,22 @@ class Cuda(Accelerator):
         # Either of ROCm's variables overrides CUDA's, and HIP's indexes what ROCR's lets through.
         if torch.version.hip and {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"} & {*os.environ}:
             self.visible_devices = "HIP_VISIBLE_DEVICES"
+
+    def can_share(self) -> bool:
+        return not torch.version.hip  # RCCL has not been tried.
+
+    def share(self) -> None:
+        """NCCL refuses two ranks on one card only if it takes them for one host's."""
+
+        def pose_as_a_host() -> None:
+            os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
+
+        pose_as_a_host()
+        os.register_at_fork(after_in_child=pose_as_a_host)
+        os.environ["NCCL_IB_DISABLE"] = "1"
+        size = os.environ.get("WORLD_SIZE")
+        if os.environ.get("LOCAL_WORLD_SIZE", size) == size:
+            os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
     def missing(self) -> dict[str, str]:
         missing = super().missing()
@@ -37,7 +56,9 @@ class Cuda(Accelerator):
         if torch.version.hip or generation < 9:
             for name in ("group_allocator", "symmetric_memory"):
                 missing[name] = "it needs an NVIDIA GPU of compute capability 9 or more"
-        elif not all(starmap(torch.cuda.can_device_access_peer, pairs)):
+        elif not self.shares_devices() and not all(
+            starmap(torch.cuda.can_device_access_peer, pairs)
+        ):
             missing["symmetric_memory"] = "it needs peer access between all of the GPUs"
         if find_spec("triton") is None:
             missing["codegen"] = "Inductor needs triton"

@@ -21,7 +21,7 @@ class Sim(Accelerator):
     device_type = "sim"
     collectives = "gloo"
     imports = ("shardcheck_sim.registration",)
-    simulated = True
+    simulated = runs_on_host = True
     offers = ("stream_order",)
     lacks = {"codegen": "no compiler generates code for it"}
 

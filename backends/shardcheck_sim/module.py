@@ -151,6 +151,11 @@ def empty_cache() -> None:
     """Nothing is cached."""
 
 
+def return_at_once() -> None:
+    """From now on a wait holds up only its stream, as on NCCL, and the host blocks at a read."""
+    library.sim_return_at_once()
+
+
 def take_races() -> str:
     """The races found since the last call, which then no longer fail the test."""
     return str(library.sim_take_races().decode())

@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 FILES = {
     "ci/offline/run.py": "run.py",
+    "ci/offline/faults.py": "test_faults.py",
     "examples/train.py": "wrong.py",
     "tests/scripts/train.py": "train.py",
     "tests/adopted/bases.py": "adopted/bases.py",

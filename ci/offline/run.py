@@ -1,4 +1,4 @@
-"""Run the most telling checks first, on one card with no network, in ten minutes.
+"""Run the checks that have never run on a card first, on one with no network, in ten minutes.
 
 The Python that runs this must have torch, and is not changed. After each check, OUT has
 summary.txt, log.txt and results.tar.gz. It exits with 0 only if every check ran and passed.
@@ -20,39 +20,46 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 BUNDLE = Path(__file__).resolve().parent
+UNREACHED = "dtensor fsdp2 generated pipeline -k 'ws4 or ws8'"
+"""Most of the tests that no card has run."""
 
 
-def checks(one: str, several: str) -> dict[str, tuple[str, int]]:
+def checks(backend: str) -> dict[str, tuple[str, int]]:
     """Each has its arguments for Python, and the exit code that is right."""
-    alone, shared = f"--backend={one} --world-size=1", f"--backend={several} --world-size=2"
-    train, wrong, adopted = (
-        shlex.quote(str(BUNDLE / n)) for n in ("train.py", "wrong.py", "adopted")
+    several = f"{backend}:shared" if backend == "cuda" else backend
+    alone, shared = f"--backend={backend} --world-size=1", f"--backend={several}"
+    train, wrong, faults, adopted = (
+        shlex.quote(str(BUNDLE / name))
+        for name in ("train.py", "wrong.py", "test_faults.py", "adopted")
     )
 
     def suites(where: str, which: str) -> tuple[str, int]:
         return f"shardcheck run {where} {which} -q --world-results={{results}}", 0
 
-    def compare(where: str, script: str, code: int = 0) -> tuple[str, int]:
-        return f"shardcheck compare {where} --results={{results}} {script}", code
+    def script(command: str, name: str, code: int = 0) -> tuple[str, int]:
+        results = "" if command == "watch" else "--results={results}"
+        return f"shardcheck {command} {shared} --world-size=2 {results} {name}", code
 
-    adopt = f"--world-adopt --world-triage --world-backends={several} --world-results={{results}}"
+    pytest = f"pytest --world-backends={several} --world-results={{results}} -q -p no:cacheprovider"
+    on_host = "checkpoint/test_storage.py ddp/test_training.py -k ws2"
     return {
-        "start": (f"shardcheck backends {one} --try", 0),
-        "contract-1": suites(alone, "contract"),
-        "contract-2": suites(shared, "contract"),
-        "smoke-2": suites(shared, "-m smoke --ignore-glob=*/contract/*"),
-        "parity-2": suites(shared, "fsdp2/test_training.py ddp/test_training.py -k 'ws1 or ws2'"),
-        "parity-1": suites(alone, "fsdp2/test_training.py fsdp2/test_mixed_precision.py -k ws1"),
-        "watch-1": (f"shardcheck watch {alone} {train} ddp", 0),
-        "watch-2": (f"shardcheck watch {shared} {train} ddp dropout", 0),
-        "compare-1": compare(alone, f"{train} ddp autocast"),
-        "compare-2": compare(shared, f"{train} ddp dropout"),
-        "compare-wrong": compare(shared, wrong, 1),
-        "adopted": (f"pytest {adopted} {adopt} -q -p no:cacheprovider", 0),
-        "bench": (f"shardcheck bench {shared} --max-bytes=16MiB --results={{results}}", 0),
+        # These have never run on a card, or have changed since.
+        "start": (f"shardcheck backends {backend} {several} --try", 0),
+        "faults": (f"pytest {faults} -q -p no:cacheprovider -o world_backends={several}", 0),
+        "contract": suites(shared, "contract"),
+        "watch": script("watch", f"{train} ddp dropout"),
+        "compare": script("compare", f"{train} ddp dropout"),
+        "compare-wrong": script("compare", wrong, 1),
+        "adopted": (f"{pytest} {adopted} --world-adopt --world-triage", 0),
+        "mended": suites(shared, "tensor_parallel -k 'no_word or no_class or ignored_label'"),
+        "unreached": suites(shared, UNREACHED),
         "large": suites(shared, "large"),
-        "rest-2": suites(shared, "-m 'not large and not smoke' -k ws2"),
-        "rest-1": suites(alone, "-m 'not large' -k ws1"),
+        "sim-beside-a-card": suites("--backend=sim", on_host),
+        "bench": (f"shardcheck bench {shared} --max-bytes=16MiB --results={{results}}", 0),
+        # These have.
+        "smoke": suites(shared, "-m smoke --ignore-glob=*/contract/*"),
+        "rest": suites(shared, "-m 'not large and not smoke' -k 'ws2 or ws3'"),
+        "alone": suites(alone, "-m 'not large' -k ws1"),
     }
 
 
@@ -89,13 +96,13 @@ def main() -> int:
     parser.add_argument("--backend", default="cuda", help="default: cuda; rehearse with sim")
     parser.add_argument("--out", type=Path, default="shardcheck-out", help="a new or empty folder")
     parser.add_argument("--seconds", type=float, default=570, help="default: 570")
-    parser.add_argument("--start", choices=checks("", ""), default="start", help="the first check")
+    parser.add_argument("--start", choices=checks(""), default="start", help="the first check")
     options = parser.parse_args()
     if options.out.exists() and any(options.out.iterdir()):
         sys.exit(f"{options.out} is not empty; name another folder with --out")
     options.out.mkdir(parents=True, exist_ok=True)
     deadline, backend = time.monotonic() + options.seconds, options.backend
-    due = checks(backend, backend if backend in ("cpu", "sim") else f"{backend}:gloo")
+    due = checks(backend)
     outcomes = dict.fromkeys(list(due)[list(due).index(options.start) :], "not run")
     with tempfile.TemporaryDirectory() as work, (options.out / "log.txt").open("w", 1) as log:
         install(Path(work, "site"))

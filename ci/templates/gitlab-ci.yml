@@ -13,6 +13,7 @@ suites:
       - { BACKEND: hpu, RUNNER: hpu, AT_LEAST: "400" }
   tags: [$RUNNER]
   script:
+    - rm -rf .venv results  # A shell runner may keep the last run's.
     - python3 -m venv .venv
     # Let it see the runner's torch, which may itself be in a virtual environment.
     - |

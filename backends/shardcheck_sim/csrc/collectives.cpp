@@ -10,6 +10,7 @@
 namespace sim {
 namespace {
 
+bool waits_return_at_once = false;
 struct Collective;
 auto& in_flight = *new std::vector<c10::intrusive_ptr<Collective>>;
 
@@ -19,7 +20,7 @@ struct Collective final : c10d::Work {
   std::set<const Block*> blocks;
   std::shared_ptr<Operation> operation;
   Clock done;
-  bool pairwise = false, moved = false, has_future = false;
+  bool pairwise = false, moved = false, has_future = false, is_awaited = false;
   std::function<void()> unpack = [] {};
   std::exception_ptr error;
   std::mutex moving;
@@ -50,9 +51,15 @@ struct Collective final : c10d::Work {
   }
 
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override {
+    bool is_barrier = operation->name == "c10d::barrier";
+    if (waits_return_at_once && timeout == kNoTimeout && !is_barrier && !moved) {
+      is_awaited = true;
+      stream_waits(current_stream, done);
+      return true;
+    }
     move_data(timeout);
     stream_waits(current_stream, done);
-    if (operation->name == "c10d::barrier") host_waits(done);
+    if (is_barrier) host_waits(done);
     let_go();
     if (error) std::rethrow_exception(error);
     return true;
@@ -219,20 +226,36 @@ void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   in_flight.push_back(work);
 }
 
-}  // namespace
-
-void finish_collectives(const Block* block) {
+void finish(const std::function<bool(const Collective&)>& is_due, bool lets_go) {
   std::vector<c10::intrusive_ptr<Collective>> due;
   {
     Lock lock(mutex);
-    for (const auto& work : in_flight)  // A receive may wait for a send that comes much later.
-      if (block ? work->blocks.count(block) : !work->pairwise) due.push_back(work);
+    for (const auto& work : in_flight)
+      if (is_due(*work)) due.push_back(work);
   }
   for (const auto& work : due) {
     work->move_data();
-    if (block == nullptr) work->let_go();
+    if (lets_go || work->is_awaited) work->let_go();
+    if (work->is_awaited && work->error) std::rethrow_exception(work->error);
   }
 }
+
+}  // namespace
+
+void finish_collectives(const Block* block) {
+  // A receive may wait for a send that comes much later.
+  auto is_due = [&](const Collective& work) {
+    return block ? work.blocks.count(block) > 0 : !work.pairwise || work.is_awaited;
+  };
+  finish(is_due, block == nullptr);
+}
+
+void finish_awaited_collectives(const Clock& clock) {
+  if (!waits_return_at_once) return;
+  finish([&](const Collective& work) { return work.is_awaited && has_run(*work.operation, clock); }, true);
+}
+
+SIM_API void sim_return_at_once() { waits_return_at_once = true; }
 
 TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) {
   struct : c10::WarningHandler {

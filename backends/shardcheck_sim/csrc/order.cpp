@@ -63,6 +63,7 @@ void stream_waits(StreamId stream, const Clock& clock) {
 }
 
 void host_waits(const Clock& clock) {
+  finish_awaited_collectives(clock);
   Lock lock(mutex);
   merge(host, clock);
   deliver_transfers(host);

@@ -129,6 +129,7 @@ void draw(std::optional<at::Generator> generator, const std::function<void()>& k
 
 // collectives.cpp: moves the data of collectives in flight on this block, or on any if null.
 void finish_collectives(const Block* block);
+void finish_awaited_collectives(const Clock& clock);
 
 // shapes.cpp
 std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values);

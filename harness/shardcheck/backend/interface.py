@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from shardcheck.protocol.capabilities import CAPABILITIES, UNCOMMON
+from shardcheck.protocol.capabilities import CAPABILITIES, SHARED, SHARING, UNCOMMON
 from shardcheck.protocol.wording import unknown
 
 if TYPE_CHECKING:
@@ -88,12 +88,16 @@ class Backend(ABC):
     """Whether a process sees only its own card, at index 0."""
     simulated = False
     """A simulated backend runs only when it is named."""
+    runs_on_host = False
+    """Whether it must not see the machine's cards, to which torch would turn by itself."""
     hint = ""
     """How to make it available, shown when it is not."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         library = name.partition(":")[2]
+        self._is_shared = library == SHARED
+        library = "" if self._is_shared else library
         self._borrows_gloo = library == "gloo" and self.collectives != "gloo"
         self.collectives = library or self.collectives
 
@@ -106,6 +110,14 @@ class Backend(ABC):
     def load(self) -> None:
         """Start the vendor's software. The rank's variables are already set."""
         os.environ.update(self.environment)
+        if self.runs_on_host:
+            os.environ.update(_NO_CARDS)
+            # CUDA counts its cards once, so a script that sets the variable later still has none.
+            importlib.import_module("torch").cuda.is_available()
+        if self._is_shared and not self.can_share():
+            raise Unavailable(f"ranks cannot share a device over {self.collectives} here")
+        if self._is_shared:
+            self.share()
         for module in self.imports:
             try:
                 importlib.import_module(module)
@@ -131,7 +143,14 @@ class Backend(ABC):
 
     def shares_devices(self) -> bool:
         """Whether several ranks can use one device."""
-        return self._borrows_gloo
+        return self._borrows_gloo or self._is_shared
+
+    def can_share(self) -> bool:
+        """Whether it also runs as `NAME:shared`, where its library lets ranks share a device."""
+        return False
+
+    def share(self) -> None:  # noqa: B027
+        """Make the library accept that. Each process calls it once, before the vendor's imports."""
 
     def sizes(self) -> Sequence[int] | None:
         """How many devices of one machine can form a group, if not any number can.
@@ -171,6 +190,10 @@ class Backend(ABC):
             return f"cpu:gloo,{self.device_type}:gloo"  # Plain gloo makes a group for every mesh.
         return self.collectives
 
+    def has_streams_for_collectives(self) -> bool:
+        """Whether they are queued on streams, as NCCL's are. gloo runs them on its own threads."""
+        return self.device_type != "cpu" and (self.collectives != "gloo" or self.simulated)
+
     def group_options(self) -> dict[str, Any]:
         """More arguments of `init_process_group`, such as `pg_options`."""
         return {}
@@ -191,6 +214,8 @@ class Backend(ABC):
         if self._borrows_gloo:
             for name in _NOT_IN_GLOO:
                 missing[name] = "gloo does not have it for device tensors"
+        if self._is_shared:
+            missing["symmetric_memory"] = SHARING
         return missing
 
     def has(self, capability: str) -> bool:
@@ -269,6 +294,11 @@ def _torch_release() -> tuple[int, ...]:
     return tuple(map(int, importlib.import_module("torch").__version__.split(".")[:2]))
 
 
+_NO_CARDS = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+    "ONEAPI_DEVICE_SELECTOR": "*:cpu",
+}
 _NOT_IN_GLOO = (
     "reduce_premul_sum",
     "send_recv",

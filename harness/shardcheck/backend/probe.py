@@ -1,11 +1,13 @@
 """Ask one backend about this machine. Runs in a throwaway process, which a vendor may end."""
 
 import traceback
+from dataclasses import replace
 
 import torch
 
 from shardcheck.backend.interface import Backend, Unavailable
 from shardcheck.backend.registry import create
+from shardcheck.protocol.capabilities import SHARED
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.messages import BackendInfo
 
@@ -18,14 +20,18 @@ def main(endpoints: Endpoints, name: str, named: bool) -> None:
         info.simulated = backend.simulated
         if named or not backend.simulated:
             _describe(backend, info)
+        if not (named or backend.simulated) and backend.can_share():
+            info.shared = replace(info, name=f"{name}:{SHARED}")
+            _describe(create(info.shared.name), info.shared)
     except Unavailable as reason:
         info.problem = "; ".join(filter(None, [str(reason), backend.hint if backend else ""]))
     except BaseException as error:
         cause = error.__cause__ or error
         info.problem = f"loading it raised {traceback.format_exception_only(cause)[-1].strip()}"
         info.broken = True
-    info.device_type = getattr(backend, "device_type", "")
-    info.collectives = getattr(backend, "collectives", "")
+    for each in filter(None, (info, info.shared)):
+        each.device_type = getattr(backend, "device_type", "")
+        each.collectives = getattr(backend, "collectives", "")
     endpoints.channel.send(info)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 import torch
 
-from shardcheck.bench.collectives import SETTINGS, bus_factor, pieces
+from shardcheck.bench.collectives import SETTINGS, bus_factor, elements, pieces
 from shardcheck.bench.transfers import Transfer
 from shardcheck.results.files import TIMINGS, Timing
 from shardcheck.world import World, recorder
@@ -31,10 +31,13 @@ def test_bandwidth(world: World, collective: str, record_property: Callable[...,
         pytest.skip("needs 2 ranks")
     dtype = getattr(torch, _settings["dtype"])
     row = dtype.itemsize * pieces(collective, world.size)
+    counts = dict.fromkeys(
+        elements(collective, length, world.size, dtype.itemsize) for length in _settings["bytes"]
+    )
     timings, calls = {}, {}
     # Each round visits every size, so that a size's rounds show how the machine drifts.
     for _ in range(_ROUNDS):
-        for count in dict.fromkeys(max(length // row, 1) for length in _settings["bytes"]):
+        for count in counts:
             transfer = Transfer(world, collective, count, dtype)
             transfer.start()
             transfer.check()

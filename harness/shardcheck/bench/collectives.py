@@ -4,12 +4,19 @@ WHOLE = ("all_reduce", "reduce", "broadcast", "send_recv")
 IN_PIECES = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 """Their largest buffer has a piece for each rank."""
 COLLECTIVES = (*WHOLE, *IN_PIECES)
+_ALIGNMENT = 16
 SETTINGS = "SHARDCHECK_BENCH"
 """The variable in which the command gives the ranks its options."""
 
 
 def pieces(collective: str, ranks: int) -> int:
     return ranks if collective in IN_PIECES else 1
+
+
+def elements(collective: str, length: int, ranks: int, itemsize: int) -> int:
+    """Of one piece, for a buffer of about that many bytes. A piece is a multiple of 16 bytes."""
+    unit = _ALIGNMENT if collective in IN_PIECES else itemsize
+    return max(length // pieces(collective, ranks) // unit, 1) * unit // itemsize
 
 
 def bus_factor(collective: str, ranks: int) -> float:

@@ -70,6 +70,7 @@ def _main_parser() -> argparse.ArgumentParser:
 
 def _run(name: str, arguments: list[str]) -> int:
     if (module := commands()[name]) in _OF_SCRIPTS:
+        scripts.obey_python_exec([name, *arguments])
         return int(module.run(arguments))
     options, rest = (parser := parser_for(name)).parse_known_args(arguments)
     if rest and module is not run:

@@ -15,10 +15,11 @@ from functools import partial
 from shardcheck.cli import run
 from shardcheck.cli.common import CommandError
 from shardcheck.plugin.summary import describe
-from shardcheck.protocol.capabilities import UNCOMMON
+from shardcheck.protocol.capabilities import UNCOMMON, backend_for, why_devices_do_not_fit
+from shardcheck.protocol.marker import WorldId
 from shardcheck.protocol.messages import BackendInfo
 
-_TRIAL = "collectives/test_primitives.py::test_all_reduce_gives_every_rank_the_result"
+_TRIAL = "contract/test_claims.py::test_the_library_sums_over_any_number_of_ranks"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,18 +46,26 @@ def main(options: argparse.Namespace) -> int:
         raise CommandError(str(error)) from None
     if not options.tries:
         return 0
-    print("\ntrying an all-reduce over two ranks")
-    names = [info.name for info in chosen]
-    rest = [_TRIAL, "-q", "-k", "ws2 and sum-float32", "-p", "no:cacheprovider"]
+    worlds = [_trial_world(info) for info in chosen]
+    print(f"\ntrying an all-reduce on {', '.join(map(str, worlds))}")
+    rest = [f"{_TRIAL}[{world}]" for world in worlds]
+    names = [world.backend for world in worlds]
+    rest += ["-q", "-p", "no:cacheprovider"]
     return run.main(argparse.Namespace(backend=names, world_size=[], rest=rest))
+
+
+def _trial_world(info: BackendInfo) -> WorldId:
+    """Of two ranks, unless a backend that may not share has only one device."""
+    info = backend_for(info, 2)
+    return WorldId(info.name, 1 if why_devices_do_not_fit(info, 2) else 2)
 
 
 def _entry(info: BackendInfo) -> str:
     lines = [f"lacks {name}: {why}" for name, why in info.lacks.items() if name not in UNCOMMON]
     if info.device_name and (offered := sorted(UNCOMMON - info.lacks.keys())):
         lines.append(f"also has {', '.join(offered)}")
-    if info.devices == 1 and not info.shares_devices and info.collectives == "nccl":
-        lines.append(f"one device: name {info.name}:gloo, and several ranks will share it")
+    if info.shared:
+        lines.append(f"more ranks than devices share them, as {info.shared.name}")
     return "\n".join(
         [f"{info.name}: {describe(info)}", *(textwrap.indent(x, "    ") for x in lines)]
     )

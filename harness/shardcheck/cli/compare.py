@@ -16,6 +16,7 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 from shardcheck.cli import scripts
+from shardcheck.protocol.capabilities import backend_for
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import WATCH_MODULE
 from shardcheck.protocol.wording import first_line
@@ -97,7 +98,8 @@ def run(arguments: list[str]) -> int:
     }
     status = scripts.conclude(Outcome(outcome.outcome, outcome.text, lists))
     test_id = f"{request.target}::{shlex.join(['compare', *request.arguments])}"
-    writer.write(_results(outcome, test_id, backend, runs.judged.size, started))
+    size = runs.judged.size
+    writer.write(_results(outcome, test_id, backend_for(backend, size), size, started))
     if outcome.rows:
         command = f"shardcheck report {shlex.quote(str(options.results))} --html compare.html"
         print(f"shardcheck: to plot the errors: {command}")

@@ -13,6 +13,7 @@ import sys
 from datetime import datetime, timezone
 
 from shardcheck.cli import scripts
+from shardcheck.protocol.capabilities import backend_for
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +66,7 @@ def run(arguments: list[str]) -> int:
                 say=scripts.show_progress,
             )
             outcome = runs.check()
-    status = scripts.conclude(outcome)
+    status, backend = scripts.conclude(outcome), backend_for(backend, runs.size)
     result = scripts.result_of("resume", request, backend, runs.size, outcome)
     writer.write(scripts.results_of(result, backend, started))
     return status

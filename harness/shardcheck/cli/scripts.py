@@ -9,10 +9,10 @@ import select
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict
 from datetime import datetime, timezone
 from functools import partial
 from importlib.metadata import version
@@ -24,7 +24,7 @@ from unittest import mock
 
 from shardcheck.cli.common import CommandError, name_of
 from shardcheck.compat import argparsing
-from shardcheck.protocol.capabilities import why_devices_do_not_fit
+from shardcheck.protocol.capabilities import backend_for, why_devices_do_not_fit
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.role import AUTOLOAD
 from shardcheck.protocol.scripts import CHECKS, RunScript
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from shardcheck.launch.scripts import ScriptLauncher
 
 _DEFAULT_SIZE, _MOST_INPUT = 2, 2**30
+_OBEYED = "SHARDCHECK_PYTHON_EXEC"
 _SPAWNS = re.compile(rb"\b(mp|multiprocessing)\.(spawn|start_processes)\(")
 _TORCHRUNS_HELP = {
     "nnodes": ("N", "the number of nodes; default: 1"),
@@ -118,7 +119,11 @@ def parse(arguments: list[str], command: ModuleType) -> argparse.Namespace:
     for end in (at + 1 for at, word in enumerate(arguments) if not word.startswith("-")):
         with suppress(CommandError):
             options = parser.parse_args(arguments[:end])
-            options.training_script_args += arguments[end:]
+            # argparse drops a `--` that follows the script, so let it decide, as under torchrun.
+            rest = arguments[end:]
+            if rest[:1] == ["--"]:
+                rest = [*parser.parse_args(arguments[: end + 1]).training_script_args, *rest[1:]]
+            options.training_script_args += rest
             return options
     return parser.parse_args(arguments)
 
@@ -143,6 +148,20 @@ def request_of(options: argparse.Namespace) -> RunScript:
         raise CommandError(f"there is no file {target}. For a module, use -m.")
     allows_writes = getattr(options, "allow_writes", False)
     return RunScript(target, is_module, arguments, options.ignore, allows_writes=allows_writes)
+
+
+def obey_python_exec(arguments: list[str]) -> None:
+    """torchrun runs the script with that program. Ranks have our Python, so the command moves."""
+    named = os.environ.get("PYTHON_EXEC")
+    if not named or named in (sys.executable, os.environ.get(_OBEYED)):
+        return
+    command = [named, "-m", "shardcheck"]
+    if (
+        not shutil.which(named)
+        or subprocess.run([*command, "--version"], capture_output=True).returncode
+    ):
+        raise CommandError(f"PYTHON_EXEC names {named}, which has no shardcheck. Install it there.")
+    os.execvpe(named, [*command, *arguments], os.environ | {_OBEYED: named})
 
 
 def backends_of(server: "LocalForkServer", *names: str) -> list[BackendInfo]:
@@ -171,12 +190,12 @@ def size_on(backend: BackendInfo, asked: int | str | None) -> int:
     if str(asked).isdecimal() and int(str(asked)):
         size = int(str(asked))
     elif asked == "cpu":
-        size = os.cpu_count() or 1
+        size = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     elif asked not in (None, "auto", "gpu", "xpu", backend.device_type):
         raise CommandError(
             f"--nproc-per-node: {asked!r} is no number of 1 or more, nor auto, gpu or cpu"
         )
-    if problem := why_devices_do_not_fit(backend, size):
+    if problem := why_devices_do_not_fit(backend_for(backend, size), size):
         raise CommandError(f"a world of {size} ranks {problem}")
     if problem := why_too_large(size):
         raise CommandError(problem)
@@ -308,7 +327,7 @@ def results_of(result: Result, backend: BackendInfo, started: datetime) -> Run:
         complete=True,
         versions={"shardcheck": version("shardcheck"), "python": platform.python_version()},
         machine={"platform": platform.platform()},
-        backends=[asdict(backend)],
+        backends=[backend.stored()],
         tests=[result],
     )
 

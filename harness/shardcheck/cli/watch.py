@@ -58,7 +58,7 @@ def _watch(launcher: "ScriptLauncher", backend: BackendInfo, request: RunScript)
         run = launcher.run(backend, launcher.node.size, request, attempt=attempt)
         if (
             launcher.signalled
-            or run.verdict.kind not in ("crash", "exception")
+            or run.verdict.kind not in ("crash", "exception", "device_assert")
             or run.invariants.fault
         ):
             break
@@ -76,7 +76,7 @@ def _watch(launcher: "ScriptLauncher", backend: BackendInfo, request: RunScript)
         f"{count(run.collectives, 'collective')}"
     )
     return 0, (
-        f"\nshardcheck: passed: {done} on {count(run.size, 'rank')} of {backend.name}\n"
+        f"\nshardcheck: passed: {done} on {count(run.size, 'rank')} of {run.backend.name}\n"
         + scripts.list_under(
             "not checked", [*run.notes.get("not checked", ()), *run.invariants.gaps()]
         )

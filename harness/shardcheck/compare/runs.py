@@ -18,6 +18,7 @@ from shardcheck.oracle.findings import Difference, Measure
 from shardcheck.oracle.rules import report
 from shardcheck.oracle.tolerance import jitter_for, rounding
 from shardcheck.protection import protected, scratch
+from shardcheck.protocol.capabilities import backend_for
 from shardcheck.protocol.messages import BackendInfo, Message
 from shardcheck.protocol.scripts import TAKES_TURNS, RunScript, Stepped
 from shardcheck.protocol.triage import Triage
@@ -39,7 +40,7 @@ class RunConfig:
     arguments: list[str]
 
     def __str__(self) -> str:
-        return f"{count(self.size, 'rank')} of {self.backend.name}"
+        return f"{count(self.size, 'rank')} of {backend_for(self.backend, self.size).name}"
 
 
 @dataclass

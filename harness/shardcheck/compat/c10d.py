@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from enum import Enum, auto
 from itertools import islice
 from typing import Any
 
@@ -118,6 +119,30 @@ def convert_everywhere(reason: Reason, name: str, **converters: Callable[[Any], 
             patches.replace(reason, module, name, getattr(c10d, name))
         else:
             patches.convert(reason, module, name, inspect.signature(original), **converters)
+
+
+class Batching(Enum):
+    """How a send or a receive is grouped with others."""
+
+    NONE = auto()
+    FIRST = auto()
+    LATER = auto()
+    """Both of these are in one call of `batch_isend_irecv`."""
+    UNKNOWN = auto()
+
+
+def batching_of_this_call() -> Batching:
+    """From a kernel. Nothing tells an op of its batch, and over gloo there is only a loop."""
+    frames = {
+        frame.f_code.co_name: frame
+        for frame, _ in islice(traceback.walk_stack(sys._getframe()), 32)
+        if frame.f_code.co_filename == c10d.__file__
+    }
+    if batch := frames.get("batch_isend_irecv"):
+        names = batch.f_locals
+        return Batching.FIRST if names["p2p_op"] is names["p2p_op_list"][0] else Batching.LATER
+    is_plain = frames.keys() & {"isend", "irecv"} and not c10d._world.pg_coalesce_state
+    return Batching.NONE if is_plain else Batching.UNKNOWN
 
 
 def number_of_results(op: torch._ops.OpOverload) -> int:

@@ -23,6 +23,7 @@ class Reason(Enum):
     """Why a patch is needed."""
 
     WAITS = "a rank that waits there would seem to be working"
+    STREAMS = "a deadlock on a device follows from the order of its streams"
     EXIT = "the verdict names the line of the exit"
     FREED = "printing a tensor whose storage was freed crashes the rank"
     DEBUGGER = "a rank has no terminal, so it uses the controller's"

@@ -15,6 +15,7 @@ from shardcheck.protocol.dry_run import NeedsRanks, StepTaken, Usage
 from shardcheck.protocol.messages import BackendInfo, Message
 from shardcheck.protocol.scripts import RunScript
 from shardcheck.protocol.wording import name_ranks
+from shardcheck.verdict.judge import WRONG_CALLS
 from shardcheck.verdict.outcome import Outcome
 from shardcheck.verdict.stacks import short_path
 
@@ -87,7 +88,7 @@ class DryRuns:
 
     def _our_part_in(self, run: ScriptRun) -> str:
         """What the dry run made up, if that may have caused the failure."""
-        if run.verdict.kind not in ("exception", "mismatch", "missing_partner"):
+        if run.verdict.kind not in ("exception", "missing_partner", *WRONG_CALLS):
             return ""
         reads = [read for usage in self.usages.values() for read in usage.reads]
         frames = [":".join(f) for f in _FRAME.findall(run.verdict.text) if "/torch/" not in f[0]]

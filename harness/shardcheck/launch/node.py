@@ -7,6 +7,7 @@ import argparse
 import os
 import socket
 import sys
+import uuid
 from contextlib import ExitStack
 from datetime import timedelta
 from string import Template
@@ -33,6 +34,9 @@ class Node(ExitStack):
         self._port, self._streams, self._attempt = options.master_port, streams, ""
         if options.standalone:
             options.rdzv_backend, options.rdzv_endpoint, self._port = "c10d", "localhost:0", None
+        is_static = options.rdzv_backend == "static" and not (options.rdzv_endpoint or self._port)
+        if options.standalone or (is_static and options.nnodes in ("1", "1:1")):  # As in torchrun.
+            options.rdzv_id = str(uuid.uuid4())
         options.master_port = options.master_port or 29500
         try:
             self.config = config_from_args(options)[0]

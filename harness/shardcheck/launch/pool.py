@@ -21,6 +21,7 @@ from shardcheck.protocol.messages import (
     FromChild,
     MayExit,
     Message,
+    Poisoned,
     Poll,
     PostMortem,
     Printed,
@@ -151,7 +152,9 @@ class Pool:
                 first_failure = first_failure or now
                 # An expected failure leaves the outcome open: another rank may fail otherwise.
                 grace = _GRACE_FOR_THE_CAUSE if phase.has_only_induced_failures() else _GRACE
-                is_certain = now - first_failure > grace and not phase.has_only_expected_failures()
+                # Not after a device-side assert, for which the others may wait for ever.
+                is_open = phase.has_only_expected_failures() and not phase.poisoned()
+                is_certain = now - first_failure > grace and not is_open
                 if is_certain or phase.all_are_deadlocked():
                     break
             if now < next_poll:
@@ -192,6 +195,8 @@ class Pool:
         match received.message:
             case Report() as report:
                 phase.reported(rank, report)
+            case Poisoned() as first:
+                state.poisoned = state.poisoned or first
             case MayExit(codes):
                 self._may_exit[rank] = None if codes is None else list(map(describe_exit, codes))
             case Exited(how) if (ways := self._may_exit.get(rank, [])) is None or how in ways:

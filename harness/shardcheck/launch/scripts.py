@@ -15,6 +15,7 @@ from shardcheck.launch.pool import Pool
 from shardcheck.launch.pools import Placement
 from shardcheck.protection import Protection
 from shardcheck.protection.refusals import Refusal
+from shardcheck.protocol.capabilities import SHARING, backend_for, is_shared, why_devices_do_not_fit
 from shardcheck.protocol.messages import (
     BackendInfo,
     Exited,
@@ -53,6 +54,7 @@ _PATIENCE = 5.0
 class ScriptRun:
     """How one run went."""
 
+    backend: BackendInfo
     size: int
     invariants: CrossRankChecks
     verdict: Verdict = field(default_factory=lambda: Verdict("passed"))
@@ -145,9 +147,7 @@ class ScriptLauncher:
             return replace(inherited, protection=protection.settings.encode() if protection else "")
 
         self.server.inheritance = inheritance
-        return _RunMonitor(
-            self, backend, size, replace(request, lacks=backend.lacks), protection, attempt
-        ).run()
+        return _RunMonitor(self, backend, size, request, protection, attempt).run()
 
 
 @dataclass
@@ -163,11 +163,22 @@ class _RunMonitor:
     _asked: Resize | Spawn | None = None
 
     def run(self) -> ScriptRun:
-        launcher, request = self.launcher, self.request
-        self._run = run = ScriptRun(self.size, CrossRankChecks(self.size, request.ignored))
+        launcher = self.launcher
+        placement = launcher.placement or Placement.on(
+            launcher.server, self.size, launcher.local_size
+        )
+        most_local = max(local_size for _, local_size in placement.local)
+        backend = backend_for(self.backend, max(most_local, self.request.devices))
+        request = replace(self.request, lacks=backend.lacks)
+        self._run = run = ScriptRun(backend, self.size, CrossRankChecks(self.size, request.ignored))
+        if not request.is_dry and (problem := why_devices_do_not_fit(backend, most_local)):
+            run.verdict = Verdict("skipped", f"the script's world of {self.size} ranks {problem}")
+            return run
+        if is_shared(backend.name):
+            run.notes["changed"] = [SHARING]
         self._samples, self._finished = EpochCheck(self.size), set[int]()
         self._limits, self._waiting, self._ended = Counter[int](), set[int](), set[int]()
-        self._pool = pool = self._start()
+        self._pool = pool = self._start(backend, placement, most_local)
         phase = pool.run(request, launcher.timeout, _PATIENCE, self._is_decisive)
         while isinstance(asked := self._asked, Spawn):
             self._asked, spawned = None, replace(request, spawned=asked.call)
@@ -198,19 +209,13 @@ class _RunMonitor:
         self._end(pool, set(phase.reports()), is_done=not (phase.working() or phase.failed_ranks))
         return run
 
-    def _start(self) -> Pool:
+    def _start(self, backend: BackendInfo, placement: Placement, most_local: int) -> Pool:
         launcher, size = self.launcher, self.size
-        placement = launcher.placement or Placement.on(launcher.server, size, launcher.local_size)
-        most_local = max(local_size for _, local_size in placement.local)
-        devices = list(range(min(most_local, self.backend.devices or most_local)))
+        devices = list(range(min(most_local, backend.devices or most_local)))
         store = launcher.node.store(self.attempt)
         running = launcher.choose_ranks(size) if launcher.choose_ranks else None
         specs = [
-            [
-                RankSpec(
-                    self.backend.name, rank, size, *local, devices, False, store, running=running
-                )
-            ]
+            [RankSpec(backend.name, rank, size, *local, devices, False, store, running=running)]
             if running is None or rank in running
             else None
             for rank, local in enumerate(placement.local)

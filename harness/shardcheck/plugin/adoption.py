@@ -181,7 +181,9 @@ class Adoption:
 
     def _backends(self, module: pytest.Module) -> list[str]:
         runtime = self._runtime
-        backends = [*runtime.default_backends, *named_backends(module)]
+        wanted = max(runtime.options.sizes, default=_USUAL_SIZE)
+        backends = [runtime.backend_for(name, wanted) for name in runtime.default_backends]
+        backends += named_backends(module)
         for name in backends:
             runtime.add_backend(name)
         assert runtime.collected

@@ -42,7 +42,7 @@ class Attempt:
         self._is_red = True
         self._is_own_error = False
         """Whether the failure was an exception, and left no process behind."""
-        self._set_up_failed = False
+        self._set_up_failed = self._is_poisoned = False
         self._is_cut_short = False
         """Whether some ranks died, or were killed as they waited."""
         self._has_stale_calls = False
@@ -72,9 +72,10 @@ class Attempt:
         phase, verdict = self._run(when, request, self._timeout - self._spent)
         self.failed = verdict.outcome in FAILURES or _left_some_ranks_behind(phase, verdict)
         self._set_up_failed = self.failed and when == "setup"
+        self._is_poisoned = bool(phase.poisoned())
         self._is_cut_short = len(phase.reports()) < len(phase.ranks)
         stale = [call for call in phase.matcher.pending() if call.call.owner == "test"]
-        self._has_stale_calls = bool(phase.matcher.mismatch()) or any(
+        self._has_stale_calls = bool(phase.matcher.fault()) or any(
             call.rank in phase.reports() for call in stale
         )
         self._is_red = verdict.outcome != "xfailed"
@@ -82,6 +83,9 @@ class Attempt:
 
     def _run_after_failure(self, when: str, request: Message) -> Verdict:
         """Of what goes wrong now, report only what does not follow from that failure."""
+        if self._is_poisoned:  # Whatever touches the device now fails, or never returns.
+            self._run(when, request, _FINALIZER_TIMEOUT)
+            return Verdict("passed")
         is_broken = self._is_cut_short or self._has_stale_calls
         if is_broken:
             self.session.pool.matcher = Matcher()

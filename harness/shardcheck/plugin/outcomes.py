@@ -5,7 +5,6 @@ import platform
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import datetime, timezone
 from importlib.metadata import version
 from typing import Any
@@ -81,10 +80,7 @@ class Outcomes:
         run.versions = {name: version(name) for name in ("shardcheck", "pytest")}
         run.versions["python"] = platform.python_version()
         run.machine = {"platform": platform.platform(), "cores": os.cpu_count()}
-        run.backends = [asdict(info) for info in collected.backends]
-        for info in run.backends:
-            del info["expectations"], info["problem"], info["broken"], info["sizes"]
-            del info["device_memory"]
+        run.backends = [info.stored() for info in collected.backends]
         run.planned, run.adopted = list(collected.planned.values()), collected.adopted
         for writer in self._writers:
             self._has_lost_results |= writer.has_lost_its_file()
@@ -187,6 +183,7 @@ class Outcomes:
         """As one more test, so that the terminal, JUnit and the results all show it."""
         text = "\n".join(errors)
         self._add_error(_THE_RUN, first_line(text), text)
+        session.testscollected += 1  # Or pytest's progress would pass 100%.
         for when, outcome in (("setup", "failed"), ("teardown", "passed")):
             longrepr = text if outcome == "failed" else None
             report = pytest.TestReport(_THE_RUN, ("", None, _THE_RUN), {}, outcome, longrepr, when)  # type: ignore[arg-type]

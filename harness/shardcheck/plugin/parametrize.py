@@ -44,7 +44,11 @@ class Parametrize:
             return [WorldId(own.backend.name, own.size)]
         requested = [runtime.torchrun.size] if runtime.torchrun else runtime.options.sizes
         sizes = spec.sizes(requested) or spec.sizes([])  # The latter is skipped, with the reason.
-        usual = [WorldId(name, size) for name in runtime.default_backends for size in sizes]
+        usual = [
+            WorldId(runtime.backend_for(name, size), size)
+            for name in runtime.default_backends
+            for size in sizes
+        ]
         named = [world for world in named_worlds(function) if spec.allows(world.size)]
         for world in named:
             runtime.add_backend(world.backend)

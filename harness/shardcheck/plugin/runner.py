@@ -81,7 +81,8 @@ class Runner:
     def _timeout(self, item: pytest.Item) -> float:
         plan, options = item.stash[PLAN], self._options
         its_harnesses = plan.adopted and not is_set(item.config, "timeout") and plan.adopted.timeout
-        return (plan.spec.timeout or its_harnesses or options.timeout) * options.timeout_scale
+        scale = options.timeout_scale * self._runtime.slowness(plan.pool)
+        return (plan.spec.timeout or its_harnesses or options.timeout) * scale
 
     def call(self, item: pytest.Item) -> None:
         self._conclude(item, self._explained(item, item.stash[ATTEMPT].run("call", RunTest())))

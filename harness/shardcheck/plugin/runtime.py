@@ -12,6 +12,7 @@ import pytest
 
 from shardcheck.plugin.console import Terminal
 from shardcheck.plugin.options import Options
+from shardcheck.protocol.capabilities import backend_for, ranks_per_device
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.role import AUTOLOAD
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from shardcheck.launch.pools import Placement
     from shardcheck.launch.probes import Probes
     from shardcheck.launch.torchrun import Torchrun
+    from shardcheck.plugin.items import PoolKind
 
 _DEVICES_OF_PYTORCHS_CI = 4
 
@@ -114,8 +116,27 @@ class Runtime:
         except BackendError as error:
             collected.error = str(error)
             return []
-        collected.chosen += chosen
+        collected.chosen += [name for name in chosen if name not in collected.chosen]
         return chosen
+
+    def backend_for(self, name: str, ranks: int) -> str:
+        """Where a backend that `auto` chose has too few devices, its ranks share them."""
+        collected = self.collected
+        assert collected
+        local = self.torchrun.local_size if self.torchrun else ranks
+        info = backend_for(collected.found[name], local)
+        if info.name not in collected.chosen:
+            collected.found[info.name] = info
+            collected.chosen.append(info.name)
+        return info.name
+
+    def slowness(self, kind: "PoolKind") -> int:
+        """By how much its time-outs grow. A plain test starts its own ranks."""
+        assert self.collected
+        info = self.collected.found[kind.world.backend]
+        return ranks_per_device(
+            info, self.device_count(info) if kind.adopts == "plain" else kind.world.size
+        )
 
     def device_count(self, info: BackendInfo) -> int:
         """How many devices adopted tests are told of. Many take that for their world's size."""

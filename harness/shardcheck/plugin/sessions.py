@@ -123,7 +123,8 @@ def start_pool(
 ) -> Pool:
     assert runtime.collected
     info, size = runtime.collected.found[kind.world.backend], kind.world.size
-    session, timeout = _describe(runtime.config, basetemp), runtime.start_timeout + size
+    session = _describe(runtime.config, basetemp)
+    timeout = runtime.start_timeout * runtime.slowness(kind) + size
     if not kind.adopts:
         return pools.start(
             "shardcheck.rank.main", info, size, timeout, session, init_group=init_group

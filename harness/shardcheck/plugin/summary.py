@@ -4,6 +4,7 @@ from collections import Counter
 from importlib.metadata import version
 
 from shardcheck.plugin.runtime import Collected
+from shardcheck.protocol.capabilities import SHARING, is_shared
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.wording import count, first_line, table
 from shardcheck.results.causes import by_cause, flakiness
@@ -23,6 +24,8 @@ def describe(info: BackendInfo) -> str:
     text = f"{devices} ({info.device_name}) over {info.collectives}; {versions}"
     if "reduce_avg" in info.lacks:
         text += "; no AVG, so gradients are reduced by sum"
+    if is_shared(info.name):
+        text += f"; {SHARING}"
     return text
 
 
@@ -49,6 +52,7 @@ def summary(
     for (backend, reason), number in sorted(skips.items(), key=lambda s: (s[0][0], -s[1])):
         lines.append(f"{backend} skipped {number}: {first_line(reason)}")
     lines += collected.skipped_files
+    lines += [f"{name}: {SHARING}" for name in {r.backend for r in results} if is_shared(name)]
     lines += [
         f"{info.name} is {describe(info)}" for info in collected.found.values() if info.broken
     ]

@@ -46,7 +46,11 @@ class Triager:
         plan, config = item.stash[PLAN], item.config
         if will_be_xfailed(item, failure) or config.getoption("usepdb", False):
             return False
-        return bool(self._runtime.options.triage or plan.allowances) and not _will_be_rerun(item)
+        return bool(self._is_asked(failure) or plan.allowances) and not _will_be_rerun(item)
+
+    def _is_asked(self, failure: Verdict) -> bool:
+        """Nothing else can give the line of a device-side assert."""
+        return self._runtime.options.triage or failure.kind == "device_assert"
 
     def diagnose(self, item: pytest.Item, failure: Verdict) -> Diagnosis:
         plan = item.stash[PLAN]
@@ -69,7 +73,7 @@ class Triager:
         plan, diagnosis = item.stash[PLAN], Diagnosis(item.nodeid)
         request = Triage(known=list(known.reproductions), announces=failure.kind in _SILENT)
         expected = [entry.operator for entry in plan.allowances if entry.cause]
-        checks = self._is_on_a_device(plan) and bool(self._runtime.options.triage or expected)
+        checks = self._is_on_a_device(plan) and bool(self._is_asked(failure) or expected)
         found, evidence, ending = None, TriageEvidence(), failure
 
         def check(request: Triage) -> tuple[int, Finding] | None:

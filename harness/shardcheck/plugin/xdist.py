@@ -58,7 +58,10 @@ class Workers:
         if runtime.collected or not (runtime.shared_folder and runtime.shared_folder.exists()):
             return
         fields = json.loads((runtime.shared_folder / "collected.json").read_text())
-        found = {name: BackendInfo(**info) for name, info in fields["found"].items()}
+        found = {
+            name: BackendInfo(**info | {"shared": info["shared"] and BackendInfo(**info["shared"])})
+            for name, info in fields["found"].items()
+        }
         runtime.collected = Collected(**fields | {"found": found})
         if runtime.collected.error:
             raise pytest.UsageError(runtime.collected.error)

@@ -1,5 +1,7 @@
 """What a test may need of a backend."""
 
+import math
+
 from shardcheck.protocol.messages import BackendInfo
 
 CAPABILITIES = {
@@ -26,12 +28,38 @@ CAPABILITIES = {
 UNCOMMON = frozenset({"graphs", "group_allocator", "symmetric_memory", "stream_order"})
 """A backend has these only if it `offers` them. It has the others unless it `lacks` them."""
 
+SHARED = "shared"
+"""After a colon in a backend's name: ranks share its devices, over its own library."""
+SHARING = "ranks share a card, so NVLink and peer access are not tested"
+_BYTES_OF_A_RANK = 1155 * 2**20
+"""Of an H100, for its context and two of NCCL's groups."""
+
+
+def backend_for(info: BackendInfo, ranks: int) -> BackendInfo:
+    """Itself, unless `auto` chose it and so many ranks of one machine have to share its devices."""
+    return info.shared if info.shared and ranks > (info.devices or ranks) else info
+
+
+def ranks_per_device(info: BackendInfo, ranks: int) -> int:
+    """They take turns on it, so a collective takes so much longer."""
+    return math.ceil(ranks / info.devices) if info.shares_devices and info.devices else 1
+
+
+def is_shared(backend: str) -> bool:
+    return backend.endswith(f":{SHARED}")
+
 
 def why_devices_do_not_fit(info: BackendInfo, wanted: int) -> str:
-    """Why one machine cannot give this many ranks a device each; empty if it can."""
+    """Why one machine cannot give this many ranks their devices; empty if it can."""
     if info.devices is not None and info.devices < wanted and not info.shares_devices:
-        hint = "; with cuda:gloo, ranks share a device" if info.collectives == "nccl" else ""
+        hint = "; with cuda:shared, ranks share a device" if info.collectives == "nccl" else ""
         return f"needs {wanted} devices, and {info.name} has {info.devices}{hint}"
+    sharers = ranks_per_device(info, wanted)
+    if info.device_memory and sharers > 1 and sharers * _BYTES_OF_A_RANK > info.device_memory:
+        return (
+            f"needs {sharers * _BYTES_OF_A_RANK / 2**30:.1f} GiB for the contexts of {sharers} "
+            f"ranks on one card, which has {info.device_memory / 2**30:.1f} GiB"
+        )
     if info.sizes and wanted not in info.sizes:
         allowed = ", ".join(map(str, info.sizes))
         return f"needs a group of {wanted} devices, and {info.name} forms only those of {allowed}"

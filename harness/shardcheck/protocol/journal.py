@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 Owner = Literal["test", "fixture", "wide fixture"]
 """A wide fixture is one that outlives its test."""
@@ -43,6 +43,8 @@ class Call:
     """The earlier test that left the calling thread running."""
     needs: str = ""
     """The capability that this form of the call takes, if not every library has it."""
+    after: list[int] | None = None
+    """On a device, the rank's earlier calls that must end before it can start."""
 
     def __str__(self) -> str:
         tensors = self.dtype + "".join(map(str, self.shapes))
@@ -90,8 +92,18 @@ class GaveUp(NamedTuple):
     number: int
 
 
-Event = Issued | Refused | Waiting | Threads | Resumed | GaveUp
-_EVENTS = {event.__name__: event for event in (Refused, Waiting, Threads, Resumed, GaveUp)}
+class Stalled(NamedTuple):
+    """The host has stood still, perhaps in a read. Any later event ends that."""
+
+    behind: list[int]
+    """The calls that a read would wait for. Empty once the host has moved."""
+    threads: int = 0
+    is_long: bool = False
+    """Whether it is no longer likely to be busy with something else."""
+
+
+Event = Issued | Refused | Waiting | Threads | Resumed | GaveUp | Stalled
+_EVENTS = {event.__name__: event for event in get_args(Event)}
 
 
 def encode(event: Event) -> bytes:

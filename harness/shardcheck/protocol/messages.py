@@ -177,6 +177,13 @@ class BackendInfo(Message):
     expectations: str | None = None
     sizes: list[int] | None = None
     device_memory: int | None = None
+    shared: "BackendInfo | None" = None
+    """What `auto` uses where there are more ranks than devices. A named backend has none."""
+
+    def stored(self) -> dict[str, Any]:
+        """As a results file holds it."""
+        unstored = ("problem", "broken", "expectations", "sizes", "device_memory", "shared")
+        return {name: value for name, value in vars(self).items() if name not in unstored}
 
 
 # From the controller to a rank.
@@ -419,6 +426,14 @@ class Report(Message):
     listed: list[ListedTest] = field(default_factory=list)
     has_others: bool = False
     """Whether the listed file also has tests that use `world`."""
+
+
+@dataclass
+class Poisoned(Message):
+    """The rank has met a device-side assert. It says so at once, as it may not live to report."""
+
+    message: str
+    where: str
 
 
 # Between the processes that torchrun launched.

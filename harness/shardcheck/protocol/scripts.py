@@ -8,6 +8,8 @@ from shardcheck.protocol.triage import Triage
 
 CHECKS = ("replicas", "finite", "optimizer", "batches")
 """Those that need no reference."""
+LONGEST_INTERVAL = 8
+"""`watch` checks every parameter at least once in so many steps."""
 PRESUMED = "presumed"
 """Stands for the group of a plain tensor, whose replicas only its values can show."""
 TAKES_TURNS = "the reference takes as many microbatches as all ranks together"
@@ -134,6 +136,8 @@ class Stepped(Message):
     modes: dict[str, bool] = field(default_factory=dict)
     """`training`, of the modules that read it."""
     facts: dict[str, Any] = field(default_factory=dict)
+    is_whole: bool = True
+    """Otherwise it has only one of the parameters, to save time."""
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from shardcheck.protocol.messages import RecordedWarning, Report
+from shardcheck.protocol.messages import Poisoned, RecordedWarning, Report
 from shardcheck.protocol.wording import clip
 
 _LONGEST = 64 * 1024
@@ -50,9 +50,7 @@ def failure(
     if where.startswith(_RUNNERS):
         where, message = "", message.removeprefix("Failed: ")
     if raised:
-        frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(raised.tb)]
-        if own := [frame for frame in frames if frame[0] == str(path)]:
-            where = "{}:{}".format(*own[-1])
+        where = _last_line_in(path, raised.value) or where
         if isinstance(raised.value, SystemExit):
             message = f"SystemExit: it called sys.exit({raised.value.code!r})"
         elif isinstance(raised.value, pytest.FixtureLookupError):
@@ -60,6 +58,18 @@ def failure(
     stops = raised is not None and isinstance(raised.value, pytest.exit.Exception)
     text = clip(made.longreprtext, _LONGEST)
     return Report("failed", clip(message, 4096), where, text, stops_session=stops)
+
+
+def _last_line_in(path: Path, error: BaseException) -> str:
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_code.co_filename == str(path)]
+    return f"{path}:{lines[-1]}" if lines else ""
+
+
+def poisoned(item: pytest.Item, error: Exception) -> Poisoned:
+    """One that no line of the test has met gets the test's first."""
+    where = _last_line_in(item.path, error) or f"{item.path}:{(item.location[1] or 0) + 1}"
+    return Poisoned(f"{type(error).__name__}: {error}", where)
 
 
 def describe_warning(warning: warnings.WarningMessage) -> RecordedWarning:

@@ -37,6 +37,7 @@ from shardcheck.rank.fixtures import SHARED_FOLDER, WORLD
 from shardcheck.rank.hints import hints_for
 from shardcheck.rank.isolation import Isolation, NoIsolation
 from shardcheck.rank.unittests import UnittestRunner
+from shardcheck.verdict.asserts import is_device_assert
 from shardcheck.world import World
 from shardcheck.world.recorder import CollectiveRecorder
 from shardcheck.world.threads import busy_threads
@@ -59,7 +60,7 @@ class RankSession:
         self._endpoints, self._channel = endpoints, endpoints.channel
         self._world, self._store = world, store
         self._basetemp, self._xdist_worker = basetemp, xdist_worker
-        self._recorder = CollectiveRecorder(endpoints.journal)
+        self._recorder = CollectiveRecorder(endpoints.journal, world.backend)
         self._raised: pytest.ExceptionInfo[Any] | None = None
         self._ending, self._teardown = TearDown(False, False), Report("passed")
         self._kept_for: pytest.Item | None = None
@@ -203,14 +204,21 @@ class RankSession:
 
     def _perform(self, item: pytest.Item, when: When, run: Callable[[], object]) -> None:
         __tracebackhide__ = True
-        run()
-        self._wait_for_the_device()
+        try:
+            run()
+            self._wait_for_the_device()
+        except Exception as error:
+            if is_device_assert(str(error)):
+                self._channel.send(reports.poisoned(item, error))
+            raise
 
     def _wait_for_the_device(self) -> None:
         __tracebackhide__ = True
         try:
             self._world.backend.finish_phase()
         except Exception as error:  # It belongs to no line of ours.
+            if is_device_assert(str(error)):  # A mark may expect its type.
+                raise
             raise pytest.fail.Exception(f"{type(error).__name__}: {error}", pytrace=False) from None
 
     def _release(self, next_test: Address | None) -> Report:

@@ -13,6 +13,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
+from shardcheck.protocol.capabilities import SHARED
 from shardcheck.protocol.wording import count, unknown
 from shardcheck.results.causes import by_cause
 from shardcheck.results.files import Result, Run
@@ -65,7 +66,8 @@ class Expectation:
 
     def applies(self, backend: str, torch_version: str) -> bool:
         release = Version(torch_version).base_version  # 2.9.0a0+git1234 counts as 2.9.0.
-        return (not self.backends or backend.lower() in self.backends) and release in self.torch
+        names = {backend.lower(), backend.lower().removesuffix(f":{SHARED}")}  # It is one library.
+        return (not self.backends or bool(names & {*self.backends})) and release in self.torch
 
     def names(self, test_id: str) -> bool:
         """Only `*` is special. A folder, file or function stands for every test in it."""

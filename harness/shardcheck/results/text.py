@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from shardcheck.protocol.capabilities import SHARING, is_shared
 from shardcheck.protocol.wording import count, first_line, table
 from shardcheck.results.causes import by_cause, flakiness
 from shardcheck.results.files import BAD
@@ -44,9 +45,10 @@ def diagnoses(matrix: Matrix) -> Sections:
 
 
 def warnings(matrix: Matrix) -> Sections:
-    if not matrix.unfinished:
-        return {}
-    return {"warnings": [f"{count(matrix.unfinished, 'run')} did not finish"]}
+    backends = sorted({column.backend for column in matrix.columns})
+    lines = [f"{backend}: {SHARING}" for backend in backends if is_shared(backend)]
+    lines += [f"{count(matrix.unfinished, 'run')} did not finish"] if matrix.unfinished else []
+    return {"warnings": lines} if lines else {}
 
 
 def _rows(matrix: Matrix) -> list[list[str]]:

@@ -39,14 +39,20 @@ def starts_as_a_save(file: Path) -> bool:
 def is_whole_save(file: Path) -> bool:
     """Whether it has a format in which tensors are saved, and has been written to its end."""
     with suppress(OSError, ValueError), file.open("rb") as opened:
-        if file.suffix == ".distcp":
-            return any(file.parent.glob("*.metadata"))
-        start, size = opened.read(9), file.stat().st_size
+        start, status = opened.read(9), file.stat()
+        if file.suffix == ".distcp":  # The metadata comes last, so an older one is another save's.
+            written = (path.stat().st_mtime_ns for path in file.parent.glob("*.metadata"))
+            return max(written, default=0) >= status.st_mtime_ns
+        # The length of a safetensors header may start as any other format does.
+        if (
+            start.endswith(b"{")
+            and (length := int.from_bytes(start[:8], "little")) < status.st_size
+        ):
+            header = json.loads(b"{" + opened.read(length - 1)).values()
+            ends = (entry.get("data_offsets", [0])[-1] for entry in header)
+            return status.st_size >= 8 + length + max(ends, default=0)
         if start.startswith(b"PK"):
             return zipfile.is_zipfile(opened)
-        if start.endswith(b"{") and (length := int.from_bytes(start[:8], "little")) < size:
-            header = json.loads(b"{" + opened.read(length - 1)).values()  # Of safetensors.
-            return size >= 8 + length + max(e.get("data_offsets", [0])[-1] for e in header)
         return start.startswith(_MAGIC)
     return False
 

@@ -190,9 +190,7 @@ class ResumeRuns:
             found.faults += self._other_length(resumed, first_has_ended)
         elif not records:
             return Outcome("skipped", f"the resumed run takes no step{run.last_output()}")
-        return self._conclude(
-            found, f"{start}, on {count(run.size, 'rank')} of {self.backend.name}"
-        )
+        return self._conclude(found, f"{start}, on {count(run.size, 'rank')} of {run.backend.name}")
 
     def _other_length(self, resumed: _ResumedRun, first_has_ended: bool) -> list[str]:
         taken, wanted = len(resumed.steps.records), len(self._first.records)

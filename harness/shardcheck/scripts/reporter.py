@@ -4,7 +4,7 @@ import os
 import select
 import signal
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from shardcheck.protocol.channel import Channel
 from shardcheck.protocol.messages import Message, Report, Shutdown
@@ -57,8 +57,10 @@ class Reporter:
         if os.getpid() != self._pid or self._has_ended:
             return
         self._has_ended = True
-        for each in self.before_the_end:
-            each()
+        # A device that has failed may fail again here, and that must not hide the first error.
+        with suppress(Exception) if report.outcome == "failed" else nullcontext():
+            for each in self.before_the_end:
+                each()
         self.send(report)
         with suppress(EOFError, KeyboardInterrupt):
             while not isinstance(self.channel.receive(), Shutdown):

@@ -53,11 +53,9 @@ class Session:
         listeners = self._listeners(spec)
         self._training = TrainingHooks(listeners, request.steps, self._stop)
         self._training.stops_at_once = not request.is_dry
-        self._recorder = CollectiveRecorder(endpoints.journal)
+        self._recorder = CollectiveRecorder(endpoints.journal, backend)
         self._recorder.on_call, journal.patience = self._on_collective, SILENT_THREADS
-        if backend.collectives != "gloo":
-            self._recorder.follow_streams(backend)
-        reporter.before_the_end += [journal.flush, *(each.closed for each in listeners)]
+        reporter.before_the_end += [each.closed for each in listeners]
         if request.triage:
             from shardcheck.triage.checker import Checker
 
@@ -75,7 +73,7 @@ class Session:
             observers.append(make(spec, reporter, **request.observes))
         if not request.is_dry:
             checks = reporter, self._devices, request.ignored, self._raise_device_faults
-            listeners += import_module(WATCH_MODULE).listeners(*checks)
+            listeners += import_module(WATCH_MODULE).listeners(*checks, request.steps is None)
         return [*listeners, *observers]
 
     def _compile_only_where_it_can(self) -> None:

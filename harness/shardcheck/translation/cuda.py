@@ -48,7 +48,11 @@ def answer_for_cuda(devices: Devices, stand_ins: dict[str, Any], is_script: bool
     overlay(module, lacking | counted | {"set_device": choose})
     shared = {name: answer for name, answer in lacking.items() if name in vars(torch.accelerator)}
     overlay(torch.accelerator, shared | counted | _accelerator(devices, choose))
+    if devices.is_shared:
+        builtins.convert_device_indices(devices.translate)
     if devices.type == "cuda":
+        if devices.is_shared:
+            overlay(module, {"default_generators": _Generators(devices)})
         return
     answers |= {name: stand_ins[name] for name in _OF_THE_CARD}
     if not is_script:  # A script takes it as leave to load CUDA's extensions.
@@ -61,6 +65,19 @@ def answer_for_cuda(devices: Devices, stand_ins: dict[str, Any], is_script: bool
     for name, part in list(sys.modules.items()):
         if f"{name}.".startswith("torch.cuda.") and not name.startswith("torch.cuda.amp"):
             overlay(part, dict(_answers_of(part, answers, devices)))
+
+
+class _Generators:
+    """CUDA's default generators, of which it has none until it has started."""
+
+    def __init__(self, devices: Devices) -> None:
+        self._devices = devices
+
+    def __len__(self) -> int:
+        return self._devices.count if torch.cuda.default_generators else 0
+
+    def __getitem__(self, index: int) -> torch.Generator:
+        return torch.cuda.default_generators[self._devices.translate(range(len(self))[index])]
 
 
 def _translating(function: Callable[..., Any], devices: Devices) -> Callable[..., Any]:

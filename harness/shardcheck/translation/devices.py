@@ -59,6 +59,8 @@ class Devices:
         self._lacks = backend.missing()
         # Where a process owns one card, its index is 0 on every rank.
         self._real_count = 1 if backend.owns_one_device else backend.device_count() or 1
+        self.is_shared = backend.shares_devices() and count > self._real_count
+        """Whether torch's own code may be given the index of a device that is not there."""
 
     def note(self, made: Any) -> None:
         """A tensor that the code has made, moved or read."""

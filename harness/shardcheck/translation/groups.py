@@ -51,16 +51,20 @@ def translate_groups(devices: Devices, is_script: bool) -> None:
 def _translate_arguments(devices: Devices) -> None:
     backend, saves = devices.backend, _AsyncSaves()
 
+    def is_replaced(name: str) -> bool:
+        """torch is replacing its own backend for NCCL with torchcomms', which is "nccl2"."""
+        return name == "nccl" or (name == "nccl2" and backend.collectives != "nccl")
+
     def library(name: Any) -> Any:
         if not isinstance(name, str):
             return name
-        if name.lower() == "nccl":
+        if is_replaced(name.lower()):
             return backend.group_backend()
         if ":" not in name:
             return name
         pairs = (pair.partition(":") for pair in name.lower().split(","))
         libraries = {
-            devices.translate(kind): backend.collectives if given == "nccl" else given
+            devices.translate(kind): backend.collectives if is_replaced(given) else given
             for kind, _, given in pairs
         }
         if devices.is_host and len(libraries) == 1:
@@ -90,7 +94,8 @@ def _translate_arguments(devices: Devices) -> None:
         ("barrier", {"device_ids": indices}),
     ):
         c10d.convert_everywhere(Reason.CUDA, name, **converters)
-    for name, arguments in _FLAT_BUFFERS.items() if devices.is_host else ():
+    is_gloo = backend.collectives == "gloo" and not backend.simulated
+    for name, arguments in _FLAT_BUFFERS.items() if is_gloo else ():
         if hasattr(distributed_c10d, name):  # NCCL takes them in any shape, and gloo does not.
             c10d.convert_everywhere(Reason.CUDA, name, **dict.fromkeys(arguments, flat))
     patches.convert(Reason.CUDA, device_mesh.DeviceMesh, "__init__", device_type=devices.translate)

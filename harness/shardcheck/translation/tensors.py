@@ -109,7 +109,7 @@ def _translate_functions(devices: Devices) -> None:
         original = getattr(torch, name)
         _wrap(torch, name, make)
         builtins.compile_as(getattr(torch, name), original)
-    methods = dict.fromkeys([*_METHODS, devices.type], make) | {"to": move}
+    methods = dict.fromkeys(_METHODS, make) | dict.fromkeys(("to", devices.type), move)
     for name, call in (methods if devices.type == "cuda" else methods | {"cuda": cuda}).items():
         if hasattr(torch.Tensor, name):
             _wrap(torch.Tensor, name, call)

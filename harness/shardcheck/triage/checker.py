@@ -21,6 +21,7 @@ from shardcheck.triage.calls import OperatorCall, dtype_name, end_of, results_of
 from shardcheck.triage.collective_cases import CollectiveCase
 from shardcheck.triage.host_comparison import CannotCompare, HostResult, Mismatch, raised
 from shardcheck.triage.shrinking import Shrinker, replay
+from shardcheck.verdict.asserts import is_device_assert
 from shardcheck.world import signatures
 from shardcheck.world.journal import caller
 
@@ -91,7 +92,7 @@ class Operators(dispatch.Mode):
         try:
             output = run()
         except Exception as error:
-            if _is_the_devices_fault(call, error):
+            if not is_device_assert(str(error)) and _is_the_devices_fault(call, error):
                 self.on_wrong(call, raised(error))
             raise
         try:
@@ -186,7 +187,14 @@ class Checker(Operators):
 
     def check(self, call: OperatorCall, arguments: dict[str, Any], run: _Run) -> Any:
         __tracebackhide__ = True
-        output = super().check(call, arguments, self._announced(partial(_finding, call), run))
+        try:
+            output = super().check(call, arguments, self._announced(partial(_finding, call), run))
+            self._backend.current_stream().synchronize()
+        except Exception as error:
+            if is_device_assert(str(error)):  # The device is lost, so nothing can be tried again.
+                self._has_ended = True
+                self._send(_asserting(call, error))
+            raise
         is_due = self._is_due_for_repeats(call.op, _dtype_of(call))
         if is_due and (mismatch := replay(call, _REPEATS, seconds=0.5)):
             self._found_operator(call, mismatch)
@@ -298,6 +306,16 @@ def _dtype_of(call: OperatorCall) -> str:
     dtypes = [each for each in call.arguments.values() if isinstance(each, torch.dtype)]
     dtypes = [*(tensor.dtype for tensor in call.tensors), *dtypes]
     return coarsest(*dtypes) if dtypes else ""
+
+
+def _asserting(call: OperatorCall, error: Exception) -> Finding:
+    try:
+        contracts.on_host(call)
+        on_host = "the host takes these arguments"
+    except Exception as refusal:
+        on_host = f"the host refuses these arguments too: {raised(refusal).text}"
+    arguments = f"{call}; {on_host}"
+    return replace(_finding(call), fault="raises", arguments=arguments, error=raised(error).text)
 
 
 def _finding(call: OperatorCall) -> Finding:

@@ -19,7 +19,7 @@ from shardcheck.protocol.children import (
 from shardcheck.protocol.messages import Exited, Message, Report
 from shardcheck.protocol.wording import first_line
 from shardcheck.verdict import stacks
-from shardcheck.verdict.judge import Verdict, judge
+from shardcheck.verdict.judge import WRONG_CALLS, Verdict, judge
 from shardcheck.verdict.matching import Matcher
 from shardcheck.verdict.phase import Phase, RankState, lost_its_peer
 
@@ -168,7 +168,7 @@ class Children:
         for group in self._active:
             phase = group.phase()
             stuck = [wait for wait in phase.deadlocked() if group.members[wait.rank].is_alive]
-            if found := phase.matcher.mismatch() or stuck:
+            if found := phase.matcher.fault() or stuck:
                 return found, bool(phase.gone())
         return self._waiting_for_the_dead(), True
 
@@ -185,7 +185,7 @@ class Children:
         if self._fault:
             return self._fault, []
         found = [verdict for group in self._active if (verdict := _judge_group(group))]
-        if mismatch := next((verdict for verdict in found if verdict.kind == "mismatch"), None):
+        if mismatch := next((verdict for verdict in found if verdict.kind in WRONG_CALLS), None):
             return mismatch, []
         for _, report in self._reports:
             if report.skips_all and not any(v.kind in ("exception", "crash") for v in found):
@@ -241,7 +241,7 @@ def _judge_group(group: Group) -> Verdict | None:
     phase = group.phase()
     verdict = judge(phase) if phase.failed_ranks or phase.working() or phase.reports() else None
     causes = [report for report in group.reports.values() if report.outcome == "failed"]
-    if group.abandoned and all(map(lost_its_peer, causes)) and not phase.matcher.mismatch():
+    if group.abandoned and all(map(lost_its_peer, causes)) and not phase.matcher.fault():
         is_crash = verdict and verdict.kind == "crash"
         return verdict if is_crash else group.abandoned
     return verdict if verdict and verdict.outcome == "failed" else None

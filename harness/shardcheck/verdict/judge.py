@@ -8,13 +8,15 @@ from typing import TypeVar
 
 from shardcheck.protocol.messages import Report
 from shardcheck.protocol.wording import first_line, name_ranks, table
-from shardcheck.verdict import stacks, waits
+from shardcheck.verdict import asserts, stacks, waits
 from shardcheck.verdict.matching import Pending, unequal_split
 from shardcheck.verdict.phase import Phase, lost_its_peer
 from shardcheck.verdict.stacks import short_path
 
 _Key = TypeVar("_Key", bound=Hashable)
 _MOST_TRACEBACKS = 3
+WRONG_CALLS = ("mismatch", "crossed", "deadlock_on_devices")
+"""The kinds of failure that follow from the journals alone, even if every rank passes."""
 
 
 @dataclass
@@ -39,7 +41,10 @@ class Verdict:
 def judge(phase: Phase) -> Verdict:
     for rule in (
         _uncollected,
+        _device_assert,
         _mismatch,
+        _deadlock_on_devices,
+        _crossed,
         _crash,
         _unsupported,
         _exception,
@@ -70,6 +75,24 @@ def _uncollected(phase: Phase) -> Verdict | None:
     return Verdict("uncollected", f"{_of(phase, list(lacking))}: {cause}", evidence=details)
 
 
+def _device_assert(phase: Phase) -> Verdict | None:
+    if not (poisoned := phase.poisoned()):
+        return None
+    rank, first = next(iter(poisoned.items()))
+    state = phase.ranks[rank]
+    if state.report and state.report.outcome == "xfailed":
+        return Verdict("xfailed", state.report.message, first.where)
+    text = asserts.text_in("".join(state.output.values())) or "its text is in the rank's output"
+    seen = f", seen {_at(first.where)}" if first.where else ""
+    message = f"{_of(phase, sorted(poisoned))} met a device-side assert{seen}: {text}"
+    evidence = [
+        state.report.traceback if state.report else first_line(first.message),
+        "the device runs behind the host, so the operator may be on an earlier line",
+        *_other_ranks(phase, told=poisoned),
+    ]
+    return Verdict("failed", message, first.where, evidence, rank if state.report else None)
+
+
 def _mismatch(phase: Phase) -> Verdict | None:
     calls = phase.matcher.mismatch()
     if not calls:
@@ -92,6 +115,40 @@ def _mismatch(phase: Phase) -> Verdict | None:
     evidence = [*table(rows), *_other_ranks(phase, waiters=False)]
     if len(ops) == 1 and (split := unequal_split(calls)):
         message += ": rank {0} sends {2} elements to rank {1}, which expects {3}".format(*split)
+    return Verdict("failed", message, first.where, evidence)
+
+
+def _deadlock_on_devices(phase: Phase) -> Verdict | None:
+    if not (cycle := phase.matcher.cycle_on_devices()):
+        return None
+    cycle.sort(key=lambda pair: pair[0].rank)
+    ranks = name_ranks({later.rank for later, _ in cycle})
+    evidence = [
+        f"rank {later.rank}: {later.call} {_at(later.call.where)} cannot start until "
+        f"{first.call} {_at(first.call.where)} has ended"
+        + (", which is on another group" if first.call.group != later.call.group else "")
+        for later, first in cycle
+    ]
+    advice = "make the calls in the same order on every rank"
+    if all(entry.call.op in ("send", "recv") for pair in cycle for entry in pair):
+        advice = (
+            "sends and receives between two ranks run one after another. Let one rank send "
+            "first and the other receive first, or put them in one batch_isend_irecv"
+        )
+    message = f"deadlock: on their devices, the calls of {ranks} wait for each other in a cycle"
+    return Verdict("failed", message, cycle[0][1].call.where, [*evidence, advice])
+
+
+def _crossed(phase: Phase) -> Verdict | None:
+    if not (orders := phase.matcher.crossed()):
+        return None
+    first, _ = next(iter(orders.values()))
+    message = f"{name_ranks(orders)} made two calls of {first} in opposite orders"
+    evidence = [
+        f"  rank {rank}: first {_at(one.where)}, then {_at(other.where)}"
+        for rank, (one, other) in orders.items()
+    ]
+    evidence.append("each was combined with the other's tensor; use one order on every rank")
     return Verdict("failed", message, first.where, evidence)
 
 

@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from shardcheck.protocol.journal import (
     Call,
@@ -11,35 +10,14 @@ from shardcheck.protocol.journal import (
     Issued,
     Refused,
     Resumed,
+    Stalled,
     Threads,
     Waiting,
     decode,
 )
-
-
-class Route(NamedTuple):
-    """Sends and receives pair up in order on each of these."""
-
-    group: str
-    receiver: int | None
-    tag: int
-    sender: int | None
-    """None for a receive from any source."""
-
-
-_Key = Route | tuple[object, ...]
-
-
-@dataclass(eq=False)
-class Entry:
-    """A call in its queue."""
-
-    rank: int
-    number: int
-    call: Call
-    key: _Key
-    wait: Waiting | None = None
-    given_up: bool = False
+from shardcheck.verdict.crossing import Crossings
+from shardcheck.verdict.entry import Entry, Key, Route
+from shardcheck.verdict.streams import StreamGraph
 
 
 @dataclass(frozen=True)
@@ -54,6 +32,8 @@ class Pending:
     """It waits, and has no other thread that could issue a collective."""
     timeout: float
     """Seconds after which the library raises, partners or not."""
+    host_may_go_on: bool = False
+    """Only its device is known to wait, so it might yet make a call on the host."""
 
     @property
     def needs_only_one(self) -> bool:
@@ -64,17 +44,18 @@ class Matcher:
     """Reads the ranks' journals, and matches each call with its partners'."""
 
     def __init__(self) -> None:
-        self._queues: dict[_Key, dict[int, deque[Entry]]] = {}
+        self._queues: dict[Key, dict[int, deque[Entry]]] = {}
         self._unpaired: dict[tuple[int, int], Entry] = {}
-        self._changed: dict[_Key, None] = {}
-        self._mismatches: dict[_Key, list[Entry]] = {}
+        self._changed: dict[Key, None] = {}
+        self._mismatches: dict[Key, list[Entry]] = {}
+        self._streams, self._stalls = StreamGraph(), dict[int, Stalled]()
         self.running: list[int] | None = None
         """In a dry run, the only ranks that count as partners."""
         self.begin_test()
 
     def begin_test(self) -> None:
         """What is unmatched stays, since a wide fixture may answer it later."""
-        self.completed = 0
+        self.completed, self._crossings = 0, Crossings()
         self.last: dict[int, Call] = {}
         self.leaked_calls: dict[int, Call] = {}
         """For each rank, a call from a thread that an earlier test left running."""
@@ -83,6 +64,11 @@ class Matcher:
 
     def read(self, rank: int, journal: str) -> None:
         for event in decode(journal) if journal else ():
+            if isinstance(event, Stalled):
+                self._stalls[rank] = event
+                continue
+            if not isinstance(event, Threads):
+                self._stalls.pop(rank, None)
             self.library_raised |= isinstance(event, GaveUp)
             entry = self._unpaired.get((rank, event.number))
             match event:
@@ -94,12 +80,15 @@ class Matcher:
                     entry.wait = Waiting(number, threads, entry.wait.timeout)
                 case Resumed() | GaveUp() if entry:
                     entry.wait, entry.given_up = None, isinstance(event, GaveUp)
+                    self._streams.meet((entry,) if entry.given_up else ())
                 case Refused() if entry:
+                    self._streams.meet((entry,))
                     self._remove(entry)
                     self._changed[entry.key] = None
 
     def _add(self, entry: Entry) -> None:
         self.last[entry.rank] = entry.call
+        self._streams.add(entry)
         if entry.call.left_by:
             self.leaked_calls[entry.rank] = entry.call
         self._unpaired[entry.rank, entry.number] = entry
@@ -113,7 +102,7 @@ class Matcher:
         if not any(queues.values()):
             del self._queues[entry.key]
 
-    def _heads(self, key: _Key) -> list[Entry]:
+    def _heads(self, key: Key) -> list[Entry]:
         return [queue[0] for queue in self._queues.get(key, {}).values() if queue]
 
     def _pair_up(self) -> None:
@@ -138,7 +127,7 @@ class Matcher:
         sends = [head for key in routes for head in self._heads(key) if head.call.op == "send"]
         return min(sends, key=lambda s: (_disagree([receive, s]), bool(s.wait)), default=None)
 
-    def _is_mismatch(self, key: _Key, heads: list[Entry]) -> bool:
+    def _is_mismatch(self, key: Key, heads: list[Entry]) -> bool:
         if disagree := _disagree(heads):
             self._mismatches[key] = heads
         return disagree
@@ -146,6 +135,8 @@ class Matcher:
     def _complete(self, entries: list[Entry]) -> None:
         for entry in entries:
             self._remove(entry)
+        self._streams.meet(meeting := tuple(entries))
+        self._crossings.take(meeting)
         self.completed += 1
 
     def mismatch(self) -> dict[int, Call]:
@@ -153,6 +144,18 @@ class Matcher:
         self._pair_up()
         heads = next(iter(self._mismatches.values()), [])
         return {head.rank: head.call for head in sorted(heads, key=lambda head: head.rank)}
+
+    def crossed(self) -> dict[int, tuple[Call, Call]]:
+        self._pair_up()
+        return self._crossings.found
+
+    def cycle_on_devices(self) -> list[tuple[Entry, Entry]]:
+        self._pair_up()
+        return self._streams.cycle()
+
+    def fault(self) -> object:
+        """Something true, and equal from one look to the next, if the calls cannot all be right."""
+        return self.mismatch() or self.crossed() or self.cycle_on_devices()
 
     def _partners(self, entry: Entry) -> set[int]:
         peer = entry.call.peer
@@ -170,16 +173,31 @@ class Matcher:
             for queue in queues.values()
             for place, entry in enumerate(queue)
         }
-        for entry in self._unpaired.values():
-            queues, call, wait = self._queues[entry.key], entry.call, entry.wait
-            missing = {p for p in self._partners(entry) if len(queues.get(p, ())) <= places[entry]}
+        stalls = {
+            entry: stall
+            for rank, stall in self._stalls.items()
+            for entry in self._streams.running(rank, stall.behind)
+        }
+        for entry in dict.fromkeys([*self._unpaired.values(), *stalls]):
+            missing = self._streams.late_partners(entry)
+            if (place := places.get(entry)) is not None:
+                queues = self._queues[entry.key]
+                missing = {p for p in self._partners(entry) if len(queues.get(p, ())) <= place}
             if missing and not entry.given_up:
-                timeout = min(call.timeout, wait.timeout) if wait else call.timeout
-                blocked = wait is not None and wait.threads == 0
-                yield Pending(entry.rank, frozenset(missing), call, bool(wait), blocked, timeout)
+                yield _pending(entry, frozenset(missing), stalls.get(entry))
 
 
-def _key_of(rank: int, call: Call) -> _Key:
+def _pending(entry: Entry, missing: frozenset[int], stall: Stalled | None) -> Pending:
+    call, wait = entry.call, entry.wait
+    if stall and not wait:
+        blocked = stall.threads == 0
+        return Pending(entry.rank, missing, call, True, blocked, call.timeout, not stall.is_long)
+    timeout = min(call.timeout, wait.timeout) if wait else call.timeout
+    blocked = wait is not None and wait.threads == 0
+    return Pending(entry.rank, missing, call, bool(wait), blocked, timeout)
+
+
+def _key_of(rank: int, call: Call) -> Key:
     match call.op:
         case "send":
             return Route(call.group, call.peer, call.tag, rank)

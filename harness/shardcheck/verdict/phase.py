@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass, field
 
 from shardcheck.protocol.journal import Owner
-from shardcheck.protocol.messages import Report
-from shardcheck.verdict import waits
+from shardcheck.protocol.messages import Poisoned, Report
+from shardcheck.verdict import stacks, waits
+from shardcheck.verdict.asserts import is_device_assert
 from shardcheck.verdict.matching import Matcher, Pending
 
 FAILURES = ("failed", "xfailed", "uncollected", "unstarted")
@@ -25,6 +26,7 @@ class RankState:
     report: Report | None = None
     exit: str = ""
     """How its process ended, if it did."""
+    poisoned: Poisoned | None = None
     stack: str = ""
     stopped: bool = False
     output: dict[str, str] = field(default_factory=dict)
@@ -90,6 +92,19 @@ class Phase:
         reports = (self.ranks[rank].report for rank in self.failed_ranks)
         return all(report and report.outcome == "xfailed" for report in reports)
 
+    def poisoned(self) -> dict[int, Poisoned]:
+        """The ranks that met a device-side assert. One may have died before Python saw it."""
+        found = {}
+        for rank in self.failed_ranks:
+            state = self.ranks[rank]
+            if state.poisoned:
+                found[rank] = state.poisoned
+            elif state.report and is_device_assert(state.report.message):
+                found[rank] = Poisoned(state.report.message, state.report.where)
+            elif state.exit and is_device_assert("".join(state.output.values())):
+                found[rank] = Poisoned(f"it {state.exit}", stacks.innermost(state.stack))
+        return found
+
     def has_only_induced_failures(self) -> bool:
         reports = (self.ranks[rank].report for rank in self.failed_ranks)
         return all(report and lost_its_peer(report) for report in reports)
@@ -99,4 +114,4 @@ class Phase:
 
     def stall(self) -> object:
         """Something true, and equal from one look to the next, while the phase cannot succeed."""
-        return self.matcher.mismatch() or self.deadlocked() or self.unmatchable()[:1]
+        return self.matcher.fault() or self.deadlocked() or self.unmatchable()[:1]

@@ -12,10 +12,14 @@ def deadlocked(pending: Iterable[Pending], gone: Set[int]) -> list[Pending]:
     """
     pending = list(pending)
     stuck = {wait.rank: wait for wait in pending if wait.blocked and wait.rank not in gone}
+
+    def is_hopeless(wait: Pending) -> bool:
+        on_device = wait.call.after is not None
+        lost = {rank for rank, own in stuck.items() if on_device or not own.host_may_go_on}
+        return _needs_any_of(wait, lost | gone)
+
     # Any call that can still complete may run a callback, which issues another.
-    while hopeful := stuck.keys() & {
-        call.rank for call in pending if not _needs_any_of(call, stuck.keys() | gone)
-    }:
+    while hopeful := stuck.keys() & {call.rank for call in pending if not is_hopeless(call)}:
         for rank in hopeful:
             del stuck[rank]
     return list(stuck.values())

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from shardcheck.oracle.findings import Difference, Evidence, Findings
 from shardcheck.oracle.rules import report
-from shardcheck.protocol.scripts import PRESUMED, ParameterSummary, Stepped
+from shardcheck.protocol.scripts import LONGEST_INTERVAL, PRESUMED, ParameterSummary, Stepped
 from shardcheck.protocol.wording import name_ranks, some
 
 _MOST_PENDING = 256
@@ -33,9 +33,13 @@ class CrossRankChecks:
         """How many elements of data a pair of ranks has had in common, without a break."""
         self.fault, self.kind, self.fault_step, self.steps = "", "", 0, 0
         self._has_replicas = False
+        self._partial = set[int]()
+        """The steps at which some rank checked only one parameter."""
 
     def take(self, rank: int, stepped: Stepped) -> None:
         self.steps = max(self.steps, stepped.step)
+        if not stepped.is_whole:
+            self._partial.add(stepped.step)
         if stepped.fault:
             self._fail({rank: stepped}, f", rank {rank}", stepped.fault)
         ranks = self._pending.setdefault(key := (stepped.optimizer, stepped.step), {})
@@ -54,6 +58,13 @@ class CrossRankChecks:
         if not self.steps:
             return ["parameters and gradients, as no torch.optim optimizer stepped"]
         gaps = [f"{check}, because of --ignore" for check in self._ignored]
+        if self._partial:
+            whole = [str(step) for step in range(1, self.steps + 1) if step not in self._partial]
+            shown = ", ".join([*whole[:10], "...", *whole[-2:]] if whole[13:] else whole)
+            gaps.append(
+                f"all but one parameter in {len(self._partial)} of {self.steps} steps, to save "
+                f"time. All were checked at least once in {LONGEST_INTERVAL} steps: at {shown}"
+            )
         if self._size > 1 and not self._has_replicas and "replicas" not in self._ignored:
             gaps.append("replicas, as no two ranks are known to hold the same elements")
         return gaps
@@ -65,6 +76,9 @@ class CrossRankChecks:
                 Findings(facts=each.facts) for each in ranks.values() if "gradient" in found.kind
             ]
             self.fault = report(found, Evidence(facts), f"step {first.step}{who}, at {first.where}")
+            since = next(s for s in range(first.step, 0, -1) if s - 1 not in self._partial)
+            if since < first.step:
+                self.fault += f"\nit may have begun at step {since}, which was checked in part"
             self.kind, self.fault_step = found.kind, first.step
 
     def _judge(self, ranks: Ranks) -> None:

@@ -3,7 +3,9 @@
 import gc
 import hashlib
 import math
+import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain
 from typing import Any
@@ -30,6 +32,7 @@ from shardcheck.translation import Devices
 from shardcheck.watch import training_loop
 from shardcheck.watch.async_reads import AsyncReads
 from shardcheck.watch.memory import MemoryWarnings
+from shardcheck.watch.pace import Pace
 from shardcheck.world.journal import caller
 
 _MOST_READS, _MOST_ELEMENTS = 32, 4096
@@ -51,7 +54,9 @@ class StepChecks(Listener):
         devices: Devices,
         ignored: list[str],
         check_device: Callable[[], None],
+        saves_time: bool,
     ) -> None:
+        self._paces = defaultdict[int, Pace](Pace) if saves_time else None
         self._reporter, self._devices, self._ignored = reporter, devices, ignored
         self._check_device, self._reads = check_device, AsyncReads()
         self._noise = _placeholders()
@@ -98,11 +103,20 @@ class StepChecks(Listener):
             return self._reporter.note("steps that are captured in a CUDA graph")
         step, fetch = self._step, self._reads.fetch
         is_first = not step.stepped and not tensors.in_backward()
-        others = [h for h in step.params() if is_first and h.tensor not in update.groups]
-        others = [param for param in others if param.tensor.requires_grad or step.number == 1]
-        mirrors = [each for model in step.models for each in model.mirrors if is_first]
-        parameters, fill = _summarise([*update.params, *others, *mirrors], update, fetch)
+        pace = Pace() if self._paces is None else self._paces[update.ordinal]
+        own, others = update.params, list[LocalParameter]()
+        if is_whole := pace.is_due(update.number) or not own:
+            others = [h for h in step.params() if is_first and h.tensor not in update.groups]
+            others = [param for param in others if param.tensor.requires_grad or step.number == 1]
+            mirrors = [each for model in step.models for each in model.mirrors if is_first]
+            began = time.perf_counter()
+            parameters, fill = _summarise([*own, *others, *mirrors], update, fetch)
+            pace.note_check(began, sum(entry.elements for entry in parameters.values()))
+        else:  # Most faults show in every parameter, so one of them, in turn, still finds those.
+            own = [own[update.number % len(own)]]
+            parameters, fill = _summarise(own, update, fetch)
         summary = Stepped(update.ordinal, update.number, caller(), parameters, facts=facts_of(step))
+        summary.is_whole = is_whole
         data = list(map(fetch, self._data)) if is_first and not self._is_noise else []
         skips = getattr(update.optimizer, "found_inf", None)  # A scaler lets a fused one decide.
         skips = fetch(skips) if isinstance(skips, torch.Tensor) else skips
@@ -115,7 +129,7 @@ class StepChecks(Listener):
         is_joined = any(ddp.is_under_join(each) for model in step.models for each in model.wrappers)
         if is_first:
             self._describe_step(summary)
-        stepped = [param.name for param in update.params]
+        stepped = [param.name for param in own]
 
         def conclude() -> None:
             fill()
@@ -337,6 +351,11 @@ def _summarise(
 
 
 def listeners(
-    reporter: Reporter, devices: Devices, ignored: list[str], check_device: Callable[[], None]
+    reporter: Reporter,
+    devices: Devices,
+    ignored: list[str],
+    check_device: Callable[[], None],
+    saves_time: bool,
 ) -> list[Listener]:
-    return [StepChecks(reporter, devices, ignored, check_device), MemoryWarnings(devices, reporter)]
+    checks = StepChecks(reporter, devices, ignored, check_device, saves_time)
+    return [checks, MemoryWarnings(devices, reporter)]

@@ -8,14 +8,13 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -26,6 +25,7 @@ from shardcheck.protocol.journal import (
     GaveUp,
     Issued,
     Resumed,
+    Stalled,
     Threads,
     Waiting,
     encode,
@@ -36,6 +36,8 @@ from shardcheck.world.threads import busy_identities, owners, unlisted
 SILENT_THREADS = 5.0
 """The `patience` for others' code. Its loggers and progress bars would hide a deadlock for ever."""
 _RECOUNT_EVERY = 0.12
+_STILL = 0.7
+"""Seconds after which a host that has not moved is taken to be in a read."""
 _SIMULATED = [spec.origin for spec in [find_spec("shardcheck_sim")] if spec and spec.origin]
 _NOT_THE_CALLER = (
     f"{Path(torch.__file__).parent}{os.sep}",
@@ -67,10 +69,10 @@ class Journal:
         self._prefix, self._pid = b"", 0
         self._numbers = itertools.count()
         self._waits: dict[int, _Wait] = {}
-        self._held_back: deque[tuple[Event, Any, float]] = deque()
-        self._flushing = threading.RLock()
-        self.mark: Callable[[], Any] = lambda: None
-        """Where a wait holds up only the stream, this gives an event that is recorded there."""
+        self._events = 0
+        self._stall, self._position, self._moved = Stalled([]), (0, 0, 0), 0.0
+        self.holding_up: Callable[[FrameType], list[int]] | None = None
+        """On a device: the calls for which the main thread waits, if it is in a read."""
         self.patience = math.inf
         """Seconds into a wait after which threads that never communicated no longer count."""
 
@@ -82,24 +84,10 @@ class Journal:
             os.register_at_fork(after_in_child=lambda: setattr(self, "descriptor", None))
             unlisted.add(python.start_unlisted_thread(self._recount_threads))
 
-    def write(self, event: Event, marker: Any = None) -> None:
-        """With a `marker`, a device's event, this and all later ones wait until it has passed."""
-        if self.descriptor is None:
-            return
-        if not (marker or self._held_back):
+    def write(self, event: Event) -> None:
+        if self.descriptor is not None:
+            self._events += not isinstance(event, Stalled | Threads)
             os.write(self.descriptor, self._prefix + encode(event))
-            return
-        self._held_back.append((event, marker, time.monotonic()))
-        self.flush(is_forced=False)
-
-    def flush(self, is_forced: bool = True) -> None:
-        with self._flushing:
-            while self._held_back and self.descriptor is not None:
-                event, marker, _ = self._held_back[0]
-                if marker and not is_forced and not marker.query():
-                    return
-                os.write(self.descriptor, self._prefix + encode(event))
-                self._held_back.popleft()
 
     def issue(self, call: Call) -> int:
         """Returns the number by which later events name the call."""
@@ -111,23 +99,20 @@ class Journal:
         return number
 
     @contextmanager
-    def waiting(
-        self, number: int, timeout: float = math.inf, on_stream: bool = False
-    ) -> Iterator[None]:
-        """After a wait that is only `on_stream`, the host goes on, and blocks later in a read."""
+    def waiting(self, number: int, timeout: float = math.inf) -> Iterator[None]:
         idle = {threading.get_ident()}
         if tensors.in_backward():  # We may be autograd's thread, for which the main one waits.
             idle.add(threading.main_thread().ident or 0)
         threads = len(busy_identities(idle)) if threading.active_count() > 1 else 0
-        self.write(Waiting(number, threads + on_stream, timeout))
-        self._waits[number] = _Wait(time.monotonic(), idle, threads + on_stream)
+        self.write(Waiting(number, threads, timeout))
+        self._waits[number] = _Wait(time.monotonic(), idle, threads)
         try:
             yield
         except BaseException:
             self.write(GaveUp(number))
             raise
         else:
-            self.write(Resumed(number), self.mark() if on_stream else None)
+            self.write(Resumed(number))
         finally:
             self._waits.pop(number, None)
 
@@ -135,7 +120,8 @@ class Journal:
         """An executor's worker or a callback may wake up after a wait has begun, or end."""
         while True:
             time.sleep(_RECOUNT_EVERY)
-            self._look_at_the_stream()
+            if self.holding_up:
+                self._look_at_the_host(self.holding_up)
             for number, wait in self._waits.copy().items():
                 is_long = time.monotonic() - wait.began > self.patience
                 now = len(busy_identities(wait.idle | owners.silent() if is_long else wait.idle))
@@ -143,15 +129,21 @@ class Journal:
                     wait.threads = now
                     self.write(Threads(number, now))
 
-    def _look_at_the_stream(self) -> None:
-        """Once a wait has held it up for long, the host's going on can no longer help."""
-        with self._flushing:
-            self.flush(is_forced=False)
-            if self._held_back and self.descriptor is not None:
-                event, marker, since = self._held_back[0]
-                if time.monotonic() - since > self.patience:
-                    os.write(self.descriptor, self._prefix + encode(Threads(event.number, 0)))
-                    self._held_back[0] = event, marker, math.inf
+    def _look_at_the_host(self, holding_up: Callable[[FrameType], list[int]]) -> None:
+        """No hook tells of a read, so a main thread that stands still may be in one."""
+        main = threading.main_thread().ident or 0
+        if not (frame := sys._current_frames().get(main)):
+            return
+        position, now = (id(frame), frame.f_lasti, self._events), time.monotonic()
+        if position != self._position:
+            self._position, self._moved = position, now
+        stall = Stalled([])
+        if now - self._moved > _STILL and (behind := holding_up(frame)):
+            idle = {main, *(owners.silent() if now - self._moved > self.patience else ())}
+            stall = Stalled(behind, len(busy_identities(idle)), now - self._moved > SILENT_THREADS)
+        if stall != self._stall:
+            self._stall = stall
+            self.write(stall)
 
     @contextmanager
     def blocking(self, op: str, group: str, members: list[int]) -> Iterator[None]:

@@ -7,9 +7,8 @@ costs other ops nothing.
 import math
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -23,23 +22,27 @@ from shardcheck.compat.tensors import storage_id
 from shardcheck.protocol.journal import Call, Refused
 from shardcheck.world import signatures
 from shardcheck.world.journal import has_python_caller, journal
+from shardcheck.world.streams import Queued, Streams
 from shardcheck.world.trace import add_to_open_traces
 
 
 class CollectiveRecorder:
     """Feeds the journal and the open traces, for as long as it is held."""
 
-    def __init__(self, descriptor: int | None) -> None:
+    def __init__(self, descriptor: int | None, backend: Backend) -> None:
         if descriptor is not None:
             journal.open(descriptor)
         self.on_call: Callable[[Call], None] = lambda call: None
         """Sees each call first, and may refuse it."""
         # Holding a `Work` would keep its tensors alive, so only the newest is held: its Python
         # object must last until the caller gets it.
-        self._works: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._works: weakref.WeakKeyDictionary[Any, Queued] = weakref.WeakKeyDictionary()
         self._newest = threading.local()
-        self._outputs: dict[int, int] = {}
-        self._stream_device, self._on_stream = "", deque[int](maxlen=4096)
+        self._outputs: dict[int, Queued] = {}
+        self._device_type, self._streams = backend.device_type, None
+        if backend.has_streams_for_collectives():
+            self._streams = Streams(backend)
+            journal.holding_up = self._streams.holding_up
         self.register_kernels()
         _recorders.add(self)
         # No op sees these two, and without them a rank that waits there would seem to be working.
@@ -54,25 +57,11 @@ class CollectiveRecorder:
                 self._intercept(self.libraries[0], name, self._collective)
         self._intercept(self.libraries[1], "wait_tensor", self._functional_wait)
 
-    def follow_streams(self, backend: Backend) -> None:
-        """For a library such as NCCL, whose waits return at once, and hold up only the stream."""
-
-        def mark() -> Any:
-            if backend.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return None
-            (event := backend.event()).record()
-            return event
-
-        def capture(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-            journal.flush()  # No event may be asked about during a capture.
-            return original(*args, **options)
-
-        journal.mark, self._stream_device = mark, backend.device_type
-        patches.wrap(Reason.WAITS, torch.cuda.CUDAGraph, "capture_begin", capture)
-
     def forget(self) -> None:
         self._newest.work = None
         self._outputs.clear()
+        if self._streams:
+            self._streams.forget()
 
     def _intercept(self, library: Any, name: str, observe: Callable[..., Any]) -> None:
         op = getattr(getattr(torch.ops, library.ns), name).default
@@ -97,46 +86,52 @@ class CollectiveRecorder:
             return run()
         call = signatures.describe(name, arguments, group, members)
         self.on_call(call)
-        number = journal.issue(call)
-        try:
-            result = run()
-        except BaseException:
-            journal.write(Refused(number))
-            raise
-        add_to_open_traces(call)
+
+        def run_as(number: int) -> Any:
+            try:
+                return run()
+            except BaseException:
+                journal.write(Refused(number))
+                raise
+
         tensors = signatures.flatten(next(iter(arguments.values())))
-        if tensors and tensors[0].device.type == self._stream_device:
-            self._on_stream.append(number)
+        if self._streams and tensors and tensors[0].device.type == self._device_type:
+            is_async = arguments.get("async_op", True)
+            queued, result = self._streams.run(call, is_async, journal.issue, run_as)
+        else:
+            queued = Queued(journal.issue(call))
+            result = run_as(queued.number)
+        add_to_open_traces(call)
         work = signatures.work_of(result)
         self._newest.work = work if has_python_caller() else None
         if work is not None:
-            self._works[work] = number
+            self._works[work] = queued
         for tensor in tensors:
             if not tensor.is_sparse:
-                self._outputs[storage_id(tensor)] = number
+                self._outputs[storage_id(tensor)] = queued
         return result
 
     def _functional_wait(self, name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-        self._newest.work = None
-        number = self._outputs.pop(storage_id(arguments["tensor"]), None)
-        if number is None:
-            return run()
-        with journal.waiting(number, on_stream=number in reversed(self._on_stream)):
+        with self._waiting(self._outputs.pop(storage_id(arguments["tensor"]), None)):
             return run()
 
     def _wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @torch.compiler.disable
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            self._newest.work = None
-            number = self._works.get(work)
-            if number is None:
-                return original(work, *args, **kwargs)
-            with journal.waiting(
-                number, _seconds(*args, *kwargs.values()), number in reversed(self._on_stream)
-            ):
+            with self._waiting(self._works.get(work), _seconds(*args, *kwargs.values())):
                 return original(work, *args, **kwargs)
 
         return wait
+
+    def _waiting(
+        self, queued: Queued | None, timeout: float = math.inf
+    ) -> AbstractContextManager[None]:
+        self._newest.work = None
+        if queued is None:
+            return nullcontext()
+        if self._streams:
+            self._streams.waited_for(queued)
+        return journal.waiting(queued.number, timeout)
 
 
 _recorders: weakref.WeakSet[CollectiveRecorder] = weakref.WeakSet()

@@ -209,6 +209,13 @@ def test_tensors_land_on_the_ranks_own_device(world):
 
 
 @pytest.mark.smoke
+def test_the_library_sums_over_any_number_of_ranks(world):
+    dist.all_reduce(total := torch.ones(3, device=world.device))
+
+    assert total.tolist() == [world.size] * 3
+
+
+@pytest.mark.smoke
 def test_seeding_repeats_the_devices_numbers(world):
     draws = []
     for seed in (1, 2, 1):

@@ -109,6 +109,7 @@ def test_a_hook_of_the_wrong_form_is_refused(world):
             model.register_comm_hook(None, hook)
 
 
+@pytest.mark.world(size=2)
 @pytest.mark.parametrize(
     "hook",
     [

@@ -4,12 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from shardcheck import assert_matches
 from shardcheck_suites.support.models import MLP, Model, Stack
-from shardcheck_suites.support.releases import feature, since
+from shardcheck_suites.support.releases import RELEASE, feature, since
 from shardcheck_suites.support.training import (
     batches,
     by_block,
@@ -19,6 +20,9 @@ from shardcheck_suites.support.training import (
     train,
     with_reference,
 )
+
+FOR_PINNED_GRADIENTS = ["pinned_memory", *["stream_order"] * (Version(RELEASE) < Version("2.13"))]
+"""Before 2.13 a hook races with its gradient's download, which a real device wins or loses."""
 
 
 class Fork(Model):
@@ -190,7 +194,7 @@ def test_a_post_accumulate_hook_runs_once_with_the_reduced_gradient(world):
     [
         pytest.param(None, id="resident"),
         pytest.param(False, id="pageable"),
-        pytest.param(True, id="pinned", marks=pytest.mark.world(needs="pinned_memory")),
+        pytest.param(True, id="pinned", marks=pytest.mark.world(needs=FOR_PINNED_GRADIENTS)),
     ],
 )
 def test_stepping_in_hooks_equals_stepping_afterwards(world, offload):

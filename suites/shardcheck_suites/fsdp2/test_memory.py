@@ -86,6 +86,8 @@ def test_peak_memory_of_each_phase(world, setup, meter):
         gradients = 0 if setup == "step_in_backward" else share
         assert share + gradients <= memory.now() <= share + gradients + slack
         in_flight = whole + 1.5 * block if setup == "keep" else gradients + root + 4.5 * block
+        if world.backend.collectives == "gloo" and not world.backend.runs_on_host:
+            in_flight += block  # Its reduce-scatter is an all-reduce of a copy on the device.
         assert memory.take_peak() <= share + in_flight + slack
 
         optimizer = torch.optim.Adam(model.parameters(), foreach=False)

@@ -127,7 +127,7 @@ BUGS: dict[str, tuple[str, str]] = {
         ">=2.8",
         "the generator's offset allows for only one split of a dimension",
     ),
-    "v-schedule-forward": (">=2.12", "with no backward, a stage is still asked for its gradient"),
+    "v-schedule-forward": (">=2.11", "with no backward, a stage is still asked for its gradient"),
     "quantization-on-gloo": (">=2.8", "the hooks expect NCCL's form of an all-gather's result"),
     "batched-powersgd": (">=2.8", "the hook passes a matrix where a batch of them is required"),
     "zero-group-generator": (">=2.8", "checking a group's parameters uses up their generator"),
@@ -135,6 +135,9 @@ BUGS: dict[str, tuple[str, str]] = {
     "dataclass-cast": (">=2.8", "the cast rebuilds a dataclass, which runs its __init__ again"),
     "dataclass-hook": (">=2.12", "hooking an argument rebuilds its dataclass, and runs __init__"),
 }
+
+_OUT_OF_BOUNDS = ("empty-vocabulary-shard", "empty-class-shard", "weighted-ignored-label")
+"""On CUDA these are device-side asserts, which may end a rank before it raises."""
 
 
 def has_bug(name: str) -> bool:
@@ -147,4 +150,6 @@ def known_bug(
 ) -> pytest.MarkDecorator:
     """With `raises=None`, the harness's own verdict counts too, as for a mismatch."""
     reason = f"torch bug {name}: {BUGS[name][1]}"
+    if name in _OUT_OF_BOUNDS and raises:
+        raises = (*(raises if isinstance(raises, tuple) else [raises]), pytest.fail.Exception)
     return pytest.mark.xfail(has_bug(name), reason=reason, raises=raises, strict=True)

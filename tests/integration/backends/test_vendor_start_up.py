@@ -151,6 +151,18 @@ def test_over_gloo_ranks_share_one_card(site):
     assert {"send_recv", "coalesced_gather", "reduce_premul_sum"} <= lacks.keys()
 
 
+def test_over_nccl_each_rank_that_shares_a_card_poses_as_a_host(site):
+    prepare = "vendor.provide('cuda', 'nccl', 1)"
+
+    starts = [start(site, "cuda:shared", [0], rank, prepare, sharing=2) for rank in (0, 1)]
+
+    order, events, lacks = starts[1]
+    assert order == ["set_device 0", "first tensor on cuda:0", "group nccl"] * 2
+    assert len({event["NCCL_HOSTID"] for event in events}) == 2
+    assert (events[0]["NCCL_SOCKET_IFNAME"], events[0]["NCCL_IB_DISABLE"]) == ("lo", "1")
+    assert "symmetric_memory" in lacks and "send_recv" not in lacks
+
+
 def test_too_few_devices_skip_with_the_numbers_and_a_wrong_extension_is_never_imported(site):
     gaudi(site, count=4)
     site.install("intel_extension_for_pytorch", version="1.13.0")
@@ -231,6 +243,15 @@ def test_cpu_ranks_see_no_gpu_and_are_not_forked_from_a_process_that_loaded_a_de
     project.pytest("--world-preload=eager", CUDA_VISIBLE_DEVICES="0").assert_all_passed(1)
 
 
+def test_sim_ranks_and_their_scripts_see_no_gpu(project):
+    hidden = "assert os.environ['CUDA_VISIBLE_DEVICES'] == os.environ['HIP_VISIBLE_DEVICES'] == ''"
+    project.tests(f"@pytest.mark.world(size=1)\ndef test_it(world): {hidden}")
+    project.write("train.py", f"import os, torch\n{hidden}")
+
+    project.pytest("--world-backends=sim", CUDA_VISIBLE_DEVICES="0").assert_all_passed(1)
+    project.command("watch", "--backend=sim", "train.py", CUDA_VISIBLE_DEVICES="0").assert_says(0)
+
+
 def test_the_suites_do_not_run_on_cpu_alone_where_torch_cannot_use_the_machines_card(project):
     project.write("bin/hl-smi", "#!/bin/sh").chmod(0o755)
     shutil.copytree(ROOT / "ci", project.folder / "ci")
@@ -247,9 +268,12 @@ def test_the_suites_do_not_run_on_cpu_alone_where_torch_cannot_use_the_machines_
     assert run.returncode == 2 and "has a card for hpu. Set PYTHON" in run.stderr, run.stderr
 
 
-@pytest.mark.parametrize(("backend", "tests"), [("cuda", 4), ("hpu", 1)])
+@pytest.mark.parametrize(
+    ("backend", "tests"), [("cuda", 4), ("cuda:shared", 4), ("cuda:gloo", 1), ("hpu", 1)]
+)
 def test_a_vendors_expectations_name_tests_that_exist(project, backend, tests):
-    [entry] = expectations.load(create(backend).expectations)
+    shipped = expectations.load(create(backend).expectations)
+    [entry] = [each for each in shipped if each.applies(backend, "2.11.0+cu130")]
     file = Path(shardcheck_suites.__file__).parent / entry.pattern.partition("::")[0]
 
     listed = project.dry_pytest(file, "--collect-only", "-q").output

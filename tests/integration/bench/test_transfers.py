@@ -32,3 +32,10 @@ def test_bus_bandwidth_is_as_in_nccl_tests():
     collectives = "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce"
 
     assert [bus_factor(each, 4) for each in collectives] == [1.5, 0.75, 0.75, 0.75, 1, 1]
+
+
+def test_a_ranks_piece_is_rounded_to_16_bytes_as_in_nccl_tests():
+    from shardcheck.bench.collectives import elements
+
+    assert [elements("all_gather", length, 3, 4) for length in (16, 100, 4096)] == [4, 8, 340]
+    assert elements("all_reduce", 100, 3, 4) == 25

@@ -235,3 +235,22 @@ def test_a_journal_that_is_read_takes_no_room(tmp_path):
         assert journal.take() == line.decode()
     assert os.fstat(journal.descriptor).st_blocks * 512 < 2**20
     os.close(journal.descriptor)
+
+
+def test_the_script_gets_what_torchrun_would_give_it(project):
+    project.write(
+        "t.py",
+        "import os, sys; print('got', sys.argv[1:], os.environ.get('WRAPPED'), len(os.environ['TORCHELASTIC_RUN_ID']))",
+    )
+    wrapper = project.write("python", f'#!/bin/sh\nWRAPPED=yes exec {sys.executable} "$@"')
+    wrapper.chmod(0o755)
+    words = "--standalone", "--nproc-per-node=1", "t.py", "--", "--depth=2"
+
+    ours = project.command("watch", "--backend=cpu", *words, PYTHON_EXEC=str(wrapper))
+    theirs = project.finish(
+        project.start("torch.distributed.run", *words, PYTHON_EXEC=str(wrapper))
+    )
+
+    [line] = [line for line in theirs.output.splitlines() if line.startswith("got")]
+    assert line in ours.output and line.endswith("yes 36"), ours.output
+    project.command("watch", *words, PYTHON_EXEC="false").assert_says(2, "has no shardcheck")

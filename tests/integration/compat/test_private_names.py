@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -38,6 +39,7 @@ from shardcheck.compat import (
     torch_state,
 )
 from shardcheck.compat import pytest as pytest_internals
+from shardcheck.world import recorder as collective_recorder
 from shardcheck_sim import compat as sim
 
 
@@ -532,3 +534,27 @@ def test_dynamo_breaks_its_graph_where_it_would_try_a_patch():
         return x + torch.compiler.disable(lambda: len(x.numpy()))()
 
     assert torch.compile(lambda x: needs_values(x * 2), backend="eager")(torch.ones(1)) == 3
+
+
+def test_a_send_knows_its_batch(world):
+    def note(call):
+        seen.append(c10d.batching_of_this_call())
+
+    def exchange():
+        return [dist.P2POp(op, torch.ones(1), world.rank ^ 1) for op in (dist.isend, dist.irecv)]
+
+    seen, [recorder] = [], collective_recorder._recorders
+    with mock.patch.object(recorder, "on_call", note):
+        works = dist.batch_isend_irecv(exchange())
+        works += [each.op(each.tensor, each.peer) for each in exchange()]
+    assert all(work.wait() for work in works)
+
+    assert [each.name for each in seen] == ["FIRST", "LATER", "NONE", "NONE"]
+
+
+def test_torchs_python_finds_a_devices_index_in_one_way():
+    from torch.nn.parallel import distributed
+
+    assert torch.cuda._get_device_index("cuda:3") == distributed._get_device_index("cuda:3") == 3
+    assert "_get_device_index" in torch.cuda.set_device.__code__.co_names
+    assert "_get_device_index" in torch.cuda.current_stream.__code__.co_names

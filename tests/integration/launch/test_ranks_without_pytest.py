@@ -30,7 +30,7 @@ from shardcheck.world.recorder import CollectiveRecorder
 
 def main(endpoints, spec, length):
     world, _ = join(spec, endpoints.folder)
-    recorder = CollectiveRecorder(endpoints.journal)
+    recorder = CollectiveRecorder(endpoints.journal, world.backend)
     endpoints.channel.send(Report("passed"))
     endpoints.channel.receive()
     dist.all_reduce(torch.ones(length + world.rank))

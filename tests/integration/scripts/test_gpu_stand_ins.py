@@ -1,43 +1,16 @@
 """What only a machine with a GPU would show, against stand-ins. test_watch_and_compare.py has more."""
 
-import math
-import os
-import threading
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from paths import TESTS
 from shardcheck.compat import torch_state
-from shardcheck.launch.output import SharedFile
 from shardcheck.protocol.journal import Call
 from shardcheck.translation import Devices, NoCounterpart
-from shardcheck.verdict import waits
-from shardcheck.verdict.matching import Matcher
-from shardcheck.world.journal import Journal
 from shardcheck_backends.cuda import Cuda
 from shardcheck_backends.hpu import Gaudi
-
-
-@pytest.mark.parametrize("is_crossed", [False, True])
-def test_waits_that_hold_up_only_the_streams_can_deadlock(tmp_path, is_crossed):
-    matcher, passed = Matcher(), threading.Event()
-    for rank in (0, 1):
-        journal, file = Journal(), SharedFile(str(tmp_path))
-        journal.descriptor, journal.patience = file.descriptor, 0
-        journal.mark = lambda: SimpleNamespace(query=passed.is_set)
-        for group in sorted("ab", reverse=is_crossed and rank == 1):
-            with journal.waiting(journal.issue(Call("all_reduce", group, [0, 1])), math.inf, True):
-                pass  # As on NCCL, the host goes on.
-        matcher.read(rank, file.take())
-        assert waits.deadlocked(matcher.pending(), set()) == [] or rank
-        journal._look_at_the_stream()
-        matcher.read(rank, file.take())
-        os.close(file.descriptor)
-
-    assert len(waits.deadlocked(matcher.pending(), set())) == 2 * is_crossed
 
 
 def test_tf32_is_off_however_it_was_set():

@@ -30,14 +30,16 @@ def load(log: Log) -> None:
     if not count:
         return
     backend = create(settings.backend)
+    if backend.shares_devices() and visible != settings.visible_devices:  # It names a made-up card.
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        os.environ.update(
+            {"CUDA_VISIBLE_DEVICES": own} if (own := settings.visible_devices) else {}
+        )
     backend.load()
     devices = Devices(backend, backend.unbound(0), count, settings.card)
     translate(devices)
     print_freed_tensors_safely()
-    recorder = CollectiveRecorder(None)
-    if backend.collectives != "gloo":
-        recorder.follow_streams(backend)
-    record(log, devices, recorder, joins=True)
+    record(log, devices, CollectiveRecorder(None, backend), joins=True)
     if backend.collectives == "gloo":
         log.before_a_pass.append(GroupCount().wait_for_the_others)
     if settings.triage:
@@ -69,11 +71,10 @@ def record(log: Log, devices: Devices, recorder: CollectiveRecorder, joins: bool
         if devices.touched:
             note_faults(devices.backend.finish_phase)
         devices.touched = False
-        journal.flush()
 
     def join(store: dist.Store, own: int, size: int) -> None:
         if os.getpid() != rank:
-            journal.flush()
+            recorder.forget()
             journal.open(log.descriptor, prefix=f"{os.getpid()} ")
             journal.patience = SILENT_THREADS
             log.has_reported = False
