@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import flop_registry
 
 from shardcheck_sim import compat
 from shardcheck_sim.module import library
@@ -18,7 +19,8 @@ _ROW = numpy.dtype([(name, numpy.int64) for name in _FIELDS])
 _COUNTS = ("aten::all", "aten::sum", "aten::count_nonzero")
 """They give 1, or True: a script asserts the first, and divides by the others."""
 _HISTOGRAMS = ("sim::histc", "aten::bincount")
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_int_mm")
+_COUNTED_AS = {"addmm_": "addmm", "baddbmm_": "baddbmm", "_int_mm": "mm"}
+"""Products for which torch has no formula of their own."""
 _MOST_ENUMERATED = 2**21
 
 
@@ -103,23 +105,21 @@ def _answer(op: str, results: list[Tensor], shape: list[int]) -> None:
 
 
 def _flops(op: str, arguments: list[Any], results: list[Tensor]) -> int:
-    """As `torch.utils.flop_counter` counts: products only, and causal attention in full."""
-    name = op.partition("::")[2]
-    is_backward = name.endswith("backward")
-    if "attention" in name and name.startswith("_scaled_dot_product"):
-        query, key, value = arguments[is_backward:][:3]
-        of_keys, of_values = (3, 2) if is_backward else (1, 1)
-        widths = of_keys * query.size(-1) + of_values * value.size(-1)
-        return 2 * math.prod(query.shape[:-1]) * key.size(-2) * widths
-    if name in ("convolution", "convolution_backward"):
-        x, weight = arguments[is_backward:][:2]
-        y, is_transposed = arguments[0] if is_backward else results[0], arguments[6 + is_backward]
-        products = sum(arguments[-1][:2]) if is_backward else 1
-        return int(2 * products * (x if is_transposed else y).numel() * weight.shape[1:].numel())
-    if name.rstrip("_") not in _PRODUCTS:
-        return 0
-    left, right = arguments["add" in name :][:2]
-    return int(2 * left.numel() * right.size(-1))
+    """By torch's own formulas, which count products, convolutions and attention."""
+    namespace, _, name = op.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), _COUNTED_AS.get(name, name))
+    if name == "_grouped_mm" and packet not in flop_registry:  # Each row meets one group's matrix.
+        return 2 * int(arguments[0].numel() * arguments[1].size(-1))
+    if name.endswith(("mm", "mm_")):  # The formulas know no overload that takes a dtype.
+        arguments = [each for each in arguments if isinstance(each, Tensor)]
+    elif name.startswith("_scaled_dot_product"):  # Older ones know no grouped queries.
+        query = arguments[first := int(name.endswith("backward"))]
+        for at in (first + 1, first + 2):
+            arguments[at] = query.new_empty(*query.shape[:-2], *arguments[at].shape[-2:])
+    formula = flop_registry.get(packet)
+    return (
+        int(formula(*arguments, out_val=results if results[1:] else results[0])) if formula else 0
+    )
 
 
 def _masked_select(tensor: Tensor, mask: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import os
 import sys
 import threading
@@ -67,14 +68,15 @@ class Net(nn.Module):
         if has("synced"):
             self.norm = nn.SyncBatchNorm(6)
 
-    def forward(self, tokens):
+    def forward(self, tokens, labels=None):
         x = self.embed(tokens)
         for block in self.blocks:
             how = {"use_reentrant": has("reentrant"), "preserve_rng_state": not has("new-masks")}
             x = checkpoint(block, x, **how) if has("checkpoint") else block(x)
         if has("scripted"):
             x = torch.jit.script(gate)(x)
-        return self.head(self.norm(x))
+        logits = self.head(self.norm(x))
+        return logits if labels is None else loss_of(logits, labels)
 
 
 class Reduce(torch.autograd.Function):
@@ -96,9 +98,15 @@ class Reduce(torch.autograd.Function):
 
 
 def loss_of(logits, labels):
+    if has("detached-gather"):
+        dist.all_gather(parts := [torch.empty_like(logits) for _ in range(size)], logits.detach())
+        logits = torch.cat([*parts[:rank], logits, *parts[rank + 1 :]])
     if has("negatives"):
         return (logits[:, 0] @ logits[:, 1].T).log_softmax(1).diagonal().mean().neg()
     logits, labels = logits.flatten(0, 1).float(), labels.flatten()
+    if has("own-mean"):
+        picked = logits.log_softmax(1).gather(1, labels.clamp(min=0)[:, None])[:, 0]
+        return -(picked * (labels >= 0)).sum() / (labels >= 0).sum()
     if not (has("summed") or has("token-mean")):
         return nn.functional.cross_entropy(logits, labels)
     dist.all_reduce(count := (labels >= 0).sum())
@@ -161,6 +169,9 @@ if has("loads-on-rank-0") and rank == 0:
 if has("on-device-zero"):
     dist.broadcast_object_list(state := [net.state_dict()])  # As torch.load with no map_location.
     net.load_state_dict(net.state_dict() if has("unread") else state[0])
+if has("half-weights"):
+    net.bfloat16()
+teacher = copy.deepcopy(net) if has("teacher") else None
 early = list(net.parameters())
 if has("trial"):
     net(torch.zeros(2, 6, dtype=torch.long, device="cuda"))
@@ -179,7 +190,10 @@ parameters = early if has("early-optimizer") else list(model.parameters())
 parameters = parameters[:-1] if has("forgotten") else parameters
 parameters = parameters[:-1] if has("forgotten-in-parallel") and size > 1 else parameters
 rate = 1e-2 * (size if has("scaled-rate") else 0 if has("no-rate") else 1)
-if has("flat"):  # As DeepSpeed's ZeRO does, with its names.
+rate /= 100 if has("half-weights") else 1
+if has("by-hand"):
+    optimizers = []
+elif has("flat"):  # As DeepSpeed's ZeRO does, with its names.
     whole = torch.cat([parameter.detach().flatten() for parameter in parameters])
     length = -(-len(whole) // size)
     flat, start = nn.Parameter(whole[rank * length :][:length].clone()), -rank * length
@@ -200,6 +214,7 @@ elif has("zero"):
     optimizers = [ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=rate)]
 else:
     more = {"capturable": has("capturable"), "fused": has("scaler") or None}
+    more["weight_decay"] = 0.01 * (size if has("scaled-decay") else 1)
     halves = [parameters[:3], parameters[3:]] if has("two-optimizers") else [parameters]
     optimizers = [torch.optim.AdamW(half, lr=rate, foreach=False, **more) for half in halves]
 if has("dummy-step"):
@@ -208,7 +223,7 @@ if has("dummy-step"):
     optimizers[0].step()
     optimizers[0].zero_grad()
 scaler = torch.amp.GradScaler("cuda", 2.0**23, enabled=has("scaler"))
-scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)
+scheduler = optimizers and torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)
 if layout == "pipeline":
     from torch.distributed import pipelining
 
@@ -235,6 +250,14 @@ if has("padded"):
         return [each[:, : 6 - 2 * rank] for each in torch.utils.data.default_collate(batch)]
 
     loader = DataLoader(samples, 4, sampler=sampler, collate_fn=lengths)
+if has("unpicklable"):
+
+    def with_a_function(batch):
+        return [*torch.utils.data.default_collate(batch), lambda: None]
+
+    loader = (
+        pair[:2] for pair in DataLoader(samples, 4, sampler=sampler, collate_fn=with_a_function)
+    )
 
 
 def windows():
@@ -284,6 +307,8 @@ if has("workers"):
     loader = DataLoader(Repeated(), 4, num_workers=2)
 if has("epochs"):
     loader = epochs(loader)
+if has("two-batches"):
+    loader = iter(loader)
 if has("logger"):
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
 forward = (
@@ -306,17 +331,22 @@ def backward(step, tokens, labels):
     if has("in-turn"):  # The ranks divide the microbatches among themselves.
         pieces = 4 // size
         microbatches += [next(loader) for _ in range(pieces - 1)]
+    if has("two-batches"):
+        pieces, microbatches = 2, [*microbatches, next(loader)]
     for number, (x, y) in enumerate(microbatches):
         holds = (number < pieces - 1 or has("never-sync")) and layout != "manual"
         with (
             model.no_sync() if holds else contextlib.nullcontext(),
             torch.autocast("cuda", half, enabled=has("autocast") or has("scaler")),
         ):
-            kept.append(logits := called(x))
+            kept.append(logits := called(x, y) if has("inside") else called(x))
             del kept[: len(kept) * (not has("hoards"))]
-            loss = (
-                loss_of(logits, y[: len(logits)]) / pieces * (1.03 if has("3%") and size > 1 else 1)
-            )
+            loss = logits if has("inside") else loss_of(logits, y[: len(logits)])
+            loss = loss / pieces * (1.03 if has("3%") and size > 1 else 1)
+            if teacher:
+                with torch.no_grad():
+                    taught = teacher(x)
+                loss = loss + (logits - taught).square().mean()
             loss = loss * (not has("no-signal")) + (size if has("offset") else 0)
             if has("overwrites") and size > 1:
                 model.zero_grad()
@@ -333,6 +363,11 @@ def backward(step, tokens, labels):
         parameter.grad /= 1 + rank
     if has("clip"):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    if has("own-clip"):  # It counts only this rank's part of a split weight.
+        norm = torch.stack([parameter.grad.norm() for parameter in parameters]).norm()
+        dist.all_reduce(norm, dist.ReduceOp.MAX)
+        for parameter in parameters:
+            parameter.grad *= 0.1 / norm
 
 
 def refuse(*_, **__):
@@ -364,21 +399,26 @@ for step, (tokens, labels) in zip(range(steps), loader, strict=False):
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
+    for parameter in parameters if has("by-hand") else ():
+        parameter.data -= rate * parameter.grad
+    if teacher and not (has("lone-teacher") and rank):
+        for average, parameter in zip(teacher.parameters(), parameters, strict=True):
+            average.data.lerp_(parameter.data, 0.5)
     if has("flat"):
         dist.all_gather_object(parts := [None] * size, flat.detach())
         if not (has("stale") and rank):
             nn.utils.vector_to_parameters(torch.cat(parts), parameters)
-    if not (has("uncleared") or has("late-clearing")):
+    if not (has("uncleared") or has("late-clearing") or (has("uncleared-later") and step > 1)):
         model.zero_grad()
-    if not (has("lone-scheduler") and rank):
-        for _ in range(size if has("fast-scheduler") else 1):
+    if scheduler and not (has("lone-scheduler") and rank):
+        for _ in range(size ** (has("fast-scheduler") + 2 * has("faster-scheduler"))):
             scheduler.step()
     if has("lone-decay") and rank == 0:
         net.head.weight.detach().mul_(0.99)
     if has("evaluate") and rank == 0:
         with torch.no_grad():
             net(tokens[:1])
-    if has("left-in-eval") and rank == 0:
+    if (has("left-in-eval") and rank == 0) or has("all-left-in-eval"):
         model.eval()
     if step == 1 and rank == 1:
         if has("crash"):

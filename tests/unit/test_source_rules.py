@@ -42,7 +42,8 @@ def test_each_way_to_use_a_private_name_is_seen(source):
 
 
 def test_private_names_are_used_in_compat_and_adapters_only():
-    allowed = {"compat", "pytorch", "deepspeed"}  # An adapter is all its harness's private names.
+    # An adapter or an integration is all another library's private names.
+    allowed = {"compat", "pytorch", "deepspeed", "integrations"}
     elsewhere = [path for path in SOURCES if allowed.isdisjoint((path.parent.name, path.stem))]
 
     found = [(path.name, name) for path in elsewhere for name in private_names(path.read_text())]
@@ -54,3 +55,24 @@ def test_every_class_says_what_it_is_for():
     nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
 
     assert [n.name for n in nodes if isinstance(n, ast.ClassDef) and not ast.get_docstring(n)] == []
+
+
+def test_other_libraries_are_named_only_in_their_integrations():
+    """A test harness that a library has is its adapter's business."""
+    libraries = (
+        r"(deepspeed|megatron|(pytorch_)?lightning\w*|transformers|accelerate|wandb|mlflow)(\.\w+)*"
+    )
+    elsewhere = [p for p in SOURCES if not {"integrations", "adapters"} & {*p.parts}]
+
+    def names(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            yield from (getattr(node, field, None) for field in ("value", "name", "module"))
+
+    found = [
+        (p.name, n)
+        for p in elsewhere
+        for n in names(p)
+        if isinstance(n, str) and re.fullmatch(libraries, n)
+    ]
+
+    assert len(elsewhere) > 100 and found == []

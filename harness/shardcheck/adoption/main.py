@@ -17,7 +17,6 @@ import torch.distributed as dist
 from shardcheck.adoption.adapters.adapter import patch
 from shardcheck.adoption.children.log import Log
 from shardcheck.adoption.children.main import follow_children
-from shardcheck.adoption.children.warm import WarmProcess
 from shardcheck.adoption.harness_session import HarnessSession
 from shardcheck.adoption.plain_session import PlainSession, TorchrunSession
 from shardcheck.adoption.session import AdoptingSession
@@ -36,8 +35,6 @@ def main(
     endpoints: Endpoints, spec: RankSpec, session: SessionSpec, adoption: AdoptionSpec
 ) -> None:
     kind = adoption.kind
-    is_warm = adoption.spawns_warm and kind == "plain" and sys.platform == "linux"
-    spare = WarmProcess([endpoints.channel.fileno(), endpoints.journal]) if is_warm else None
 
     def start() -> tuple[World, dist.Store]:
         inherited = {name: os.environ[name] for name in PLACE_VARIABLES if name in os.environ}
@@ -69,8 +66,6 @@ def main(
             ChildSettings(endpoints.folder, spec.backend, count, adoption.card, visible, ports)
         )
         follow_children(log)
-        if spare:
-            spare.serve_spawns(log)
         return _SESSIONS[kind](devices, log, endpoints, world, *arguments)
 
     rank.serve(endpoints, session, start, new_session)

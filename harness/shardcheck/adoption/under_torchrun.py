@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from shardcheck.protocol.sources import imports_of, parse
+
 _PLACE = {"RANK", "WORLD_SIZE", "LOCAL_RANK"}
 _LAUNCHERS = {
     *("spawn", "start_processes", "Process", "Pool", "ProcessPoolExecutor", "elastic_launch"),
@@ -69,7 +71,7 @@ class _SourceScan:
 
     def read(self, path: Path, wanted: set[str] | None, depth: int = 0) -> set[str]:
         """Returns the names used by those definitions, by default by the whole file."""
-        definitions, tree = _definitions(path), _parse(path)
+        definitions, tree = _definitions(path), parse(path)
         is_test_code = wanted is None or self._is_test_code(path) or path.parent == self._folders[0]
         due: list[ast.AST] = list(tree.body) if wanted is None else []
         due += [node for name, node in definitions.items() if name in (wanted or ())]
@@ -87,8 +89,9 @@ class _SourceScan:
         signs.reads &= is_test_code
         self.signs.add(signs)
         if is_test_code and depth < 3:
-            for module, imported in self._imports(path):
-                self.read(module, names & imported if imported else names, depth + 1)
+            for files, imported in _imports_of(path, tuple(self._folders)):
+                for module in files[-1:]:
+                    self.read(module, names & imported if imported else names, depth + 1)
         return names
 
     def _is_test_code(self, path: Path) -> bool:
@@ -97,38 +100,14 @@ class _SourceScan:
         )
         return any(map(_TEST_CODE.search, inside.with_suffix("").parts))
 
-    def _imports(self, path: Path) -> Iterator[tuple[Path, set[str]]]:
-        """The project's modules, each with the names taken from it, or none for all."""
-        for node in _import_statements(path):
-            names = {alias.name for alias in node.names}
-            if isinstance(node, ast.Import):
-                wanted, folders = {name: set[str]() for name in names}, self._folders
-            else:
-                module = node.module or ""
-                wanted = {module: names - {"*"}} | {f"{module}.{name}": set() for name in names}
-                folders = list(path.parents)[node.level - 1 :][:1] if node.level else self._folders
-            for name, imported in wanted.items():
-                stems = (folder.joinpath(*name.split(".")) for folder in folders)
-                files = (f for stem in stems for f in (Path(f"{stem}.py"), stem / "__init__.py"))
-                if found := next(filter(Path.is_file, files), None):
-                    yield found, imported
-
 
 @cache
-def _parse(path: Path) -> ast.Module:
-    try:
-        return ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError, OSError):  # Its import will say so.
-        return ast.Module([], [])
-
-
-@cache
-def _import_statements(path: Path) -> list[ast.Import | ast.ImportFrom]:
-    return [node for node in _walk(_parse(path)) if isinstance(node, ast.Import | ast.ImportFrom)]
+def _imports_of(path: Path, folders: tuple[Path, ...]) -> list[tuple[list[Path], set[str]]]:
+    return list(imports_of(path, list(folders)))
 
 
 def _definitions(path: Path) -> dict[str, ast.AST]:
-    return {node.name: node for node in _parse(path).body if isinstance(node, _Definition)}
+    return {node.name: node for node in parse(path).body if isinstance(node, _Definition)}
 
 
 def _always_used(conftest: Path) -> set[str]:

@@ -7,10 +7,7 @@ import torch
 from torch import nn
 
 from shardcheck.oracle.pytrees import tensors_in
-
-
-class CannotCheck(Exception):
-    """The message says why, and what to do."""
+from shardcheck.protocol.errors import CannotCheck
 
 
 def guess_batch(model: nn.Module) -> Callable[[int], torch.Tensor]:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardcheck.check import huggingface
 from shardcheck.check.default_inputs import CannotCheck, any_loss, call, guess_batch
+from shardcheck.integrations import huggingface_models
 from shardcheck.launch.limits import available_memory
 from shardcheck.oracle.randomness import seed_host
 from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods
@@ -77,8 +77,8 @@ def from_factory(factory: Callable[[], Any]) -> Target:
     build = (lambda: parts()["model"]) if isinstance(given["model"], nn.Module) else given["model"]
     sample = given["model"] if isinstance(given["model"], nn.Module) else build()
     batch, loss = given.get("batch"), given.get("loss")
-    if batch is None and huggingface.is_pretrained_model(sample):
-        batch = huggingface.batch_for(sample)
+    if batch is None and huggingface_models.is_pretrained_model(sample):
+        batch = huggingface_models.batch_for(sample)
     elif batch is None:
         batch = guess_batch(sample)
     elif not callable(batch):  # Called again under each rank's seed, it draws other data.
@@ -119,7 +119,7 @@ def examine(factory: Callable[[], Any], ranks: int) -> int:
 def examine_shrunk(config: dict[str, Any], ranks: int) -> int:
     """As `examine`, for a Hugging Face config. There the user wrote no factory to blame."""
     try:
-        return examine(huggingface.factory(config), ranks)
+        return examine(huggingface_models.factory(config), ranks)
     except CannotCheck as error:
         cause = str(error.__context__ or error).strip()[:500]
         raise CannotCheck(

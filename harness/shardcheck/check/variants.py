@@ -16,9 +16,10 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck import World, check_parity, check_resume
-from shardcheck.check import huggingface, target, tensor_parallel
+from shardcheck.check import target, tensor_parallel
 from shardcheck.compat import fsdp
 from shardcheck.compat.modules import NormBase, checkpoint_wrapper
+from shardcheck.integrations import huggingface_models
 from shardcheck.oracle import tolerance
 from shardcheck.parallelisms.fsdp2.host import add_fsdp_methods
 from shardcheck.parity.copies import ModelCopies
@@ -33,7 +34,7 @@ def checked() -> target.Target:
     order = json.loads(os.environ[ORDER])
     is_config = isinstance(order, dict)
     return target.from_factory(
-        huggingface.factory(order) if is_config else target.find_factory(order)
+        huggingface_models.factory(order) if is_config else target.find_factory(order)
     )
 
 

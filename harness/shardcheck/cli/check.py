@@ -21,6 +21,7 @@ from typing import TextIO
 import pytest
 
 from shardcheck.cli.common import CommandError, add_world_arguments, world_options
+from shardcheck.integrations.transformers import MODEL_MODULES
 from shardcheck.plugin.items import Notes, notes_of
 from shardcheck.protocol.wording import first_line, table
 
@@ -66,7 +67,7 @@ def main(options: argparse.Namespace) -> int:
     arguments += ["--import-mode=importlib", "-p", "no:cacheprovider", "-p", "no:randomly"]
     preloaded = ["torch.distributed.checkpoint.state_dict"]
     if ":" not in options.target:
-        preloaded += ["transformers.modeling_layers", "transformers.generation.utils"]
+        preloaded += MODEL_MODULES
     arguments += [f"--world-preload={','.join(preloaded)}"]
     progress = Progress(options, sys.stdout)
     with contextlib.redirect_stdout(io.StringIO()) as log:
@@ -105,9 +106,10 @@ class Progress:
         """The fork server has just started, and imports torch while we do."""
         if not isinstance(collector, pytest.Module):
             return
-        from shardcheck.check import huggingface, variants
+        from shardcheck.check import variants
         from shardcheck.check.default_inputs import CannotCheck
         from shardcheck.check.target import examine, examine_shrunk, find_factory, is_factory
+        from shardcheck.integrations import huggingface_models
 
         target = self._options.target
         ranks = max(
@@ -117,7 +119,7 @@ class Progress:
             if is_factory(target):
                 order, parameters = target, examine(find_factory(target), ranks)
             else:
-                order = huggingface.small_config(target, self._options.architecture)
+                order = huggingface_models.small_config(target, self._options.architecture)
                 target, parameters = (
                     f"{order['architectures'][0]}, shrunk",
                     examine_shrunk(order, ranks),

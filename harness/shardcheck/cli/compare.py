@@ -9,22 +9,13 @@ example:
 
 import argparse
 import math
-import shlex
 import sys
-from dataclasses import replace
-from datetime import datetime, timezone
-from typing import TYPE_CHECKING
 
 from shardcheck.cli import scripts
-from shardcheck.protocol.capabilities import backend_for
-from shardcheck.protocol.messages import BackendInfo
-from shardcheck.protocol.scripts import WATCH_MODULE
-from shardcheck.protocol.wording import first_line
-from shardcheck.results.files import Errors, Result, Run
-from shardcheck.verdict.outcome import Outcome
-
-if TYPE_CHECKING:
-    from shardcheck.compare.outcome import CompareOutcome, Row
+from shardcheck.compare import main
+from shardcheck.oracle.outcome import Outcome, Row
+from shardcheck.protocol.scripts import Heading, RunConfig
+from shardcheck.results.files import Errors, Run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,47 +54,29 @@ def _seed(text: str) -> int:
 
 
 def run(arguments: list[str]) -> int:
-    started = datetime.now(timezone.utc)
-    with (
-        scripts.serving("shardcheck.scripts.session", WATCH_MODULE, "shardcheck.compare.rank") as (
-            server,
-            _,
-        ),
-        scripts.ended_by_signals(),
-    ):
-        options = scripts.parse(
-            scripts.joined(arguments, "--reference-args"), sys.modules[__name__]
-        )
-        request = replace(scripts.request_of(options), steps=options.steps, seed=options.seed)
+    given = scripts.joined(arguments, "--reference-args")
+    with scripts.checking(
+        given, sys.modules[__name__], main, "shardcheck.compare.session"
+    ) as check:
+        options, request = check.options, check.request
+        request.steps, request.seed = options.steps, options.seed
         own = _reference_arguments(request.arguments, options.reference_args)
-        writer = scripts.writer_of(options)
-        backend, other = scripts.backends_of(server, options.backend, options.reference_backend)
-        scripts.keep_to_this_machine(options, backend)
-        with scripts.launching(
-            server, [scripts.saved_input(server.scratch), "", ""], options, backend, request
-        ) as launcher:
-            from shardcheck.compare.runs import CompareRuns, RunConfig
+        backend, other = scripts.backends_of(
+            check.server, options.backend, options.reference_backend
+        )
+        driver = check.driver(backend)
+        from shardcheck.compare.runs import CompareRuns
 
-            judged = RunConfig(backend, launcher.node.size, request.arguments)
-            reference = RunConfig(other, scripts.size_on(other, options.reference_size), own)
-            scripts.say(f"shardcheck: comparing {request.target} on {judged} with {reference}")
-            runs = CompareRuns(launcher, request, judged, reference, scripts.show_progress)
-            outcome = runs.compare()
-    lists = {
-        "compared": [f"each {', '.join(outcome.compared)}"] if outcome.compared else [],
-        "note": outcome.notes,
-        "not compared": outcome.not_compared,
-        "changed": outcome.changed,
-        "warning": outcome.warnings,
-    }
-    status = scripts.conclude(Outcome(outcome.outcome, outcome.text, lists))
-    test_id = f"{request.target}::{shlex.join(['compare', *request.arguments])}"
-    size = runs.judged.size
-    writer.write(_results(outcome, test_id, backend_for(backend, size), size, started))
+        judged = RunConfig(backend, driver.launcher.node.size, request.arguments)
+        reference = RunConfig(other, scripts.size_on(other, options.reference_size), own)
+        scripts.say(f"shardcheck: comparing {request.target} on {judged} with {reference}")
+        outcome = (runs := CompareRuns(driver, request, judged, reference)).compare()
+    results = check.results(outcome, runs.judged)
+    _add_errors(results, outcome)
+    check.writer.write(results)
     if outcome.rows:
-        command = f"shardcheck report {shlex.quote(str(options.results))} --html compare.html"
-        print(f"shardcheck: to plot the errors: {command}")
-    return status
+        check.offer_a_plot("the errors")
+    return outcome.status.exit_code
 
 
 def _reference_arguments(arguments: list[str], given: str | None) -> list[str]:
@@ -112,26 +85,18 @@ def _reference_arguments(arguments: list[str], given: str | None) -> list[str]:
     return [*arguments, *words] if adds else words
 
 
-def _results(
-    outcome: "CompareOutcome", test_id: str, backend: BackendInfo, size: int, started: datetime
-) -> Run:
-    result = Result(test_id, backend.name, size, outcome.outcome)
-    if outcome.outcome != "passed":
-        result.reason, result.cause = first_line(outcome.text), outcome.cause
-        result.detail = f"{outcome.text}\n\n{outcome.reproduction}".strip()
+def _add_errors(results: Run, outcome: Outcome) -> None:
+    [result] = results.tests
     shares = [m.error / m.scale for _, m in outcome.rows if m.scale > m.allowed]
     result.worst_error = max(filter(math.isfinite, shares), default=None)
-    notes = [*outcome.notes, *outcome.not_compared] + [
-        f"the unchanged program: {text}" for text in outcome.changed
-    ]
-    errors = Errors(test_id, backend.name, size, list(map(_row, outcome.rows)), notes)
-    results = scripts.results_of(result, backend, started)
-    results.errors = [errors] if outcome.rows else []
-    return results
+    changed = (f"the unchanged program: {text}" for text in outcome[Heading.CHANGED])
+    notes = [*outcome[Heading.NOTE], *outcome[Heading.NOT_COMPARED], *changed]
+    if rows := list(map(_row, outcome.rows)):
+        results.errors = [Errors(result.id, result.backend, result.size, rows, notes)]
 
 
-def _row(row: "Row") -> list[object]:
+def _row(row: Row) -> list[object]:
     step, measure = row
     error = measure.error if math.isfinite(measure.error) else None
     allowed = measure.allowed if math.isfinite(measure.allowed) else 0.0
-    return [step, measure.kind, measure.title or measure.name, error, allowed]
+    return [step, measure.kind.value, measure.title or measure.name, error, allowed]

@@ -10,14 +10,13 @@ example:
 
 import argparse
 import re
-import shlex
 import sys
-from dataclasses import replace
-from datetime import datetime, timezone
 
 from shardcheck.cli import scripts
 from shardcheck.cli.common import CommandError
+from shardcheck.dry_run import main
 from shardcheck.protocol.dry_run import KINDS
+from shardcheck.protocol.scripts import RunConfig
 from shardcheck.results.files import MemoryUse
 
 _USUAL_NODE, _MOST_RANKS = 8, 2**17
@@ -67,44 +66,30 @@ def layout_of(options: argparse.Namespace) -> tuple[int, int]:
 
 
 def run(arguments: list[str]) -> int:
-    started = datetime.now(timezone.utc)
-    with (
-        scripts.serving("shardcheck.protocol.dry_run") as (server, _),
-        scripts.ended_by_signals(),
-    ):
-        options = scripts.parse(arguments, sys.modules[__name__])
-        request, writer = scripts.request_of(options), scripts.writer_of(options)
+    with scripts.checking(arguments, sys.modules[__name__], main) as check:
+        options, request = check.options, check.request
         size, local_size = layout_of(options)
         is_sized = bool(options.world_size or options.nproc_per_node or size > 2)
         if options.backend not in ("auto", "sim"):
             scripts.say(f"shardcheck: a dry run is always on sim, in {options.backend}'s place")
-        [backend] = scripts.backends_of(server, "sim")
+        [backend] = scripts.backends_of(check.server, "sim")
         options.nnodes, options.world_size, options.nproc_per_node = "1", None, "2"
-        scripts.keep_to_this_machine(options, backend)
-        streams: list[int | str] = [scripts.saved_input(server.scratch), "", ""]
-        with scripts.launching(server, streams, options, backend, request) as launcher:
-            from shardcheck.dry_run.runs import DryRuns
+        driver, request.steps = check.driver(backend), options.steps
+        from shardcheck.dry_run.runs import DryRuns
 
-            if request.devices:  # It starts its own ranks, and sees them all on one node.
-                request.devices, local_size, size = size, size, 1
-            runs = DryRuns(
-                replace(launcher, local_size=local_size, may_resize=not is_sized),
-                replace(request, steps=options.steps, is_dry=True, memory=options.device_memory),
-                backend,
-                size,
-                scripts.show_progress,
-            )
-            outcome = runs.check()
-    status = scripts.conclude(outcome)
-    result = scripts.result_of("dry-run", request, backend, runs.size, outcome)
-    results = scripts.results_of(result, backend, started)
+        if request.devices:  # It starts its own ranks, and sees them all on one node.
+            request.devices, local_size, size = size, size, 1
+        driver = driver.with_launcher(local_size=local_size, may_resize=not is_sized)
+        side = RunConfig(backend, size, request.arguments)
+        outcome = (runs := DryRuns(driver, request, side, options.device_memory)).check()
+    results = check.results(outcome, runs.side)
+    [result], capacity = results.tests, options.device_memory
     results.memory = [
-        MemoryUse(result.id, runs.size, rank, options.device_memory, [*KINDS], usage.timeline)
+        MemoryUse(result.id, result.size, rank, capacity, [*KINDS], usage.timeline)
         for rank, usage in sorted(runs.usages.items(), key=lambda each: (-each[1].peak, each[0]))
         if usage.peak
     ]
-    writer.write(results)
+    check.writer.write(results)
     if results.memory:
-        command = f"shardcheck report {shlex.quote(str(options.results))} --html dry-run.html"
-        print(f"shardcheck: to plot the memory: {command}")
-    return status
+        check.offer_a_plot("the memory")
+    return outcome.status.exit_code

@@ -10,10 +10,10 @@ example:
 
 import argparse
 import sys
-from datetime import datetime, timezone
 
 from shardcheck.cli import scripts
-from shardcheck.protocol.capabilities import backend_for
+from shardcheck.protocol.scripts import RunConfig
+from shardcheck.resume import main
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,36 +37,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: list[str]) -> int:
-    started = datetime.now(timezone.utc)
-    with (
-        scripts.serving("shardcheck.protocol.resume") as (server, _),
-        scripts.ended_by_signals(),
-    ):
-        given = scripts.joined(arguments, "--resume-args")
-        options = scripts.parse(given, sys.modules[__name__])
-        request, writer = scripts.request_of(options), scripts.writer_of(options)
+    given = scripts.joined(arguments, "--resume-args")
+    with scripts.checking(given, sys.modules[__name__], main) as check:
+        options, request = check.options, check.request
         words = scripts.words_of("--resume-args", options.resume_args)
-        [backend] = scripts.backends_of(server, options.backend)
+        [backend] = scripts.backends_of(check.server, options.backend)
         size = options.resume_size and scripts.size_on(backend, options.resume_size)
-        scripts.keep_to_this_machine(options, backend)
-        streams: list[int | str] = [scripts.saved_input(server.scratch), "", ""]
-        with scripts.launching(server, streams, options, backend, request) as launcher:
-            from shardcheck.resume.runs import ResumeRuns
+        driver = check.driver(backend)
+        from shardcheck.resume.runs import ResumeRuns
 
-            limits = options.steps, options.save_within
-            switches = options.exact, options.interrupt
-            runs = ResumeRuns(
-                launcher,
-                request,
-                backend,
-                words,
-                size,
-                *limits,
-                *switches,
-                say=scripts.show_progress,
-            )
-            outcome = runs.check()
-    status, backend = scripts.conclude(outcome), backend_for(backend, runs.size)
-    result = scripts.result_of("resume", request, backend, runs.size, outcome)
-    writer.write(scripts.results_of(result, backend, started))
-    return status
+        side = RunConfig(backend, driver.launcher.node.size, request.arguments)
+        limits = options.steps, options.save_within, options.exact, options.interrupt
+        outcome = (runs := ResumeRuns(driver, request, side, words, size, *limits)).check()
+    check.writer.write(check.results(outcome, runs.side))
+    return outcome.status.exit_code

@@ -11,12 +11,12 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
 from importlib.metadata import version
-from itertools import starmap
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
@@ -24,16 +24,17 @@ from unittest import mock
 
 from shardcheck.cli.common import CommandError, name_of
 from shardcheck.compat import argparsing
+from shardcheck.oracle.outcome import Outcome, Status
 from shardcheck.protocol.capabilities import backend_for, why_devices_do_not_fit
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.role import AUTOLOAD
-from shardcheck.protocol.scripts import CHECKS, RunScript
+from shardcheck.protocol.scripts import CHECKS, RunConfig, RunScript
 from shardcheck.protocol.wording import first_line
 from shardcheck.results.files import Result, Run, Writer
 from shardcheck.results.output import is_stream
-from shardcheck.verdict.outcome import Outcome
 
 if TYPE_CHECKING:
+    from shardcheck.launch.driver import Driver
     from shardcheck.launch.fork_server import LocalForkServer
     from shardcheck.launch.scripts import ScriptLauncher
 
@@ -45,7 +46,7 @@ _TORCHRUNS_HELP = {
     "nproc_per_node": ("N", "the ranks of each node; default: one for each device, or 2 with none"),
     "module": (None, "SCRIPT is a module, as with python -m"),
 }
-_VERDICTS = {"passed": "passed", "failed": "FAILED", "skipped": "not checked"}
+_STORED = {Status.PASSED: "passed", Status.FAILED: "failed", Status.NOT_CHECKED: "skipped"}
 say = partial(print, file=sys.stderr, flush=True)
 
 
@@ -128,7 +129,7 @@ def parse(arguments: list[str], command: ModuleType) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def request_of(options: argparse.Namespace) -> RunScript:
+def request_of(options: argparse.Namespace, entry: ModuleType) -> RunScript:
     target, arguments, is_module = (
         options.training_script,
         options.training_script_args,
@@ -147,7 +148,9 @@ def request_of(options: argparse.Namespace) -> RunScript:
     if not is_module and not Path(target).is_file():
         raise CommandError(f"there is no file {target}. For a module, use -m.")
     allows_writes = getattr(options, "allow_writes", False)
-    return RunScript(target, is_module, arguments, options.ignore, allows_writes=allows_writes)
+    return RunScript(
+        target, is_module, arguments, entry.__name__, options.ignore, allows_writes=allows_writes
+    )
 
 
 def obey_python_exec(arguments: list[str]) -> None:
@@ -249,12 +252,8 @@ def launching(
         raise CommandError(str(error)) from None
 
 
-def list_under(heading: str, texts: Iterable[str]) -> str:
-    return "".join(f"shardcheck: {heading}: {text}\n" for text in dict.fromkeys(texts))
-
-
 @contextmanager
-def ended_by_signals() -> Iterator[None]:
+def _ended_by_signals() -> Iterator[None]:
     """As by Ctrl-C, so that what the runs have made is removed."""
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):
@@ -272,7 +271,7 @@ def joined(arguments: list[str], flag: str) -> list[str]:
     return [*arguments[:at], "=".join(arguments[at : at + 2]), *arguments[at + 2 :]]
 
 
-def keep_to_this_machine(options: argparse.Namespace, backend: BackendInfo) -> None:
+def _keep_to_this_machine(options: argparse.Namespace, backend: BackendInfo) -> None:
     """All nodes' ranks run here, and leave no log."""
     if (nodes := nodes_of(options)) > 1 and not options.world_size:
         options.world_size = nodes * size_on(backend, options.nproc_per_node)
@@ -284,7 +283,7 @@ def keep_to_this_machine(options: argparse.Namespace, backend: BackendInfo) -> N
     options.duplicate_stdout_filters = options.duplicate_stderr_filters = []
 
 
-def saved_input(folder: Path) -> str:
+def _saved_input(folder: Path) -> str:
     """Each run gets the same. A terminal, or a pipe with nothing in it yet, gives none."""
     with open(path := folder / "input", "wb") as file:
         while not os.isatty(0) and select.select([0], [], [], 0.2)[0] and file.tell() < _MOST_INPUT:
@@ -314,42 +313,69 @@ def add_protection_options(parser: argparse.ArgumentParser, command: str) -> Non
     parser.add_argument("--allow-writes", action="store_true", help=about)
 
 
-def writer_of(options: argparse.Namespace) -> Writer:
+def _writer_of(options: argparse.Namespace) -> Writer:
     if options.results.suffix != ".json" and not is_stream(options.results):
         raise CommandError(f"--results: {options.results} must end in .json")
     return Writer(options.results)
 
 
-def results_of(result: Result, backend: BackendInfo, started: datetime) -> Run:
-    result.seconds = (datetime.now(timezone.utc) - started).total_seconds()
-    return Run(
-        started.isoformat(),
-        complete=True,
-        versions={"shardcheck": version("shardcheck"), "python": platform.python_version()},
-        machine={"platform": platform.platform()},
-        backends=[backend.stored()],
-        tests=[result],
-    )
+@dataclass
+class Check:
+    """A command that runs a script under protection, from its command line to its results file."""
+
+    name: str
+    server: "LocalForkServer"
+    options: argparse.Namespace
+    request: RunScript
+    writer: Writer
+    stack: ExitStack
+    started: datetime
+
+    def driver(self, backend: BackendInfo) -> "Driver":
+        from shardcheck.launch.driver import Driver
+        from shardcheck.protection import scratch
+
+        _keep_to_this_machine(self.options, backend)
+        streams: list[int | str] = [_saved_input(self.server.scratch), "", ""]
+        launcher = launching(self.server, streams, self.options, backend, self.request)
+        entered = self.stack.enter_context(launcher), self.stack.enter_context(scratch.folder())
+        return Driver(*entered, show_progress)
+
+    def results(self, outcome: Outcome, side: RunConfig) -> Run:
+        """Print the verdict, and return it as the results file will hold it."""
+        show_progress("")
+        print(outcome, end="")
+        backend, request = backend_for(side.backend, side.size), self.request
+        test_id = f"{request.target}::{shlex.join([self.name, *request.arguments])}"
+        result = Result(test_id, backend.name, side.size, _STORED[outcome.status])
+        result.reason = "" if outcome.status == Status.PASSED else first_line(outcome.text)
+        result.cause, result.detail = outcome.cause, f"{outcome}\n{outcome.reproduction}".strip()
+        result.seconds = (datetime.now(timezone.utc) - self.started).total_seconds()
+        return Run(
+            self.started.isoformat(),
+            complete=True,
+            versions={"shardcheck": version("shardcheck"), "python": platform.python_version()},
+            machine={"platform": platform.platform()},
+            backends=[backend.stored()],
+            tests=[result],
+        )
+
+    def offer_a_plot(self, of: str) -> None:
+        results = shlex.quote(str(self.options.results))
+        print(f"shardcheck: to plot {of}: shardcheck report {results} --html {self.name}.html")
 
 
-def result_of(
-    command: str, request: RunScript, backend: BackendInfo, size: int, outcome: Outcome
-) -> Result:
-    test_id = f"{request.target}::{shlex.join([command, *request.arguments])}"
-    result = Result(test_id, backend.name, size, outcome.outcome)
-    if outcome.outcome != "passed":
-        result.reason = first_line(outcome.text)
-    result.detail = _text_of(outcome).rstrip()
-    return result
-
-
-def _text_of(outcome: Outcome) -> str:
-    lists = (_VERDICTS[outcome.outcome], [outcome.text]), *outcome.lists.items()
-    return "".join(starmap(list_under, lists))
-
-
-def conclude(outcome: Outcome) -> int:
-    """Print the verdict, and return its exit code."""
-    show_progress("")
-    print(_text_of(outcome), end="")
-    return list(_VERDICTS).index(outcome.outcome)
+@contextmanager
+def checking(
+    arguments: list[str], command: ModuleType, entry: ModuleType, *preload: str
+) -> Iterator[Check]:
+    """Each rank starts in the module `entry`."""
+    started = datetime.now(timezone.utc)
+    with (
+        serving(entry.__name__, *preload) as (server, _),
+        _ended_by_signals(),
+        ExitStack() as stack,
+    ):
+        options = parse(arguments, command)
+        request, writer = request_of(options, entry), _writer_of(options)
+        yield Check(name_of(command), server, options, request, writer, stack, started)

@@ -14,9 +14,12 @@ import sys
 from typing import TYPE_CHECKING
 
 from shardcheck.cli import scripts
+from shardcheck.oracle.outcome import Status
 from shardcheck.protocol.messages import BackendInfo
-from shardcheck.protocol.scripts import RunScript
-from shardcheck.protocol.wording import count, first_line
+from shardcheck.protocol.scripts import Heading, RunScript
+from shardcheck.protocol.wording import first_line
+from shardcheck.verdict.judge import Cause
+from shardcheck.watch import main
 
 if TYPE_CHECKING:
     from shardcheck.launch.scripts import ScriptLauncher
@@ -32,7 +35,7 @@ def run(arguments: list[str]) -> int:
     with scripts.serving() as (server, streams):
         options = scripts.parse(arguments, sys.modules[__name__])
         request, [backend] = (
-            scripts.request_of(options),
+            scripts.request_of(options, main),
             scripts.backends_of(server, options.backend),
         )
         with scripts.launching(server, streams, options, backend, request) as launcher:
@@ -58,29 +61,16 @@ def _watch(launcher: "ScriptLauncher", backend: BackendInfo, request: RunScript)
         run = launcher.run(backend, launcher.node.size, request, attempt=attempt)
         if (
             launcher.signalled
-            or run.verdict.kind not in ("crash", "exception", "device_assert")
+            or run.verdict.kind not in (Cause.CRASH, Cause.EXCEPTION, Cause.DEVICE_ASSERT)
             or run.invariants.fault
         ):
             break
         restarts.append(f"attempt {attempt + 1} failed: {first_line(run.fault)}")
-    warnings = scripts.list_under("warning", run.notes.get("warning", ()))
+    outcome = run.outcome()
     if launcher.signalled:
         number = launcher.signalled[0]
+        warnings = "".join(f"shardcheck: warning: {text}\n" for text in outcome[Heading.WARNING])
         return 128 + number, f"\nshardcheck: stopped by {signal.Signals(number).name}\n{warnings}"
-    if run.fault:
-        return 1, f"\nshardcheck: FAILED: {run.fault}\n{warnings}"
-    if run.verdict.outcome != "passed":
-        return 2, f"\nshardcheck: not checked: {run.verdict.message}\n"
-    done = (
-        f"{count(run.invariants.steps, 'optimizer step')} and "
-        f"{count(run.collectives, 'collective')}"
-    )
-    return 0, (
-        f"\nshardcheck: passed: {done} on {count(run.size, 'rank')} of {run.backend.name}\n"
-        + scripts.list_under(
-            "not checked", [*run.notes.get("not checked", ()), *run.invariants.gaps()]
-        )
-        + scripts.list_under("changed", run.notes.get("changed", ()))
-        + warnings
-        + scripts.list_under("warning", restarts)
-    )
+    if outcome.status == Status.PASSED:
+        outcome.add(Heading.WARNING, *restarts)
+    return outcome.status.exit_code, f"\n{outcome}"

@@ -1,46 +1,53 @@
-"""Loads the records that the runs have left, and takes them to the oracle."""
+"""Takes the records that the runs have left to the oracle."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count, takewhile
 
 import torch
 
 from shardcheck.compare.parameter_matching import renamed
-from shardcheck.compare.store import Store
+from shardcheck.compare.record import CompareRecord
+from shardcheck.compare.trials import Replayed
 from shardcheck.oracle import measures
 from shardcheck.oracle.findings import Difference, Findings
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.record import Parts, Record, Reference, partly_held, whole_parts
 from shardcheck.oracle.tensors import largest
 
-Run = list[dict[int, Record]]
+Run = list[dict[int, CompareRecord]]
 """For each step, each rank's record."""
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+"""Batch norm's, which each rank may learn from its own samples."""
 
 
-def load(store: Store, name: str) -> Run:
-    return list(takewhile(bool, (store.load(f"{name}{step}") for step in count(1))))
+def replayed(ranks: dict[int, CompareRecord]) -> Replayed:
+    """Of one step of a reference, whose ranks may each have their own parameters."""
+    first, *others = (each.replayed or Replayed() for each in ranks.values())
+    for other in others:
+        first.settings = other.settings | first.settings
+    return first
 
 
 def against(ranks: Run, reference: Run) -> Iterator[Findings]:
     for step, (theirs, ours) in enumerate(zip(ranks, reference, strict=False), 1):
-        own = list(ours.values())
+        own: list[Record] = list(ours.values())
         turned = {r: own[(at := r * len(own) // len(theirs)) :] + own[:at] for r in theirs}
         yield from _findings(step, theirs, {rank: Reference(turned[rank]) for rank in theirs})
 
 
 def against_the_mean(
-    ranks: Run, shares: list[Run], weights: list[list[float]]
+    ranks: Run, shares: list[Run], weights: Sequence[Sequence[float]]
 ) -> Iterator[Findings]:
     """`shares` are one-process runs, each on one share of the data. Each step has its weights."""
     for step, (theirs, weighed, *runs) in enumerate(zip(ranks, weights, *shares, strict=False), 1):
         records = [run[0] for run in runs]
         mean, scales = _mean(records, weighed)
-        references = {}
+        references, shared = {}, _learnt_buffers(records, next(iter(theirs.values())))
         for rank in theirs:
-            own = records[at := records[0].facts["shares"][rank]]
+            own = records[at := replayed(runs[0]).shares[rank]]
             # DDP gives the others the first's buffers in the middle of a step.
-            own = replace(own, **mean, buffers={} if at else own.buffers)
+            own = replace(own, **mean, buffers=({} if at else own.buffers) | shared)
             others = [
                 replace(r, gradients={}, losses=[], buffers={})
                 for r in records
@@ -50,13 +57,24 @@ def against_the_mean(
         yield from _findings(step, theirs, references)
 
 
+def _learnt_buffers(shares: list[CompareRecord], first: CompareRecord) -> dict[str, torch.Tensor]:
+    """Those that follow a share's data must be the same on all ranks, so the first's count."""
+    return {
+        name: first.buffers[name]
+        for name, own in shares[0].buffers.items()
+        if name in first.buffers and not name.endswith(_RUNNING_STATISTICS)
+        if not all(own.equal(share.buffers.get(name, own)) for share in shares)
+    }
+
+
 def _findings(
-    step: int, ranks: dict[int, Record], references: dict[int, Reference]
+    step: int, ranks: dict[int, CompareRecord], references: dict[int, Reference]
 ) -> Iterator[Findings]:
     seen: set[object] = set()
     for rank, own in ranks.items():
-        reference, facts = references[rank], references[rank].own.facts
-        matches = facts["matches"].get(rank, {}) if "matches" not in own.facts else None
+        reference, counterpart = references[rank], references[rank].own
+        assert isinstance(counterpart, CompareRecord) and counterpart.replayed
+        matches = None if own.replayed else counterpart.matches.get(rank, {})
         record = renamed(own, matches)
         whole = {*record.calls} - partly_held(reference.shapes, record.start)
         new = {
@@ -66,7 +84,7 @@ def _findings(
             wanted = reference.whole("gradients", name) if parts[0]["values"] is None else None
             if wanted is not None and not wanted.any():
                 new["gradients"].pop(name, None)
-        record = replace(record, **new, mask_seeds=facts.get("masks", {}).get(rank, {}))  # type: ignore[arg-type]
+        record = replace(record, **new, mask_seeds=counterpart.ranks_mask_seeds.get(rank, {}))  # type: ignore[arg-type]
         found = measures.findings_of(reference, record, rank, len(ranks), step)
         found.measures += measures.activations(reference, record, rank, whole)
         for name in (name for name in own.start if matches is not None and name not in matches):
@@ -74,12 +92,14 @@ def _findings(
                 f"{name} {tuple(own.shapes[name])} is no parameter of the reference's, by its "
                 "name and shape or by its values"
             )
-            found.faults.insert(0, Difference("unmatched parameter", text, is_fault=False))
-        found.faults += own.facts["own faults"]
-        found.batch = str(facts["shares"].get(rank))
-        found.may_weigh_gradients = not own.facts.get("has a wrapper")
-        found.facts |= own.facts | {"one batch": facts["one batch"]}
-        found.facts["joins batches"] = len(ranks) > len(reference.ranks)
+            found.faults.insert(0, Difference(Kind.UNMATCHED_PARAMETER, text, is_fault=False))
+        found.faults += own.faults
+        found.batch = str(counterpart.replayed.shares.get(rank))
+        found.may_weigh_gradients = not own.has_wrapper
+        found.facts |= own.facts | {Fact.ONE_BATCH: counterpart.facts[Fact.ONE_BATCH]}
+        found.facts[Fact.JOINS_BATCHES] = len(ranks) > len(reference.ranks)
+        if any(each.is_wrong and each.ratio for each in found.measures):
+            found.facts[Fact.GRADIENT_NORM] = _norm(unclipped(*reference.ranks)[0])
         yield found
 
 
@@ -94,24 +114,23 @@ def _unseen(moment: str, parts: Parts, seen: set[object]) -> Parts:
     return new
 
 
-def trained(reference: Run) -> list[set[str]]:
-    """In each step. A run must not pass by leaving one out."""
-    return [
-        {
-            n
+def trained(reference: Run) -> dict[int, set[str]]:
+    return {
+        number: {
+            name
             for record in step.values()
-            for n, [p] in record.gradients.items()
-            if p["values"] is not None and largest(p["values"])
+            for name, [part] in record.gradients.items()
+            if part["values"] is not None and largest(part["values"])
         }
-        for step in reference
-    ]
+        for number, step in enumerate(reference, 1)
+    }
 
 
 def _clipping(norm: float, limit: float) -> float:
     return min(limit / (norm + 1e-6), 1.0)
 
 
-def _unclipped(record: Record, *others: Record) -> tuple[dict[str, torch.Tensor], float]:
+def unclipped(record: Record, *others: Record) -> tuple[dict[str, torch.Tensor], float]:
     """Its gradients, and the factor that undoes their clipping."""
     own = Reference([record, *others])
     wholes = {name: own.whole("gradients", name) for name in own.shapes}
@@ -119,11 +138,11 @@ def _unclipped(record: Record, *others: Record) -> tuple[dict[str, torch.Tensor]
     return {name: whole for name, whole in wholes.items() if whole is not None}, 1 / factor
 
 
-def _mean(records: list[Record], weights: list[float]) -> tuple[dict, dict[str, float]]:
+def _mean(records: Sequence[Record], weights: Sequence[float]) -> tuple[dict, dict[str, float]]:
     """What one record would hold of it, and the size of each gradient's terms."""
     total, scales = dict[str, torch.Tensor](), dict[str, float]()
     for record, weight in zip(records, weights, strict=True):
-        gradients, factor = _unclipped(record)
+        gradients, factor = unclipped(record)
         for name, gradient in gradients.items():
             term = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) * (
                 factor * weight
@@ -134,7 +153,7 @@ def _mean(records: list[Record], weights: list[float]) -> tuple[dict, dict[str, 
             )
     norms, first = {}, records[0]
     if len(first.norms) == 1:
-        [(what, (norm, limit))], (own, factor) = first.norms.items(), _unclipped(first)
+        [(what, (norm, limit))], (own, factor) = first.norms.items(), unclipped(first)
         norms[what] = [norm * _norm(total) / (_norm(own) * factor or 1), limit]
         for name in total:
             total[name] *= _clipping(*norms[what])
@@ -144,24 +163,4 @@ def _mean(records: list[Record], weights: list[float]) -> tuple[dict, dict[str, 
 
 
 def _norm(gradients: dict[str, torch.Tensor]) -> float:
-    return math.hypot(*(float(each.double().norm()) for each in gradients.values()))
-
-
-def fitted_weights(whole: list[Record], shares: list[Record]) -> tuple[list[float], float]:
-    """Those that bring the shares' gradients nearest to those of a run, and what is left."""
-    runs = [*map(_unclipped, shares), _unclipped(*whole)]
-    products = torch.zeros(len(runs), len(runs), dtype=torch.float64)
-    for name, like in runs[-1][0].items():
-        rows = torch.stack(
-            [
-                (own[name] if name in own and own[name].shape == like.shape else like * 0)
-                .real.flatten()
-                .double()
-                * f
-                for own, f in runs
-            ]
-        )
-        products += rows @ rows.T
-    weights = torch.linalg.pinv(products[:-1, :-1]) @ products[:-1, -1]
-    left = 1 - weights @ products[:-1, -1] / products[-1, -1].clamp(min=1e-300)
-    return weights.tolist(), float(left.clamp(min=0).sqrt())
+    return math.hypot(*(float(each.abs().double().norm()) for each in gradients.values()))

@@ -10,11 +10,10 @@ import pickle
 import random
 import sys
 import traceback
-import weakref
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from itertools import count, islice
+from enum import Enum
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy
@@ -22,18 +21,34 @@ import torch
 from torch import nn
 
 from shardcheck.compare.joining import CannotJoin, join
-from shardcheck.compare.store import Store
-from shardcheck.compat import loaders, patches, tensors
+from shardcheck.compat import patches, tensors
 from shardcheck.compat.patches import Reason
 from shardcheck.oracle.pytrees import map_tensors, tensors_in
 from shardcheck.oracle.recorder import StepRecorder
 from shardcheck.oracle.tensors import checksum
+from shardcheck.scripts.loaders import END, Batch
+from shardcheck.scripts.session import Session
+from shardcheck.scripts.store import Store
 
-LOADER, UPLOAD, DRAW, NOISE, ENTRY = "loader", "upload", "draw", "noise", "entry"
-"""The kinds of source. Noise is drawn inside the model, and an entry is an input of the model."""
 _MOST_ELEMENTS, _MOST_BYTES = 2**26, 2**32
 """Of one tensor, and of all that a rank keeps, as an evaluation may read much before step 1."""
 _OURS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+
+
+class SourceKind(Enum):
+    """Noise is drawn inside the model, and an entry is an input of the model."""
+
+    LOADER, UPLOAD, DRAW, NOISE, ENTRY = range(5)
+
+
+LOADER, UPLOAD, DRAW, NOISE, ENTRY = SourceKind
+
+
+class Source(NamedTuple):
+    """A place where data is taken."""
+
+    kind: SourceKind
+    place: object
 
 
 class CapturedValue(NamedTuple):
@@ -45,23 +60,25 @@ class CapturedValue(NamedTuple):
     """Pickled. Empty at a loader's end."""
     generators: tuple[Any, Any, torch.Tensor]
     """Python's, numpy's and torch's, just after."""
+    is_bare: bool = False
+    """Whether only its tensors are kept, as the rest cannot be pickled."""
 
 
 class DataHooks:
     """Passes all that the script reads through `_take`."""
 
-    def __init__(self, recorder: StepRecorder) -> None:
-        self._recorder, self._pid, self._is_busy = recorder, os.getpid(), False
-        self._iterators, self._numbers = weakref.WeakKeyDictionary[Any, int](), count()
-        loaders.around_batches(self._load)
+    def __init__(self, recorder: StepRecorder, session: Session) -> None:
+        self._recorder, self._loaders, self._is_busy = recorder, session.loaders, False
+        self._reporter = session.reporter
+        session.loaders.subscribers.append(self._load)
         for name in ("to", "cuda"):
             patches.wrap(Reason.DATA, torch.Tensor, name, self._upload)
         recorder.on_draw = self._draw
 
-    def _take(self, source: str, stack: str, value: Any) -> Any:
+    def _take(self, source: Source, stack: str, value: Any) -> Any:
         raise NotImplementedError
 
-    def _pass(self, kind: str, value: Any, name: object = None) -> Any:
+    def _pass(self, kind: SourceKind, value: Any, name: object = None) -> Any:
         frames = [f for f, _ in traceback.walk_stack(sys._getframe())]
         if kind != LOADER and any(map(_is_building, frames)):
             return value
@@ -72,29 +89,17 @@ class DataHooks:
         try:
             with tensors.outside_modes():
                 return self._take(
-                    f"{kind} {place}", hashlib.sha256(str(lines).encode()).hexdigest(), value
+                    Source(kind, place), hashlib.sha256(str(lines).encode()).hexdigest(), value
                 )
         finally:
             self._is_busy = False
 
     def _is_off(self) -> bool:
-        return self._is_busy or os.getpid() != self._pid or torch.compiler.is_compiling()
+        return self._is_busy or self._loaders.is_fetching or torch.compiler.is_compiling()
 
-    def _load(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        if self._is_off():
-            return fetch(iterator)
-        self._is_busy = True  # What the dataset draws is in the batch.
-        try:
-            batch = fetch(iterator)
-        except StopIteration:
-            batch = StopIteration
-        finally:
-            self._is_busy = False
-        if iterator not in self._iterators:
-            self._iterators[iterator] = next(self._numbers)
-        if (batch := self._pass(LOADER, batch, self._iterators[iterator])) is StopIteration:
-            raise StopIteration
-        return batch
+    def _load(self, batch: Batch) -> None:
+        if not self._is_off():
+            batch.value = self._pass(LOADER, batch.value, batch.source.number)
 
     def _upload(
         self, move: Callable[..., Any], tensor: torch.Tensor, *args: Any, **options: Any
@@ -154,42 +159,44 @@ def _first_caller() -> str:
 class DataCapture(DataHooks):
     """Keeps what a rank reads, for the reference."""
 
-    def __init__(self, recorder: StepRecorder, store: Store) -> None:
-        super().__init__(recorder)
+    def __init__(self, recorder: StepRecorder, session: Session, store: Store) -> None:
+        super().__init__(recorder, session)
         self._store, self._room = store, _MOST_BYTES
-        self.taken: dict[str, list[CapturedValue]] = {}
+        self.taken: dict[Source, list[CapturedValue]] = {}
 
-    def _take(self, source: str, stack: str, value: Any) -> Any:
+    def _take(self, source: Source, stack: str, value: Any) -> Any:
         if tensors.in_backward() or (self._room < 0 and not torch.is_grad_enabled()):
             return value
         held = list(tensors_in(value))
         self._room -= sum(tensor.numel() * tensor.itemsize for tensor in held)
-        with suppress(
-            pickle.PicklingError, TypeError, AttributeError
-        ):  # The reference keeps its own.
-            data = b"" if value is StopIteration else self._store.dumps(value)
-            digest = checksum(*held) if held else hashlib.sha256(data).hexdigest()
-            generators = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-            self.taken.setdefault(source, []).append(CapturedValue(stack, digest, data, generators))
+        try:
+            data, is_bare = b"" if value is END else self._store.dumps(value), False
+        except (pickle.PicklingError, TypeError, AttributeError):
+            data, is_bare = self._store.dumps(held), True
+        digest = checksum(*held) if held else hashlib.sha256(data).hexdigest()
+        generators = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+        captured = CapturedValue(stack, digest, data, generators, is_bare)
+        self.taken.setdefault(source, []).append(captured)
         return value
 
 
 class CapturedData:
     """All ranks' data, by source, in the order of the ranks that first have each share."""
 
-    def __init__(self, ranks: dict[int, dict[str, list[CapturedValue]]]) -> None:
+    def __init__(self, ranks: dict[int, dict[Source, list[CapturedValue]]]) -> None:
         ranks = _with_first_ranks_loaders(ranks)
-        self.of: dict[str, list[list[CapturedValue]]] = {}
+        self.of: dict[Source, list[list[CapturedValue]]] = {}
         self.skipped: set[str] = set()
         """The stacks that only some ranks came by, as to evaluate."""
         self.of_rank = dict.fromkeys(ranks, 0)
-        kinds = {source.split()[0] for own in ranks.values() for source in own}
+        kinds = {source.kind for own in ranks.values() for source in own}
         main = [LOADER] if LOADER in kinds else [UPLOAD, DRAW, ENTRY]
         self.has_loader, self.count = LOADER in kinds, 1
+        by_rank: dict[Source, dict[int, int]] = {}
         for source in dict.fromkeys(source for own in ranks.values() for source in own):
             holders = {rank: own[source] for rank, own in ranks.items() if source in own}
             stacks = [{each.stack for each in own} for own in holders.values()]
-            if not source.startswith(LOADER):
+            if source.kind != LOADER:
                 self.skipped |= set.union(*stacks) - set.intersection(*stacks)
             holders = {
                 r: [t for t in own if t.stack not in self.skipped] for r, own in holders.items()
@@ -200,26 +207,33 @@ class CapturedData:
             self.of[source] = [
                 next(holders[r] for r in holders if digests[r] == d) for d in distinct
             ]
-            if source.split()[0] in main and len(distinct) > self.count:
+            if source.kind in main and len(distinct) > self.count:
                 self.count = len(distinct)
                 self.of_rank |= {rank: distinct.index(digest) for rank, digest in digests.items()}
+            if len(holders) == len(ranks):
+                by_rank[source] = {rank: distinct.index(each) for rank, each in digests.items()}
+        self.places = {
+            source: {self.of_rank[rank]: at for rank, at in reversed(own.items())}
+            for source, own in by_rank.items()
+        }
+        """For each source, which of its shares goes with each share of the main one."""
 
 
 def _with_first_ranks_loaders(
-    ranks: dict[int, dict[str, list[CapturedValue]]],
-) -> dict[int, dict[str, list[CapturedValue]]]:
+    ranks: dict[int, dict[Source, list[CapturedValue]]],
+) -> dict[int, dict[Source, list[CapturedValue]]]:
     """Loaders are numbered as they are first used, and some ranks may use more."""
 
-    def places(own: dict[str, list[CapturedValue]]) -> dict[str, tuple[str, int]]:
+    def places(own: dict[Source, list[CapturedValue]]) -> dict[Source, tuple[str, int]]:
         seen, found = Counter[str](), {}
-        for source in (source for source in own if source.startswith(LOADER)):
+        for source in (source for source in own if source.kind == LOADER):
             seen[stack := own[source][0].stack] += 1
             found[source] = stack, seen[stack]
         return found
 
     numbers = {place: source for source, place in places(next(iter(ranks.values()), {})).items()}
     renamed = {
-        rank: {s: numbers.get(p, f"{s} {rank}") for s, p in places(own).items()}
+        rank: {s: numbers.get(p, Source(LOADER, (s.place, rank))) for s, p in places(own).items()}
         for rank, own in ranks.items()
     }
     return {
@@ -233,21 +247,21 @@ class DataReplay(DataHooks):
     def __init__(
         self,
         recorder: StepRecorder,
+        session: Session,
         shares: CapturedData,
         chosen: list[int],
         in_turn: bool,
-        refuse: Callable[[str], None],
     ) -> None:
-        super().__init__(recorder)
-        self._shares, self._chosen, self._in_turn, self._refuse = shares, chosen, in_turn, refuse
-        self._counts, self._given = Counter[str](), dict[str, torch.Tensor]()
+        super().__init__(recorder, session)
+        self._shares, self._chosen, self._in_turn = shares, chosen, in_turn
+        self._counts, self._given = Counter[Source](), dict[str, torch.Tensor]()
         self.has_grown = self.has_shrunk = self.has_padded = self.has_ended = False
         """Whether a batch was larger or smaller than the script's own, was padded, or ran out."""
         self.unmet = False
         """Whether noise was drawn that the ranks have nothing to match."""
 
-    def _take(self, source: str, stack: str, value: Any) -> Any:
-        kind = source.split()[0]
+    def _take(self, source: Source, stack: str, value: Any) -> Any:
+        kind = source.kind
         if kind == NOISE and tensors.in_backward():  # A recomputation draws its own again.
             return self._given.get(checksum(value), value)
         given = value if stack in self._shares.skipped else self._choose(kind, source, value)
@@ -255,16 +269,14 @@ class DataReplay(DataHooks):
             self._given[checksum(value)] = given
         return given
 
-    def _choose(self, kind: str, source: str, own: Any) -> Any:
+    def _choose(self, kind: SourceKind, source: Source, own: Any) -> Any:
         shares, chosen, number = self._shares.of.get(source, []), self._chosen, self._counts[source]
         self._counts[source] += 1
         if self._in_turn and (len(shares) > 1 or kind == NOISE):
             number, chosen = number // len(chosen), [chosen[number % len(chosen)]]
-        taken = [
-            each[number]
-            for at in chosen
-            if shares and number < len(each := shares[at % len(shares)])
-        ]
+        places = self._shares.places.get(source, {})
+        held = [shares[places.get(at, at % len(shares))] for at in chosen if shares]
+        taken = [each[number] for each in held if number < len(each)]
         if len(taken) < len(chosen):
             self.unmet |= kind == NOISE and torch.is_grad_enabled()
             return own
@@ -274,12 +286,14 @@ class DataReplay(DataHooks):
             torch.set_rng_state(taken[0].generators[2])
         if not all(each.value for each in taken):
             self.has_ended = True
-            return StopIteration
+            return END
         # What is uploaded from a loader's batch was given already, and the script may split that.
         is_derived = self._shares.has_loader and (len(chosen) > 1 or self._shares.count == 1)
         if kind == UPLOAD and (len(shares) == 1 or is_derived):
             return own
         values = [map_tensors(torch.clone, pickle.loads(each.value)) for each in taken]
+        if any(each.is_bare for each in taken):
+            values = [self._in_place_of(own, list(tensors_in(each))) for each in values]
         if kind not in (LOADER, ENTRY):
             return self._fitted(
                 kind, own, values, is_repeated=len(shares[0]) > 1, differ=len(shares) > 1
@@ -290,7 +304,7 @@ class DataReplay(DataHooks):
         try:
             given = join(values if len(shares) > 1 else values[:1])
         except CannotJoin as error:
-            return self._refuse(f"the ranks' batches cannot be joined: {error}")
+            return self._reporter.refuse(f"the ranks' batches cannot be joined: {error}")
         ours, theirs = (next(tensors_in(each), None) for each in (own, given))
         if ours is None or theirs is None or not (ours.ndim and theirs.ndim):
             return given
@@ -298,9 +312,17 @@ class DataReplay(DataHooks):
         self.has_shrunk |= 2 * len(theirs) <= len(ours)
         return given if ours.is_cpu else map_tensors(lambda each: each.to(ours.device), given)
 
+    def _in_place_of(self, own: Any, theirs: list[torch.Tensor]) -> Any:
+        if not theirs or len(theirs) != len(list(tensors_in(own))):
+            self._reporter.refuse(f"a batch of the type {type(own).__name__} cannot be pickled")
+        self._reporter.changed(
+            "the reference got only the tensors of a batch that cannot be pickled"
+        )
+        return map_tensors(lambda _: theirs.pop(0), own)
+
     def _fitted(
         self,
-        kind: str,
+        kind: SourceKind,
         own: torch.Tensor,
         parts: list[torch.Tensor],
         is_repeated: bool,

@@ -37,7 +37,7 @@ def join(batches: list[Any], key: object = "") -> Any:
         return type(first)(join(list(column)) for column in zip(*batches, strict=True))
     columns = [list(tensors_in(batch)) for batch in batches]
     if len(set(map(len, columns))) > 1 or not (
-        columns[0] or isinstance(first, int | float | str | None)
+        columns[0] or callable(first) or isinstance(first, int | float | str | None)
     ):
         raise CannotJoin(f"a {type(first).__name__} in them has no form to be joined in")
     joined = (_tensors(list(column)) for column in zip(*columns, strict=True))

@@ -8,38 +8,40 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.nn import functional
 
 from shardcheck.compare.capacity import shortage
 from shardcheck.compare.data import DataCapture, DataHooks
-from shardcheck.compare.store import Store
+from shardcheck.compare.record import CompareRecord
 from shardcheck.compat import patches, scalers, tensors, torch_state
 from shardcheck.compat.patches import Reason, stand_in
 from shardcheck.oracle import measures, shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.masks import MaskAssembly
 from shardcheck.oracle.pytrees import tensors_in
-from shardcheck.oracle.record import Parts, Record, settings_of
 from shardcheck.oracle.recorder import StepRecorder, number
-from shardcheck.oracle.tolerance import coarsest
-from shardcheck.protocol.messages import RankSpec, Report
+from shardcheck.protocol.compare import RecordComparison
 from shardcheck.protocol.wording import dimensions_named
-from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
+from shardcheck.scripts.hooks import OptimizerStep, Step
 from shardcheck.scripts.models import LocalParameter
-from shardcheck.scripts.reporter import Reporter
+from shardcheck.scripts.recording import Recorder
+from shardcheck.scripts.session import Session
 from shardcheck.watch.rank import facts_of
 
 _MOST_SKIPS = 50
 
 
-class CompareRecorder(Listener):
+class CompareRecorder(Recorder):
     """A step's draws count from the last optimizer's step, since no hook may see its forward."""
 
     sources: DataHooks
+    record: CompareRecord
 
-    def __init__(self, spec: RankSpec, reporter: Reporter, folder: str, name: str) -> None:
-        self.spec, self.reporter, self.store, self.name = spec, reporter, Store(folder), name
-        self.recorder, self.record, self.step = StepRecorder(), Record(), Step(0)
+    def __init__(self, session: Session, order: RecordComparison) -> None:
+        super().__init__(
+            session, order.folder, order.name, order.replay.jitter if order.replay else 0
+        )
+        self.recorder, self.record = StepRecorder(), CompareRecord()
         self.skips: list[bool] = []
         """For each call of a scaler's `step`, whether it skipped the optimizer's."""
         self.recorder.install()
@@ -49,32 +51,18 @@ class CompareRecorder(Listener):
         )
         patches.wrap(Reason.RECORD, torch.amp.GradScaler, "step", self._scaled_step)
         patches.convert(Reason.COMPILE, torch, "compile", fullgraph=self._allow_breaks)
-        for loss in ("cross_entropy", "nll_loss"):
-            patches.wrap(Reason.RECORD, functional, loss, self._count_targets)
 
     def _prepare(self, number: int, masks: list[Any] | None = None) -> None:
-        record = Record(masks=masks or [], dtype=self.recorder.record.dtype)
-        self.recorder.begin(record, self.masks_for(number))
+        self.next = CompareRecord(masks=masks or [], dtype=self.recorder.record.dtype)
+        self.recorder.begin(self.next, self.masks_for(number))
 
     def masks_for(self, number: int) -> MaskAssembly | None:
         return None
-
-    def refuse(self, why: str) -> None:
-        self.reporter.abort(Report("skipped", why, skips_all=True))
 
     def _allow_breaks(self, fullgraph: bool) -> bool:
         if fullgraph:
             self.reporter.changed("torch.compile could break its graph, for dropout's masks")
         return False
-
-    def _count_targets(
-        self, original: Callable[..., Any], input: Any, target: Any, *args: Any, **options: Any
-    ) -> Any:
-        is_plain = not torch.compiler.is_compiling() and type(target) is torch.Tensor
-        if is_plain and input.requires_grad and not target.is_floating_point():
-            counted = (target != options.get("ignore_index", -100)).sum()
-            self.recorder.record.facts.setdefault("targets", []).append(counted)
-        return original(input, target, *args, **options)
 
     def _scaled_step(
         self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **options: Any
@@ -87,13 +75,13 @@ class CompareRecorder(Listener):
         if not self.skips[-1]:
             return original(scaler, optimizer, *args, **options)
         if len(self.skips) >= _MOST_SKIPS and all(self.skips[-_MOST_SKIPS:]):
-            self.refuse(
+            self.reporter.refuse(
                 f"the scaler skipped {_MOST_SKIPS} steps in a row, as gradients were not finite"
             )
         self.reporter.note("steps that GradScaler skipped")
         if (last := self.record) is self.recorder.record:
             self._prepare(self.step.number)
-            self.record = self.recorder.record
+            self.record = self.next
             self.record.shapes, self.record.start = last.shapes, last.start
         return None
 
@@ -105,25 +93,10 @@ class CompareRecorder(Listener):
             self._prepare(step.number, self.record.masks)
         if torch_state.turn_tf32_off():
             self.reporter.changed("TF32 was off, as it would hide errors of 0.1%")
-        self.step, self.record = step, self.recorder.record
-
-    def keep(self, parts: Parts, name: str, part: shards.LocalShard) -> None:
-        try:
-            parts[name] = [
-                part
-                if part["values"] is None
-                else part | {"values": self.store.keep(part["values"])}
-            ]
-        except OSError as error:
-            self.refuse(self.store.explain(error))
+        self.step, self.record = step, self.next
 
     def found(self, params: list[LocalParameter]) -> None:
-        record = self.record
-        trained = (each.tensor.dtype for each in params if each.tensor.requires_grad)
-        record.dtype = coarsest(record.dtype, *trained)
-        for each in params:
-            record.shapes[each.name] = each.shape
-            self.keep(record.start, each.name, each.piece().of(each.tensor))
+        self.keep_start(params)
 
     def read(self, stream: str, data: torch.Tensor) -> None:
         self.record.inputs.setdefault(stream, []).append(shards.local(data).clone())
@@ -142,61 +115,55 @@ class CompareRecorder(Listener):
         self.record.start_buffers = {name: buffer.clone() for name, buffer in buffers.items()}
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
-        self.record.dtype = coarsest(self.record.dtype, *(t.dtype for t in tensors_in(output)))
-        self.recorder.returned(name, module, (), output)
+        disturbed = super().returned(module, name, output)
+        self.recorder.returned(name, module, (), output if disturbed is None else disturbed)
         if self.recorder.running is None and not tensors.in_backward():
             for tensor in islice(tensors_in(output), 1):
                 self.recorder.seeds.look_at(tensor.device)
+        return disturbed
 
     def before(self, update: OptimizerStep) -> None:
-        record, settings = self.record, settings_of(update.optimizer)
-        record.reduces_in = coarsest(record.reduces_in, *self.step.dtypes)
+        record = self.record
         losses = map(number, record.losses)  # Now, as a DTensor's ranks must all ask.
         record.losses = [torch.tensor(loss, dtype=torch.float64, device="cpu") for loss in losses]
         record.loss_terms = self.spec.size**2 * len(record.losses)
-        for tensor in update.groups:
-            tensor.grad = shards.settled_gradient(tensor)
-        for each in update.params:
-            record.settings[each.name] = settings[each.tensor]
-            self.keep(record.gradients, each.name, each.piece().gradient(each.tensor.grad))
+        super().before(update)
 
     def after(self, update: OptimizerStep) -> None:
-        for each in update.params:
-            self.keep(self.record.updated, each.name, each.piece().of(each.tensor))
+        super().after(update)
         if self.record is self.recorder.record:
             self.record.buffers = {name: buffer.clone() for name, buffer in self.step.buffers()}
             self._prepare(self.step.number + 1)
 
     def ended(self) -> None:
         record = self.record
-        record.facts["targets"] = sum(map(int, record.facts.get("targets", ())))
-        record.facts["own faults"] = list(measures.recomputation(record, self.spec.rank))
+        record.faults = list(measures.recomputation(record, self.spec.rank))
         if self.recorder.seeds.has_other_draws:
             text = "randomness that cannot be replayed: the model draws from the device's generator"
-            record.caveats.append(Difference("unreplayable", text, is_fault=False))
+            record.caveats.append(Difference(Kind.UNREPLAYABLE, text, is_fault=False))
         record.computed, record.recomputed, record.draws = {}, [], {}
         for text in self.recorder.not_compared:
             self.reporter.note(text)
         for text in self.recorder.changed:
             self.reporter.changed(text)
-        self.store.save(f"{self.name}{self.step.number}-{self.spec.rank}", record)
+        self.save()
 
 
 class RankRecorder(CompareRecorder):
     """The script runs as it is written. Nothing of its own is overwritten."""
 
-    def __init__(self, spec: RankSpec, reporter: Reporter, folder: str, steps: int) -> None:
-        super().__init__(spec, reporter, folder, "ranks")
-        self._steps = steps
-        self.store.save(f"seed-{spec.rank}", torch.initial_seed())
-        self.sources = self._capturing = DataCapture(self.recorder, self.store)
+    def __init__(self, session: Session, order: RecordComparison) -> None:
+        super().__init__(session, order)
+        self._steps = session.request.steps or 0
+        self.store.save(f"seed-{self.spec.rank}", torch.initial_seed())
+        self.sources = self._capturing = DataCapture(self.recorder, session, self.store)
         self._prepare(1)
 
     def found(self, params: list[LocalParameter]) -> None:
         elements = sum(each.shape.numel() for each in self.step.params())
         free = shutil.disk_usage(self.store.folder).free
         if self.step.number == 1 and (why := shortage(elements, self._steps, free)):
-            self.refuse(why)
+            self.reporter.refuse(why)
         super().found(params)
 
     def after(self, update: OptimizerStep) -> None:
@@ -205,24 +172,27 @@ class RankRecorder(CompareRecorder):
         has_dtensors = any(isinstance(tensor, DTensor) for tensor in update.groups)
         if update.communicated and not (is_torchs or has_dtensors):
             text = "the optimizer communicates, so gradients may not be reduced before its step"
-            self.record.caveats.append(Difference("reduced in the step", text, is_fault=False))
+            self.record.caveats.append(Difference(Kind.REDUCED_IN_THE_STEP, text, is_fault=False))
 
     def ended(self) -> None:
         step, facts = self.step, self.record.facts
         facts |= measures.facts_of(self.record) | facts_of(step) | dict(self._mesh_facts())
-        facts |= {"gather": step.gather, "seed": torch.initial_seed()}
-        facts["has a wrapper"] = any(model.data_parallel for model in step.models)
+        facts[Fact.GATHER], self.record.seed = (
+            step.gather and step.gather.where,
+            torch.initial_seed(),
+        )
+        self.record.has_wrapper = any(model.data_parallel for model in step.models)
         super().ended()
         self.closed()
 
     def closed(self) -> None:
         self.store.save(f"data-{self.spec.rank}", (self._capturing.taken, self.skips))
 
-    def _mesh_facts(self) -> Iterator[tuple[str, dict[str, int]]]:
+    def _mesh_facts(self) -> Iterator[tuple[Fact, dict[str, int]]]:
         sizes, place = {"the number of ranks": self.spec.size}, {}
         params = (each.tensor for each in self.step.params())
         for mesh in {t.device_mesh for t in params if isinstance(t, DTensor)}:
             dimensions = mesh.mesh_dim_names or (), mesh.shape, mesh.get_coordinate() or ()
             for name, size, at in zip(*dimensions, strict=False):
                 sizes[f"the size of {dimensions_named([name])}"], place[name] = size, at
-        yield from (("sizes", sizes), ("place", place))
+        yield from ((Fact.SIZES, sizes), (Fact.PLACE, place))

@@ -1,69 +1,81 @@
-"""The reference's side: it reads what the ranks read, and starts each step where they did.
-
-Once it has recorded its own gradients it takes over theirs, so that an update is judged by itself.
-"""
+"""The reference's side: it reads what the ranks read, and starts each step where they did."""
 
 import os
+from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
-from shardcheck.compare.data import ENTRY, CapturedData, DataReplay
+from shardcheck.compare import settings
+from shardcheck.compare.data import CapturedData, DataReplay, SourceKind
 from shardcheck.compare.parameter_matching import Match, matched, renamed
+from shardcheck.compare.record import BySample, CompareRecord
 from shardcheck.compare.recording import CompareRecorder
+from shardcheck.compare.trials import Replayed
+from shardcheck.compat import patches, tensors
+from shardcheck.compat.patches import Reason
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.masks import MaskAssembly
-from shardcheck.oracle.pytrees import map_tensors
-from shardcheck.oracle.record import Moment, Record, Reference
-from shardcheck.protocol.messages import RankSpec
-from shardcheck.protocol.scripts import TAKES_TURNS
+from shardcheck.oracle.pytrees import tensors_in
+from shardcheck.oracle.record import Activation, Moment, Record, Reference
+from shardcheck.protocol.compare import RANKS, RecordComparison, TakesTurns
 from shardcheck.scripts.hooks import OptimizerStep, Step
 from shardcheck.scripts.models import LocalParameter
-from shardcheck.scripts.reporter import Reporter
+from shardcheck.scripts.session import Session
+
+_MOST_ROWS, _COLUMNS = 2**14, 32
+"""Of an output's gradient, this much is kept."""
 
 
 class ReferenceRecorder(CompareRecorder):
-    """With a `share`, it gets only that part of the data. A `jitter` makes it round otherwise.
+    """Runs as its `Replay` says. It goes on past the ranks' steps if its schedule must be seen."""
 
-    `traced` is a parameter's name and some of its elements, to keep of each backward's gradient.
-    """
-
-    def __init__(
-        self,
-        spec: RankSpec,
-        reporter: Reporter,
-        folder: str,
-        name: str,
-        share: int | None = None,
-        in_turn: bool = False,
-        at_entry: bool = False,
-        jitter: float = 0.0,
-        traced: tuple[str, list[list[int]]] = ("", []),
-    ) -> None:
-        super().__init__(spec, reporter, folder, name)
+    def __init__(self, session: Session, order: RecordComparison) -> None:
+        super().__init__(session, order)
+        assert order.replay
+        self._replay, spec, data = order.replay, self.spec, self.store.load("data")
+        self._last_step, self._replayed = session.request.steps or 0, list[Replayed]()
         torch.set_num_threads(max((os.cpu_count() or 1) // spec.size, 1))
-        data, self._jitter, self._may_take_turns = self.store.load("data"), jitter, not in_turn
+        left_out = None if self._replay.at_entry else SourceKind.ENTRY
         taken = {
-            r: {s: t for s, t in own[0].items() if at_entry or not s.startswith(ENTRY)}
-            for r, own in data.items()
+            r: {s: t for s, t in own[0].items() if s.kind != left_out} for r, own in data.items()
         }
         if spec.size > len(data):  # A share cannot be split, so it reads for itself.
             taken = {rank: {} for rank in data}
         self._shares = shares = CapturedData(taken)
-        self._their_skips, self._traced = data[0][1], traced
+        self._their_skips, share = data[0][1], self._replay.share
         chosen = list(range(shares.count)) if share is None else [share]
         if spec.size > 1:  # Each of its ranks stands for as many of theirs.
             ours = [r for r in shares.of_rank if r * spec.size // len(data) == spec.rank]
             chosen = sorted({shares.of_rank[rank] for rank in ours}) or [0]
         self._chosen, self._matches = chosen, dict[int, dict[str, Match]]()
         self.sources = self._giving = DataReplay(
-            self.recorder, shares, chosen, in_turn, self.refuse
+            self.recorder, session, shares, chosen, self._replay.in_turn
         )
-        self._load = lru_cache(2)(lambda number: self.store.load(f"ranks{number}"))
+        self._load = lru_cache(2)(lambda number: self.store.load(f"{RANKS}{number}"))
+        for loss in ("cross_entropy", "nll_loss"):
+            patches.wrap(Reason.RECORD, functional, loss, self._count_targets)
         self._prepare(1)
+
+    def _noted(self, record: CompareRecord) -> Replayed:
+        record.replayed = record.replayed or Replayed()
+        return record.replayed
+
+    def _count_targets(
+        self, original: Callable[..., Any], input: Any, target: Any, *args: Any, **options: Any
+    ) -> Any:
+        if type(target) is torch.Tensor and input.requires_grad and not target.is_floating_point():
+            counted = int((target != options.get("ignore_index", -100)).sum())
+            noted, is_mean = self._noted(self.next), options.get("reduction", "mean") == "mean"
+            noted.targets += counted
+            noted.averaged_targets += counted * is_mean
+        return original(input, target, *args, **options)
 
     def _theirs(self, number: int) -> dict[int, Record]:
         """In our names. Our counterpart comes first."""
@@ -86,7 +98,8 @@ class ReferenceRecorder(CompareRecorder):
 
     def began(self, step: Step) -> None:
         super().began(step)
-        self.record.facts["masks"] = self._assembly.parts
+        self.record.ranks_mask_seeds = self._assembly.parts
+        self._outputs = Counter[tuple[str, int]]()
 
     def found(self, params: list[LocalParameter]) -> None:
         super().found(params)
@@ -95,112 +108,115 @@ class ReferenceRecorder(CompareRecorder):
             known = self._matches.setdefault(rank, {})
             known |= matched(theirs, self.record, known, rank, by_value=self.spec.size == 1)
         ranks = self._theirs(number)
-        self._ranks = Reference([*ranks.values()] or [Record()])
+        self.leader = Reference([*ranks.values()] or [Record()])
         if number == 1:
             self._assembly.rename({rank: each.masks for rank, each in ranks.items()})
-            for each in (each for each in params if each.name == self._traced[0]):
+            for each in (each for each in params if each.name == self._replay.traced):
                 (each.tensor if each.working is None else each.working).register_hook(self._trace)
         is_own_start = number > 1 or self._shows_a_fault(params)
         self._take_over("start", params)
         for each in () if is_own_start else params:
-            self.keep(self.record.start, each.name, each.piece().of(each.tensor))
+            self.keep(self.record.start, each)
 
     def _trace(self, gradient: torch.Tensor) -> None:
-        sample = [float(gradient[tuple(at)].real) for at in self._traced[1]]
-        self.record.facts.setdefault("traced", []).append(sample)
+        sample = [float(gradient[tuple(at)].real) for at in self._replay.elements]
+        self._noted(self.record).traced.append(sample)
 
     def _shows_a_fault(self, params: list[LocalParameter]) -> bool:
         """Whether our own initial values are a measure: the first rank's are, from one seed."""
-        if len({rank.facts.get("seed") for rank in self._ranks.ranks}) > 1 or self.spec.size > 1:
+        if len({rank.seed for rank in self._load(1).values()}) > 1 or self.spec.size > 1:
             return False
         own = Reference([self.record])
         return all(
             (whole := own.whole("start", each.name)) is not None
             and shards.take(whole, part["bounds"]).to(part["values"].dtype).equal(part["values"])
             for each in params
-            for part in self._ranks.own.start.get(each.name, ())
+            for part in self.leader.own.start.get(each.name, ())
             if part["bounds"] is not None
         )
 
     def _take_over(self, moment: Moment, params: list[LocalParameter]) -> None:
         for each in params:
             if (
-                self._ranks.shapes.get(each.name) == each.shape
-                and (whole := self._ranks.whole(moment, each.name)) is not None
+                self.leader.shapes.get(each.name) == each.shape
+                and (whole := self.leader.whole(moment, each.name)) is not None
             ):
                 each.piece().overwrite(each.tensor, whole)
                 if each.working is not None and each.working.numel() == whole.numel():
                     each.working.data.copy_(whole.view_as(each.working))
 
     def start_buffers(self, buffers: dict[str, torch.Tensor]) -> None:
-        theirs = self._ranks.merged("start_buffers")
+        theirs = self.leader.merged("start_buffers")
         for name, buffer in buffers.items():
             if name in theirs and theirs[name].shape == buffer.shape and self.step.number > 1:
                 buffer.data.copy_(theirs[name])
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
-        is_disturbed = self._jitter and next(module.children(), None) is None
-        if is_disturbed:
-            output = map_tensors(self._disturbed, output)
-        super().returned(module, name, output)
-        return output if is_disturbed else None
-
-    def _disturbed(self, tensor: torch.Tensor, adds: bool = True) -> torch.Tensor:
-        """Up or down by its place, so that the opposite jitter flips what this one does not.
-
-        A sum's rounding goes by its terms, and so can change the sign of a small result.
-        """
-        if not (self._jitter and tensor.is_floating_point()):
-            return tensor
-        values = tensor.detach().float()
-        values = values.where(values.abs() < 1e4, 0)  # Not masks.
-        size = values.square().mean().sqrt() if adds else values
-        local = shards.local(signs := torch.empty_like(values))
-        places = torch.arange(local.numel(), device="cpu")
-        local.copy_(places.square_().sin().sign().view(local.shape))
-        return tensor + (signs * size * self._jitter).to(tensor.dtype)
+        """Only one process on joined batches, or on a share, need show if samples interact."""
+        is_split = self._shares.count > 1 and self.spec.size == 1 and not self._replay.jitter
+        for place, tensor in enumerate(tensors_in(output) if is_split else ()):
+            is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+            is_plain = is_plain and tensor.is_floating_point() and not tensor.is_nested
+            if is_plain and tensor.grad_fn and tensor.ndim and not tensors.in_backward():
+                self._outputs[name, place] += 1
+                where = Activation(name, "output", place, self._outputs[name, place])
+                _follow_by_sample(self.record, where, tensor)
+        return super().returned(module, name, output)
 
     def before(self, update: OptimizerStep) -> None:
-        theirs, shares = max(len(rank.losses) for rank in self._ranks.ranks), len(self._chosen)
-        if (
-            self._may_take_turns
-            and self._giving.has_grown
-            and 0 < theirs * shares == len(self.record.losses)
-        ):
-            self.refuse(TAKES_TURNS)
+        theirs, shares = max(len(rank.losses) for rank in self.leader.ranks), len(self._chosen)
+        may_take_turns = self._giving.has_grown and not self._replay.in_turn
+        if may_take_turns and 0 < theirs * shares == len(self.record.losses):
+            self.reporter.send(TakesTurns())
+            self.reporter.refuse("the reference takes as many microbatches as all ranks together")
         super().before(update)
-        settings, self._own_settings = self._ranks.merged("settings"), dict[tuple[int, str], Any]()
-        for each in update.params:
-            whole, gradient = self._ranks.whole("gradients", each.name), each.tensor.grad
-            if (
-                whole is not None
-                and whole.shape == each.shape
-                and gradient is not None
-                and not gradient.is_sparse
-            ):
-                each.piece().overwrite(gradient, self._disturbed(whole, adds=False))
-            group, ours = update.groups[each.tensor], self.record.settings[each.name]
-            for key, value in settings.get(each.name, {}).items():
-                if key != "optimizer" and ours.get(key, value) != value and value is not None:
-                    self._own_settings.setdefault((id(group), key), (group, group[key]))
-                    group[key] = value
 
     def after(self, update: OptimizerStep) -> None:
-        for (_, key), (group, value) in self._own_settings.items():
-            group[key] = value
         super().after(update)
         self._take_over("updated", update.params)
+        noted, giving = self._noted(self.record), self._giving
+        noted.shares, noted.has_ended = self._shares.of_rank, giving.has_ended
+        noted.has_grown, noted.has_shrunk = giving.has_grown, giving.has_shrunk
+        noted.has_padded, noted.settings = giving.has_padded, self.record.settings
+        noted.ranks_settings = self.leader.merged("settings")
+        if self._replay.share is not None and not giving.has_shrunk:
+            noted.growth = self._shares.count
+        elif giving.has_grown:
+            noted.growth = len(self._chosen)
+        self._replayed[self.step.number - 1 :] = [noted]
+        is_plain = not (self._replay.share or self._replay.jitter or self._replay.traced)
+        if is_plain and self.step.number >= self._last_step:
+            self.step.goes_on = self.step.number < settings.steps_needed(self._replayed)
+
+    def stored(self, part: shards.LocalShard) -> shards.LocalShard:
+        is_compared = self.step.number <= self._last_step
+        return super().stored(part if is_compared else part | {"values": None})
 
     def ended(self) -> None:
-        record, giving = self.record, self._giving
-        if giving.unmet or record.lost_mask:
+        record = self.record
+        if self._giving.unmet or record.lost_mask:
             what = f"the dropout at {record.lost_mask[0]}" if record.lost_mask else "what it draws"
             text = f"the reference's model could not be given the ranks' random numbers for {what}"
-            record.caveats.append(
-                Difference("lost mask" if record.lost_mask else "other draws", text, is_fault=False)
-            )
-        record.facts |= {"matches": self._matches, "shares": self._shares.of_rank}
-        record.facts |= {"has grown": giving.has_grown, "has ended": giving.has_ended}
-        record.facts |= {"has shrunk": giving.has_shrunk, "has padded": giving.has_padded}
-        record.facts["one batch"] = self._shares.has_loader and self._shares.count == 1
+            kind = Kind.LOST_MASK if record.lost_mask else Kind.OTHER_DRAWS
+            record.caveats.append(Difference(kind, text, is_fault=False))
+        record.matches = self._matches
+        record.facts[Fact.ONE_BATCH] = self._shares.has_loader and self._shares.count == 1
+        if self.step.number > self._last_step:
+            self.record = CompareRecord(replayed=record.replayed)
         super().ended()
+
+
+def _by_sample(tensor: torch.Tensor) -> torch.Tensor:
+    width = tensor.size(-1) if tensor.ndim > 1 else 1
+    return tensor.detach().reshape(len(tensor), -1, width)[..., :_COLUMNS]
+
+
+def _follow_by_sample(record: CompareRecord, where: Activation, output: torch.Tensor) -> None:
+    def keep(gradient: torch.Tensor | None) -> None:
+        if gradient is not None and gradient.layout == torch.strided:
+            sums = _by_sample(gradient).float().sum(1)
+            record.output_gradients[where] = BySample(values.cpu(), sums.cpu())
+
+    if output.numel() and len(output) <= _MOST_ROWS:
+        values = _by_sample(output)[:, 0].to(torch.float32, copy=True)
+        output.register_hook(keep)

@@ -20,3 +20,8 @@ def clean_name(name: str) -> str:
 
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def unsaved_buffers(module: nn.Module, prefix: str) -> set[str]:
+    """Its own with `persistent=False`. Asking `state_dict` would run hooks and collectives."""
+    return {f"{prefix}.{name}".lstrip(".") for name in module._non_persistent_buffers_set}

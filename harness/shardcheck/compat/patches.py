@@ -17,6 +17,8 @@ from typing import Any
 
 _ABSENT = object()
 _IMMUTABLE = 1 << 8
+_originals: dict[int, tuple[Any, Any]] = {}
+"""By a wrapper's id: the wrapper, which is thus kept alive, and what it wraps."""
 
 
 class Reason(Enum):
@@ -72,6 +74,7 @@ class _Patch:
         original: Any = self._original
         is_python = inspect.isfunction(original)
         self._wrapper = wraps(original)(dispatch) if is_python else _Builtin(original, dispatch)
+        _originals[id(self._wrapper)] = self._wrapper, original
         if is_python:  # TorchScript would look for the original's globals among ours.
             vars(self._wrapper)["__prepare_scriptable__"] = lambda: original
 
@@ -186,6 +189,11 @@ def convert(
         return original(*bound.args, **bound.kwargs)
 
     return wrap(reason, owner, name, converted)
+
+
+def original_of(function: Any) -> Any:
+    """A function mode is handed our wrapper, whose layers the call has been through already."""
+    return _originals.get(id(function), (None, function))[1]
 
 
 def installed() -> Iterator[tuple[str, Reason]]:

@@ -37,6 +37,10 @@ def has_function_modes() -> bool:
     return bool(torch._C._len_torch_function_stack())
 
 
+def innermost_function_mode() -> object:
+    return torch.overrides._get_current_function_mode()
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Unlike the address, it tells apart storages that are empty or freed."""
     return tensor.untyped_storage()._cdata

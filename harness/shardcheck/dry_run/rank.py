@@ -20,7 +20,7 @@ from shardcheck.dry_run.kernels import fuse_flex_attention, skip_triton_kernels
 from shardcheck.dry_run.memory import Interval, MemoryLog
 from shardcheck.dry_run.traffic import Traffic
 from shardcheck.dry_run.weights import keep_weights_empty
-from shardcheck.protocol.dry_run import KINDS, StepTaken, Usage
+from shardcheck.protocol.dry_run import KINDS, RecordUsage, StepTaken, Usage
 from shardcheck.protocol.journal import Call
 from shardcheck.protocol.messages import RankSpec, Report
 from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
@@ -28,14 +28,17 @@ from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.world.journal import caller
 
+_UNLIMITED = 2**62
+
 
 class UsageRecorder(Listener):
-    """Unless it `may_ask` for more ranks, it goes on without a peer that is not run."""
+    """Reports the rank's memory, traffic and FLOPs."""
 
-    def __init__(self, spec: RankSpec, reporter: Reporter, capacity: int, may_ask: bool) -> None:
+    def __init__(self, spec: RankSpec, reporter: Reporter, order: RecordUsage) -> None:
         assert spec.store and spec.running
         self._spec, self._reporter = spec, reporter
-        self._capacity, self._may_ask = capacity, may_ask
+        self._capacity = capacity = order.capacity or _UNLIMITED
+        self._may_ask, self._unanswered = order.may_ask, dict[str, None]()
         self._lines, self._reads, self._bounds = {"": 0}, dict[str, None](), dict[str, None]()
         self._stretches, self._kinds = [Interval(0, 0, "other")], dict[int, str]()
         self._hooked = WeakIdKeyDictionary()
@@ -88,7 +91,8 @@ class UsageRecorder(Listener):
         if self._may_ask:
             self._reporter.send(roles.needs_for(op, self._spec.rank, peer, members))
             self._reporter.abort(Report("passed"))
-        self._reporter.note(f"the {op} at {caller()}, with a rank that was not run")
+        self._unanswered[call := f"the {op} at {caller()}, with a rank that was not run"] = None
+        self._reporter.note(call)
 
     def _label(self, tensors: Iterable[Any], kind: str) -> None:
         """Of two kinds, the earlier in `KINDS` counts: a gradient may be sent as it is."""
@@ -143,7 +147,8 @@ class UsageRecorder(Listener):
         """A rank that goes on past its steps keeps their figures."""
         self._usage = self._usage or self._measure()
         reads, bounds = list(filter(None, self._reads)), list(self._bounds)
-        self._reporter.send(replace(self._usage, reads=reads, bounds=bounds))
+        unanswered = list(self._unanswered)
+        self._reporter.send(replace(self._usage, reads=reads, bounds=bounds, unanswered=unanswered))
 
     def _measure(self) -> Usage:
         rows = self._device.allocations()
@@ -163,6 +168,3 @@ class UsageRecorder(Listener):
             traffic=self._traffic.rows(),
             flops=self._device.flops() - self._flops,
         )
-
-
-listener = UsageRecorder

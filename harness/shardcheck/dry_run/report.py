@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from shardcheck.oracle.outcome import Outcome, Status
 from shardcheck.protocol.dry_run import Usage
+from shardcheck.protocol.scripts import Heading
 from shardcheck.protocol.wording import amount, count, name_ranks, table
-from shardcheck.verdict.outcome import Outcome
 
 _UNCOUNTED = (
     "CUDA's context and NCCL's own buffers (often 1 to 3 GiB together), and the workspaces of "
@@ -24,7 +25,7 @@ class DryRunResult:
     reasons: dict[int, str]
     usages: dict[int, Usage]
     capacity: int | None
-    notes: dict[str, list[str]]
+    notes: dict[Heading, list[str]]
 
     @property
     def fullest(self) -> int:
@@ -37,43 +38,44 @@ class DryRunResult:
 
 def conclude(found: DryRunResult) -> Outcome:
     if not found.usages:
-        return Outcome("skipped", "the script never imports torch")
+        return Outcome(Status.NOT_CHECKED, "the script never imports torch")
     usage = found.usages[found.fullest]
     bounds = list(dict.fromkeys(b for each in found.usages.values() for b in each.bounds))
     lists = {
-        "ranks run": [_roles(found)],
-        "peak memory": [_memory(found)],
-        "traffic": [_traffic(found.fullest, usage)],
-        "not counted": [_UNCOUNTED],
-        "note": _notes(found, bounds),
-        "not checked": found.notes.get("not checked", []),
-        "changed": found.notes.get("changed", []),
-        "warning": found.notes.get("warning", [])[:1],
+        Heading.RANKS_RUN: [_roles(found)],
+        Heading.PEAK_MEMORY: [_memory(found)],
+        Heading.TRAFFIC: [_traffic(found.fullest, usage)],
+        Heading.NOT_COUNTED: [_UNCOUNTED],
+        Heading.NOTE: _notes(found, bounds),
+        **found.notes,
     }
     lists = {heading: [_PACKAGES.sub("", text) for text in each] for heading, each in lists.items()}
-    return Outcome(*_verdict(found, bounds), lists)
+    return Outcome(*_verdict(found, bounds), lists=lists)
 
 
-def _verdict(found: DryRunResult, bounds: list[str]) -> tuple[str, str]:
+def _verdict(found: DryRunResult, bounds: list[str]) -> tuple[Status, str]:
     usage, capacity = found.usages[found.fullest], found.capacity
     if capacity and usage.overflow:
         limit = f"the {amount(capacity)} of its device {usage.overflow}"
         if bounds:
             why = f"The shape of {bounds[0]} depends on values, and was taken at its largest"
-            return "skipped", f"rank {found.fullest} may run out of {limit}. {why}."
-        return "failed", f"out of memory: rank {found.fullest} would run out of {limit}"
+            return Status.NOT_CHECKED, f"rank {found.fullest} may run out of {limit}. {why}."
+        return Status.FAILED, f"out of memory: rank {found.fullest} would run out of {limit}"
     if not usage.peak:
-        return "skipped", "the script put nothing on the device. Does it choose the CPU?"
+        return Status.NOT_CHECKED, "the script put nothing on the device. Does it choose the CPU?"
     steps = max(each.steps for each in found.usages.values())
     if not (steps or usage.flops):
-        return "skipped", "the script ended before it ran a model. Has each rank a whole batch?"
+        return (
+            Status.NOT_CHECKED,
+            "the script ended before it ran a model. Has each rank a whole batch?",
+        )
     if unmeasured := found.reasons.keys() - found.usages.keys():
         why = "which did not take the optimizer steps that the others did"
-        return "skipped", f"the memory of {name_ranks(unmeasured)}, {why}"
+        return Status.NOT_CHECKED, f"the memory of {name_ranks(unmeasured)}, {why}"
     span = f"through {count(steps, 'step')}" if steps else "to the script's end, with no optimizer"
     fits = f", and their tensors fit in {amount(capacity)}" if capacity else ""
     agree = f"the ranks agree on their collectives {span}{fits}"
-    return "passed", f"{agree}. Numbers were not checked, as a dry run does not compute them."
+    return Status.PASSED, f"{agree}. Numbers were not checked, as a dry run does not compute them."
 
 
 def _roles(found: DryRunResult) -> str:

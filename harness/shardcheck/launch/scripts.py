@@ -5,7 +5,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from shardcheck.launch import stopping
 from shardcheck.launch.fork_server import ForkServer
@@ -27,11 +27,12 @@ from shardcheck.protocol.messages import (
     Start,
 )
 from shardcheck.protocol.scripts import (
-    RANK_MODULE,
-    AtLimit,
     Epoch,
-    GoOn,
+    Heading,
+    MeansToTrain,
     Noted,
+    Paused,
+    Proceed,
     Resize,
     RunScript,
     Spawn,
@@ -40,53 +41,14 @@ from shardcheck.protocol.scripts import (
 )
 from shardcheck.protocol.wording import no_room
 from shardcheck.verdict import stacks
-from shardcheck.verdict.judge import Verdict, judge
-from shardcheck.verdict.outcome import Outcome
+from shardcheck.verdict.judge import Cause, Verdict, judge
 from shardcheck.verdict.phase import Phase
 from shardcheck.watch.cross_rank import CrossRankChecks
 from shardcheck.watch.epochs import EpochCheck
+from shardcheck.watch.run import ScriptRun
 
 _PATIENCE = 5.0
 """A script may mean to catch a time-out that is shorter."""
-
-
-@dataclass
-class ScriptRun:
-    """How one run went."""
-
-    backend: BackendInfo
-    size: int
-    invariants: CrossRankChecks
-    verdict: Verdict = field(default_factory=lambda: Verdict("passed"))
-    """On crashes and collectives."""
-    notes: dict[str, list[str]] = field(default_factory=dict)
-    """By heading: `not checked`, `changed` or `warning`."""
-    collectives: int = 0
-    output: str = ""
-    """That of one rank, unless it was shown as it came."""
-
-    def last_output(self) -> str:
-        lines = [f"\n  {line[-300:]}" for line in self.output.strip().splitlines()[-5:]]
-        return "".join(["\nits last output:", *lines]) if lines else ""
-
-    def allow_unmatched_collectives(self) -> None:
-        """For a run that we stopped: a rank may be waiting for one that was stopped first."""
-        if self.verdict.kind == "missing_partner":
-            self.verdict = Verdict("passed")
-
-    def ending(self) -> Outcome | None:
-        """A command's outcome, if the run did not end well."""
-        if self.verdict.outcome == "failed":
-            return Outcome("failed", self.fault)
-        if self.verdict.outcome != "passed":
-            return Outcome("skipped", self.verdict.message + self.last_output())
-        return None
-
-    @property
-    def fault(self) -> str:
-        """A step's fault comes first, as it may be the cause of a later crash."""
-        failure = self.verdict.text if self.verdict.outcome == "failed" else ""
-        return "\nand then: ".join(filter(None, [self.invariants.fault, failure]))
 
 
 class _NoConsole:
@@ -171,11 +133,11 @@ class _RunMonitor:
         backend = backend_for(self.backend, max(most_local, self.request.devices))
         request = replace(self.request, lacks=backend.lacks)
         self._run = run = ScriptRun(backend, self.size, CrossRankChecks(self.size, request.ignored))
-        if not request.is_dry and (problem := why_devices_do_not_fit(backend, most_local)):
+        if not launcher.choose_ranks and (problem := why_devices_do_not_fit(backend, most_local)):
             run.verdict = Verdict("skipped", f"the script's world of {self.size} ranks {problem}")
             return run
         if is_shared(backend.name):
-            run.notes["changed"] = [SHARING]
+            run.notes[Heading.CHANGED] = [SHARING]
         self._samples, self._finished = EpochCheck(self.size), set[int]()
         self._limits, self._waiting, self._ended = Counter[int](), set[int](), set[int]()
         self._pool = pool = self._start(backend, placement, most_local)
@@ -193,12 +155,12 @@ class _RunMonitor:
             return replace(self, size=asked.size, _asked=None).run()
         if refused := self.protection and self.protection.refused():
             run.verdict = Verdict("skipped", _why_stopped(refused[0], phase))
-        elif not (launcher.signalled or (run.invariants.fault and not request.observes)):
+        elif not (launcher.signalled or (run.invariants.fault and request.ends_at_a_fault)):
             run.verdict = judge(phase)
             run.invariants.finish()
-            if run.verdict.kind == "time_out" and self._is_at_limit():
+            if run.verdict.kind == Cause.TIME_OUT and self._is_at_limit():
                 run.verdict = Verdict("passed")
-            elif run.verdict.kind == "time_out":
+            elif run.verdict.kind == Cause.TIME_OUT:
                 run.verdict.evidence[-1] = "if it is only slow, raise --timeout"
             if len(self._finished) == self.size:
                 run.allow_unmatched_collectives()
@@ -221,7 +183,7 @@ class _RunMonitor:
             for rank, local in enumerate(placement.local)
         ]
         pool = Pool(
-            Job(placement.servers, RANK_MODULE, specs, spawn=launcher.is_fresh), _NoConsole()
+            Job(placement.servers, self.request.entry, specs, spawn=launcher.is_fresh), _NoConsole()
         )
         pool.kills_the_stuck, pool.matcher.running = False, running
         return pool
@@ -234,7 +196,9 @@ class _RunMonitor:
             case Stepped():
                 run.invariants.take(rank, message)
                 self._finished |= {rank} if message.step == self.request.steps else set()
-            case AtLimit():
+            case MeansToTrain():
+                run.means_to_train = True
+            case Paused(None):
                 self._limits[rank] += 1
                 self._waiting.add(rank)
             case Report() | Exited():
@@ -243,7 +207,7 @@ class _RunMonitor:
                 run.notes.setdefault(heading, []).append(text)
             case Epoch():
                 for text in self._samples.take(rank, message):
-                    self._is_decisive(rank, Noted("warning", text))
+                    self._is_decisive(rank, Noted(Heading.WARNING, text))
             case Spawn() if not (rank or launcher.placement):
                 self._asked = message
             case Resize() if launcher.may_resize:
@@ -255,7 +219,7 @@ class _RunMonitor:
             launcher.signalled
             and time.monotonic() - launcher.signalled[1] > launcher.shutdown_timeout
         )
-        is_faulty = run.invariants.fault and not (self.request.observes or launcher.signalled)
+        is_faulty = run.invariants.fault and self.request.ends_at_a_fault and not launcher.signalled
         self._ran_out_of_room()
         is_refused = self.protection and self.protection.refused()
         return bool(self._asked or is_overdue or is_faulty or is_refused)
@@ -273,7 +237,7 @@ class _RunMonitor:
         waiting = self._waiting
         calls = self._pool.matcher.pending() if waiting else []
         if any(call.rank not in waiting and call.missing & waiting for call in calls):
-            self._pool.job.send(GoOn(), waiting)
+            self._pool.job.send(Proceed(), waiting)
             self._waiting = set()
 
     def _end(self, pool: Pool, ended: set[int], is_done: bool) -> None:

@@ -251,7 +251,7 @@ class Supervisor:
         child.channel.connection.setblocking(False)
         self._relay(child)
         exited = self._with_writings(
-            child, Exited(processes.describe_exit(code), child.stacks.take())
+            child, Exited(processes.describe_exit(code), child.stacks.take(), code)
         )
         self._unwatch(child.channel)
         for output in child.outputs.values():

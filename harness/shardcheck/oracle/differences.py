@@ -6,25 +6,41 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardcheck.oracle.findings import Difference, Evidence, Findings, Measure
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.replicas import disagreement
 from shardcheck.oracle.tolerance import coarsest, is_coarse, rounding, wrong_slope
 from shardcheck.protocol.wording import count, dimensions_named, first_line, meanings, some
 
-CERTAIN = ("recomputation", "masks", "mode", "dropout rate", "batch size", "initial value")
+CERTAIN = (
+    Kind.RECOMPUTATION,
+    Kind.MASKS,
+    Kind.MODE,
+    Kind.DROPOUT_RATE,
+    Kind.BATCH_SIZE,
+    Kind.INITIAL_VALUE,
+)
 """The kinds that neither rounding nor chance could explain."""
-NOISY = ("activation", "loss", "gradient", "slope", "clipping norm", "buffer", "update")
+NOISY = (
+    Kind.ACTIVATION,
+    Kind.LOSS,
+    Kind.GRADIENT,
+    Kind.SLOPE,
+    Kind.CLIPPING_NORM,
+    Kind.BUFFER,
+    Kind.UPDATE,
+)
 """The kinds in which rounding shows."""
 
 
 def first_difference(evidence: Evidence) -> Difference | None:
     found = next(_differences(evidence), None)
-    if not found or found.kind not in (*NOISY[:-1], "input") or common_ratio(evidence):
+    if not found or found.kind not in (*NOISY[:-1], Kind.INPUT) or common_ratio(evidence):
         return found
     # What is wrong before a mask was lost is a fault, unless it is only laid out in another way.
     shapes = found.measure.shapes if found.measure else []
     is_earlier = bool(shapes) and shapes[0][1:] == shapes[1][1:]
     for caveat in (caveat for rank in evidence.ranks for caveat in rank.caveats):
-        if not (caveat.kind == "lost mask" and is_earlier):
+        if not (caveat.kind == Kind.LOST_MASK and is_earlier):
             return replace(caveat, text=f"{caveat.text}\nand so {first_line(found.text)}")
     return found
 
@@ -33,10 +49,10 @@ def could_not_fail(has_gradients: bool, has_trained: bool) -> Difference | None:
     """Of a run in which nothing differed, by whether any rank has either in any step."""
     if not has_gradients:
         text = "every gradient is zero, in the reference too, so no fault could have shown"
-        return Difference("zero gradients", text, is_fault=False)
+        return Difference(Kind.ZERO_GRADIENTS, text, is_fault=False)
     if not has_trained:
         text = "nothing was trained: no step changed any parameter, in the reference either"
-        return Difference("nothing trained", text, is_fault=False)
+        return Difference(Kind.NOTHING_TRAINED, text, is_fault=False)
     return None
 
 
@@ -44,37 +60,37 @@ def _differences(evidence: Evidence) -> Iterator[Difference]:
     """In order of precedence. Only the first is ever asked for."""
     yield from (fault for rank in evidence.ranks for fault in rank.faults)
     yield from _masks(evidence)
-    yield from _describe(evidence, evidence.wrong("initial value"))
+    yield from _describe(evidence, evidence.wrong(Kind.INITIAL_VALUE))
     whole = {(rank.rank, module) for rank in evidence.ranks for module in rank.whole}
-    wrong = [m for m in evidence.measures("activation") if m.is_wrong]
+    wrong = [m for m in evidence.measures(Kind.ACTIVATION) if m.is_wrong]
     wrong = [m for m in wrong if (m.rank, m.module) in whole and m.shapes[0] == m.shapes[1]]
     # Other activations may differ with no fault, as partial sums do, so they only explain.
     if result := next(_results(evidence), None):
         yield from _samples(evidence)
-        if result.kind != "buffer" or not wrong:
+        if result.kind != Kind.BUFFER or not wrong:
             yield from _lasting_activation(evidence, result)
     yield from _describe(evidence, sorted(wrong, key=lambda measure: measure.order)[:1])
     yield from filter(None, [result])
-    yield from _describe(evidence, evidence.wrong("update"))
-    yield from _describe(evidence, evidence.wrong("setting")[:1])
+    yield from _describe(evidence, evidence.wrong(Kind.UPDATE))
+    yield from _describe(evidence, evidence.wrong(Kind.SETTING)[:1])
 
 
 def _results(evidence: Evidence) -> Iterator[Difference]:
     """What forward and backward have left."""
     if not any(rank.loss_factors for rank in evidence.ranks):
-        yield from _describe(evidence, evidence.wrong("loss"))
-    if wrong := evidence.wrong("gradient"):
+        yield from _describe(evidence, evidence.wrong(Kind.LOSS))
+    if wrong := evidence.wrong(Kind.GRADIENT):
         yield _gradients(evidence, wrong)
-    yield from _describe(evidence, evidence.wrong("clipping norm")[:1])
+    yield from _describe(evidence, evidence.wrong(Kind.CLIPPING_NORM)[:1])
     yield from _slope(evidence)
     if text := wrong_loss(evidence):
         losses = [rank for rank in evidence.ranks if rank.loss]
         own = sorted(rank.loss[0] for rank in losses)
         if own[0] < losses[0].loss[1] < own[-1] and all(r.may_weigh_gradients for r in losses):
-            yield Difference("weighted loss", text, is_fault=False)
-        yield Difference("loss", f"the loss is wrong: {text}")
+            yield Difference(Kind.WEIGHTED_LOSS, text, is_fault=False)
+        yield Difference(Kind.LOSS, f"the loss is wrong: {text}")
     is_shuffled = any(rank.reading for rank in evidence.ranks)  # A queue keeps the samples' order.
-    buffers = [m for m in evidence.wrong("buffer") if not (is_shuffled and m.is_reordered)]
+    buffers = [m for m in evidence.wrong(Kind.BUFFER) if not (is_shuffled and m.is_reordered)]
     yield from _describe(evidence, buffers)
 
 
@@ -84,18 +100,18 @@ def _describe(evidence: Evidence, wrong: list[Measure], *more: str) -> Iterator[
     first, lines = wrong[0], [str(wrong[0])]
     if equals := meaning_of(first, evidence):
         lines.append(f"  {first.ratio:.5g} is {', and '.join(equals)}")
-    if first.kind not in ("input", "activation", "loss"):
+    if first.kind not in (Kind.INPUT, Kind.ACTIVATION, Kind.LOSS):
         lines += found.lines() if (found := disagreement(first, evidence)) else []
     if others := [m.name for m in sorted(wrong[1:], key=lambda measure: measure.order)]:
-        alike = first.kind == "gradient" and common_ratio(evidence)
+        alike = first.kind == Kind.GRADIENT and common_ratio(evidence)
         more = (*more, f"also wrong{', by the same factor' if alike else ''}: {some(others)}")
     yield Difference(first.kind, "\n".join([*lines, *filter(None, more)]), first.rank, first)
 
 
 def meaning_of(measure: Measure, evidence: Evidence) -> list[str]:
     """The sizes that its ratio has to do with."""
-    microbatches = max(rank.facts.get("microbatches", 1) for rank in evidence.ranks)
-    sizes = (evidence.fact("sizes") or {}) | {"the number of microbatches": microbatches}
+    microbatches = max(rank.facts.get(Fact.MICROBATCHES, 1) for rank in evidence.ranks)
+    sizes = (evidence.fact(Fact.SIZES) or {}) | {"the number of microbatches": microbatches}
     return meanings(measure.ratio, sizes, _slack(measure)) if measure.ratio else []
 
 
@@ -112,8 +128,8 @@ def _share_a_ratio(wrong: list[Measure]) -> bool:
 
 def common_ratio(evidence: Evidence) -> float | None:
     """The factor by which all gradients that are large enough to tell are wrong."""
-    wrong = evidence.wrong("gradient")
-    telling = {m.name for m in evidence.measures("gradient") if m.scale > 10 * m.allowed}
+    wrong = evidence.wrong(Kind.GRADIENT)
+    telling = {m.name for m in evidence.measures(Kind.GRADIENT) if m.scale > 10 * m.allowed}
     return (
         wrong[0].ratio if wrong and len(wrong) >= len(telling) and _share_a_ratio(wrong) else None
     )
@@ -124,7 +140,9 @@ def _gradients(evidence: Evidence, wrong: list[Measure]) -> Difference:
     if not _share_a_ratio(wrong):
         wrong = sorted(wrong, key=lambda measure: -measure.order)
     also = [
-        first_line(str(m)) for kind in ("clipping norm", "buffer") for m in evidence.wrong(kind)[:1]
+        first_line(str(m))
+        for kind in (Kind.CLIPPING_NORM, Kind.BUFFER)
+        for m in evidence.wrong(kind)[:1]
     ]
     return next(_describe(evidence, wrong, *also, wrong_loss(evidence)))
 
@@ -135,7 +153,7 @@ def _slope(evidence: Evidence) -> Iterator[Difference]:
         return
     if slope := wrong_slope(products(evidence), max(rank.slack for rank in evidence.ranks)):
         text = f"the gradients are on the whole {slope:.3f} times the reference's"
-        yield Difference("slope", f"{text}, though rounding could explain each one alone")
+        yield Difference(Kind.SLOPE, f"{text}, though rounding could explain each one alone")
 
 
 def products(evidence: Evidence) -> list[float]:
@@ -148,7 +166,7 @@ def wrong_loss(evidence: Evidence) -> str:
     if not (factors := {factor for rank in ranks for factor in rank.loss_factors}):
         return ""
     total, wanted = sum(r.loss[0] for r in ranks), statistics.fmean(r.loss[1] for r in ranks)
-    allowed = statistics.fmean(measure.allowed for measure in evidence.measures("loss"))
+    allowed = statistics.fmean(measure.allowed for measure in evidence.measures(Kind.LOSS))
     if any(abs(total / factor - wanted) <= allowed for factor in factors):
         return ""
     return f"the ranks' mean loss is {total / len(ranks):.6g}, and the reference gets {wanted:.6g}"
@@ -159,7 +177,7 @@ def _masks(evidence: Evidence) -> Iterator[Difference]:
     for rank in evidence.ranks:
         for part, (line, seed) in rank.mask_seeds.items():
             if (peer := first.setdefault((rank.batch, part), rank)).mask_seeds[part][1] != seed:
-                ours, theirs = (each.facts.get("place", {}) for each in (rank, peer))
+                ours, theirs = (each.facts.get(Fact.PLACE, {}) for each in (rank, peer))
                 apart = [name for name in ours if ours[name] != theirs.get(name)]
                 along = f" along {dimensions_named(apart)}" if apart else ""
                 text = (
@@ -167,7 +185,7 @@ def _masks(evidence: Evidence) -> Iterator[Difference]:
                     f"rank {peer.rank} and rank {rank.rank} would draw different masks, so the "
                     "replicas disagree from there on"
                 )
-                yield Difference("masks", text)
+                yield Difference(Kind.MASKS, text)
 
 
 def _lasting_activation(evidence: Evidence, result: Difference) -> Iterator[Difference]:
@@ -184,13 +202,13 @@ def is_partial_sum(measure: Measure, evidence: Evidence) -> bool:
 def _lasting(rank: Findings, evidence: Evidence) -> Iterator[Measure]:
     """None lasts if the forward ends rightly, nor one inside a module whose output is right."""
 
-    def call(measure: Measure) -> tuple[str, str]:
-        return measure.module, measure.title.removeprefix(measure.name)
+    def call(measure: Measure) -> tuple[str, int]:
+        return measure.module, measure.call
 
     def side(measure: Measure) -> tuple[str, bool]:
-        return measure.module, measure.name.startswith("output")
+        return measure.module, measure.is_output
 
-    known = [m for m in rank.measures if m.kind == "activation"]
+    known = [m for m in rank.measures if m.kind == Kind.ACTIVATION]
     known = [m for m in known if not (m.is_wrong and is_partial_sum(m, evidence))]
     end = max(known, key=lambda measure: measure.order, default=None)
     if not any(m.is_wrong and side(m) == side(end) for m in known if end):
@@ -216,13 +234,13 @@ def _samples(evidence: Evidence) -> Iterator[Difference]:
     if any(reading.found is None or reading.has_others for reading in readings):
         if ours != theirs and sum(r.elements for r in readings) != readings[0].reference_elements:
             text = f"the ranks together read {count(ours, 'sample')}, and the reference {theirs}"
-            yield Difference("batch size", text, is_fault=False)
+            yield Difference(Kind.BATCH_SIZE, text, is_fault=False)
     elif found < theirs or ours != theirs:
         text = (
             f"the inputs differ: the ranks together read {found} of the reference's "
             f"{count(theirs, 'sample')}{', some of them twice' if ours > found else ''}"
         )
-        yield Difference("share of samples", text)
-    for wrong in _describe(evidence, evidence.wrong("input")[:1]):
+        yield Difference(Kind.SHARE_OF_SAMPLES, text)
+    for wrong in _describe(evidence, evidence.wrong(Kind.INPUT)[:1]):
         # Where the ranks load the same batch and split it themselves, a wrong share is theirs.
-        yield replace(wrong, is_fault=bool(evidence.fact("one batch")))
+        yield replace(wrong, is_fault=bool(evidence.fact(Fact.ONE_BATCH)))

@@ -4,20 +4,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.protocol.messages import Message
-
-KINDS = (
-    *("initial value", "input", "activation", "loss", "gradient"),
-    *("clipping norm", "buffer", "update", "setting"),
-)
-"""What is measured in a step, in the order that it is computed."""
 
 
 @dataclass
 class Measure(Message):
     """How far one rank's part of a tensor is from the reference's."""
 
-    kind: str
+    kind: Kind
     name: str
     error: float = 0.0
     allowed: float = 0.0
@@ -41,6 +36,11 @@ class Measure(Message):
     """Whether it has the right values in another order."""
     shapes: list[list[int]] = field(default_factory=list)
     """Of an activation: the part's and the whole's."""
+    is_output: bool = False
+    call: int = 0
+    """Of an activation: its side of the module, and in which of the module's calls it was."""
+    key: str = ""
+    """Of a setting: its key in the optimizer's group. Its `name` is then the parameter's."""
 
     @property
     def is_wrong(self) -> bool:
@@ -50,7 +50,7 @@ class Measure(Message):
         lines = [f"{self.title or self.name} {self.problem}"]
         if self.sample:
             lines.append(f"  off by {self.error:.2e}; {self.dtype} allows {self.allowed:.2e}")
-        if self.ratio is not None and self.kind == "update":
+        if self.ratio is not None and self.kind == Kind.UPDATE:
             lines.append(f"  it moved {self.ratio:.4g} times as far as it should")
         elif self.ratio is not None and self.sample:
             subject = "every element" if len(self.sample) > 1 else "it"
@@ -62,7 +62,7 @@ class Measure(Message):
 class Difference(Message):
     """Something that is wrong, with its evidence. The rules add why."""
 
-    kind: str
+    kind: Kind
     text: str
     rank: int | None = None
     measure: Measure | None = None
@@ -95,7 +95,7 @@ class Findings(Message):
     """Those that it found by itself."""
     caveats: list[Difference] = field(default_factory=list)
     """Reasons why its values may differ from the reference's, with no fault."""
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: dict[Fact, Any] = field(default_factory=dict)
     """About the program. They choose between causes, and never change a verdict."""
     dtype: str = "float32"
     """The coarsest in play."""
@@ -106,6 +106,8 @@ class Findings(Message):
     """The same on ranks that share a batch."""
     mask_seeds: dict[str, list[str]] = field(default_factory=dict)
     """For each part of a dropout's input: the line, and the seed that its own mask would have."""
+    backwards: int = 0
+    """How many losses backward started from."""
     loss: list[float] = field(default_factory=list)
     """Its own and the reference's."""
     loss_factors: list[float] = field(default_factory=list)
@@ -136,10 +138,10 @@ class Evidence:
             self._tried = self.try_microbatches(measure)
         return self._tried
 
-    def measures(self, kind: str) -> Iterator[Measure]:
+    def measures(self, kind: Kind) -> Iterator[Measure]:
         return (each for rank in self.ranks for each in rank.measures if each.kind == kind)
 
-    def wrong(self, kind: str) -> list[Measure]:
+    def wrong(self, kind: Kind) -> list[Measure]:
         """In the order of forward, each on the first rank that has it wrong."""
         first: dict[str, Measure] = {}
         for measure in self.measures(kind):
@@ -147,6 +149,6 @@ class Evidence:
                 first.setdefault(measure.title or measure.name, measure)
         return sorted(first.values(), key=lambda measure: measure.order)
 
-    def fact(self, name: str) -> Any:
+    def fact(self, name: Fact) -> Any:
         """From the first rank that has it."""
         return next((rank.facts[name] for rank in self.ranks if rank.facts.get(name)), None)

@@ -3,6 +3,7 @@
 import torch
 
 from shardcheck.oracle.findings import InputSamples, Measure
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.locating import nearest_samples
 from shardcheck.oracle.record import Record, Reference
 from shardcheck.oracle.tensors import Expected, checksum, largest
@@ -26,7 +27,7 @@ def measure_inputs(
         if (samples := nearest_samples(part, whole)) is not None:
             indices = torch.arange(whole.numel(), device="cpu").view(whole.shape)[samples]
             shard = {"bounds": indices, "values": part}
-            measures += filter(None, [expected.measure("input", f"input {stream}", shard)])
+            measures += filter(None, [expected.measure(Kind.INPUT, f"input {stream}", shard)])
             nearest = nearest_samples(
                 whole, part
             )  # Equal samples are all found by any one of them.

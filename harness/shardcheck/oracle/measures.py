@@ -12,6 +12,7 @@ import torch
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference, Findings, Measure
 from shardcheck.oracle.inputs import measure_inputs
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.locating import Place, joined, locate, ordinary, runs_of
 from shardcheck.oracle.record import Activation, Record, Reference, title
 from shardcheck.oracle.recorder import number, sample
@@ -25,6 +26,7 @@ from shardcheck.oracle.tensors import (
 )
 from shardcheck.oracle.tolerance import coarsest, is_coarse, rounding
 from shardcheck.protocol.journal import Call
+from shardcheck.protocol.wording import setting_name
 
 _Measures = Iterator[Measure | None]
 
@@ -33,6 +35,7 @@ def findings_of(reference: Reference, record: Record, rank: int, size: int, step
     """With no allowance for noise yet. The drivers add `activations` where they need them."""
     dtype = coarsest(record.dtype, record.reduces_in, *(each.dtype for each in reference.ranks))
     found = Findings(rank, step, dtype=dtype, mask_seeds=record.mask_seeds, slack=reference.slack)
+    found.backwards = len(record.losses)
     inputs, found.reading = measure_inputs(reference, record)
     measures = (
         *_initial_values(reference, record, step),
@@ -50,8 +53,8 @@ def findings_of(reference: Reference, record: Record, rank: int, size: int, step
         found.measures.append(measure)
     found.faults = [*_modes(reference, record, rank), *recomputation(record, rank)]
     found.caveats = [*record.caveats, *reference.own.caveats, *_other_draws(reference, record)]
-    found.facts["microbatches"] = microbatches(reference.own, record)
-    found.facts["another optimizer"] = dict(_other_optimizers(reference, record))
+    found.facts[Fact.MICROBATCHES] = microbatches(reference.own, record)
+    found.facts[Fact.ANOTHER_OPTIMIZER] = dict(_other_optimizers(reference, record))
     return found
 
 
@@ -70,18 +73,18 @@ def _other_optimizers(reference: Reference, record: Record) -> Iterator[tuple[st
             yield name, kinds
 
 
-def facts_of(record: Record) -> dict[str, Any]:
+def facts_of(record: Record) -> dict[Fact, Any]:
     """Those that only explain a failure."""
     wholes = record.taken_as_whole.items()
     return {
-        "types": record.types,
-        "taken as whole": {key: [at, kept.cpu().real.tolist()] for key, (at, kept) in wholes},
+        Fact.TYPES: record.types,
+        Fact.TAKEN_AS_WHOLE: {key: [at, kept.cpu().real.tolist()] for key, (at, kept) in wholes},
     }
 
 
-def users_gather(call: Call) -> str:
-    """Its line, if a gradient might have been meant to flow back through it."""
-    return call.where if call.op == "all_gather" and "float" in call.dtype and not call.unit else ""
+def is_users_gather(call: Call) -> bool:
+    """Whether a gradient might have been meant to flow back through it."""
+    return call.op == "all_gather" and "float" in call.dtype and not call.unit
 
 
 class _FirstUses(dict[str, int]):
@@ -110,7 +113,7 @@ def _initial_values(reference: Reference, record: Record, step: int) -> _Measure
             assert start is not None
             dtype = coarsest(start.dtype, part["values"].dtype)
             expected = Expected(start, rounding(dtype) * largest(start), dtype)
-            yield _named(expected.measure("initial value", name, part), form.format(name), name)
+            yield _named(expected.measure(Kind.INITIAL_VALUE, name, part), form.format(name), name)
 
 
 def _loss(reference: Reference, record: Record, found: Findings) -> _Measures:
@@ -123,7 +126,7 @@ def _loss(reference: Reference, record: Record, found: Findings) -> _Measures:
     found.loss_factors = sorted({p / q for p in above for q in below})
     scale = loss_scale(reference.own, found.loss[1])
     expected = Expected(wanted, rounding(found.dtype) * scale, found.dtype, True, scale=scale)
-    yield expected.measure("loss", "the loss", {"bounds": [], "values": got})
+    yield expected.measure(Kind.LOSS, "the loss", {"bounds": [], "values": got})
 
 
 def loss_scale(record: Record, loss: float) -> float:
@@ -157,7 +160,7 @@ def _gradients(reference: Reference, record: Record, size: int, found: Findings)
             terms = top / 10 if vanishes(scales[name], top, whole.dtype) else scales[name]
             allowed = rounding(found.dtype) * terms * max(1, size**0.5 / 2)
             expected = Expected(whole, allowed, found.dtype, True, scale=scales[name])
-            if measure := _named(expected.measure("gradient", name, part), what, name):
+            if measure := _named(expected.measure(Kind.GRADIENT, name, part), what, name):
                 yield measure
                 exact = native = shards.take(whole, part["bounds"])
                 if name in reference.native:
@@ -176,7 +179,7 @@ def _one_sided(
     else:
         is_wrong = part["bounds"] is not None and shards.take(whole, part["bounds"]).numel()
         problem = f"is missing: the optimizer's {name} has no gradient{moment}"
-    return Measure("gradient", name, math.inf, problem=problem) if is_wrong else None
+    return Measure(Kind.GRADIENT, name, math.inf, problem=problem) if is_wrong else None
 
 
 def add_products(
@@ -193,7 +196,7 @@ def add_products(
         products[place] += dot(*pair)
 
 
-def _number(kind: str, name: str, ours: float, theirs: float, share: float, dtype: str) -> Any:
+def _number(kind: Kind, name: str, ours: float, theirs: float, share: float, dtype: str) -> Any:
     got, wanted = torch.tensor([ours, theirs], dtype=torch.float64, device="cpu")
     expected = Expected(wanted, share * largest(wanted), dtype)
     return expected.measure(kind, name, {"bounds": [], "values": got})
@@ -203,7 +206,7 @@ def _norms(reference: Reference, record: Record, dtype: str) -> _Measures:
     for name in record.norms if record.norms.keys() == reference.own.norms.keys() else ():
         (norm, limit), (wanted, their_limit) = record.norms[name], reference.own.norms[name]
         norm *= their_limit / limit if limit else 1  # A script may scale it with the gradients.
-        yield _number("clipping norm", name, norm, wanted, 5 * rounding(dtype), dtype)
+        yield _number(Kind.CLIPPING_NORM, name, norm, wanted, 5 * rounding(dtype), dtype)
 
 
 def buffers(reference: Reference, record: Record) -> Iterator[Measure]:
@@ -224,7 +227,7 @@ def buffers(reference: Reference, record: Record) -> Iterator[Measure]:
             if not places or places[0].error > expected.allowed:
                 continue
             part["bounds"] = places[0].indices
-        if measure := _named(expected.measure("buffer", name, part), f"the buffer {name}", name):
+        if measure := _named(expected.measure(Kind.BUFFER, name, part), f"the buffer {name}", name):
             measure.is_reordered = measure.is_wrong and _is_reordered(buffer, expected)
             yield measure
 
@@ -248,7 +251,7 @@ def _updates(reference: Reference, record: Record, found: Findings) -> _Measures
             storing = 2 * torch.finfo(getattr(torch, dtype)).eps * largest(wanted)
             is_stepped = any(name in rank.gradients for rank in reference.ranks)
             allowed = 5 * rounding(dtype) * moved + storing if is_stepped else 0.0
-            measure = Expected(wanted, allowed, dtype, scale=moved).measure("update", name, part)
+            measure = Expected(wanted, allowed, dtype, scale=moved).measure(Kind.UPDATE, name, part)
             if measure and measure.sample:
                 own = part["values"].double() - shards.take(start, part["bounds"])
                 measure.ratio = ratio(own, shards.take(change, part["bounds"]).double(), allowed)
@@ -262,10 +265,9 @@ def _settings(reference: Reference, record: Record) -> _Measures:
         for key in (key for key in own if key in wanted.get(name, ())):
             for ours, theirs in zip(*map(_numbers, (own[key], wanted[name][key])), strict=False):
                 if key == "lr" or not math.isclose(ours, theirs, rel_tol=1e-6):
-                    what = f"the {'learning rate' if key == 'lr' else key} of {name}"
-                    yield _named(
-                        _number("setting", what, ours, theirs, 1e-6, "float32"), what, name
-                    )
+                    found = _number(Kind.SETTING, name, ours, theirs, 1e-6, "float32")
+                    found.key = key
+                    yield _named(found, f"the {setting_name(key)} of {name}", name)
 
 
 def _numbers(value: Any) -> list[float]:
@@ -291,8 +293,9 @@ def activations(
         if fit := _best_fit(part, wholes, rounding(dtype)):
             expected = Expected(fit[0], rounding(dtype) * largest(fit[0]), dtype)
             name = str(Activation(*where[:3], 0))
-            if found := expected.measure("activation", name, {"bounds": fit[1], "values": part}):
+            if found := expected.measure(Kind.ACTIVATION, name, {"bounds": fit[1], "values": part}):
                 found.title, found.module, found.rank = str(where), where.module, rank
+                found.is_output, found.call = where.side == "output", where.call
                 found.order, found.shapes = order[theirs[0][0]], [[*part.shape], [*fit[0].shape]]
                 found.is_reordered = found.is_wrong and _is_reordered(part, expected)
                 yield found
@@ -318,12 +321,14 @@ def _modes(reference: Reference, record: Record, rank: int) -> Iterator[Differen
     for name in sorted(record.modes, key=lambda name: name in record.rates, reverse=True):
         if (ours := record.modes[name]) != modes.get(name, ours):
             text = f"the module {name!r} is in {words[ours]} mode"
-            yield Difference("mode", f"{text}, and the reference's in {words[not ours]} mode", rank)
+            yield Difference(
+                Kind.MODE, f"{text}, and the reference's in {words[not ours]} mode", rank
+            )
     for name, own in record.rates.items():
         if own != rates.get(name, own):
             ours_, theirs = (" and ".join(map(str, sorted(r))) or 0 for r in (own, rates[name]))
             text = f"the dropout rate of {title(name)} is {ours_}, and the reference's is {theirs}"
-            yield Difference("dropout rate", text, rank)
+            yield Difference(Kind.DROPOUT_RATE, text, rank)
 
 
 def recomputation(record: Record, rank: int) -> Iterator[Difference]:
@@ -337,18 +342,18 @@ def recomputation(record: Record, rank: int) -> Iterator[Difference]:
                 break
         if allowed < error < math.inf:
             text = f"{key[0]} is not the same when backward recomputes it: off by {error:.2e}"
-            yield Difference("recomputation", text, rank)
+            yield Difference(Kind.RECOMPUTATION, text, rank)
             return
 
 
 def _other_draws(reference: Reference, record: Record) -> Iterator[Difference]:
     if record.lost_mask:
         text = f"the reference has no input like that of the dropout at {record.lost_mask[0]}"
-        yield Difference("lost mask", text, is_fault=False)
+        yield Difference(Kind.LOST_MASK, text, is_fault=False)
     for line, drawn in record.draws.items():
         if (theirs := reference.own.draws.get(line, drawn)) != drawn:
             text = (
                 f"{line} draws {drawn} random numbers on a rank and {theirs} in the reference, "
                 "so the two get different ones"
             )
-            yield Difference("other draws", text, is_fault=False)
+            yield Difference(Kind.OTHER_DRAWS, text, is_fault=False)

@@ -8,6 +8,7 @@ import torch
 
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Fact
 
 Parts = dict[str, list[shards.LocalShard]]
 """By the name of the unsharded parameter. A rank may hold none of one, or several parts."""
@@ -80,7 +81,7 @@ class Record:
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)
     updated: Parts = field(default_factory=dict)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: dict[Fact, Any] = field(default_factory=dict)
     dtype: str = "float32"
     """The coarsest that it computes in."""
     reduces_in: str = "float64"

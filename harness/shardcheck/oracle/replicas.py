@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from shardcheck.oracle.findings import Evidence, Measure
+from shardcheck.oracle.kinds import Fact
 from shardcheck.protocol.wording import dimensions_named
 
 
@@ -32,7 +33,7 @@ def disagreement(measure: Measure, evidence: Evidence) -> Disagreement | None:
         if (other.title, other.part) == (measure.title, measure.part)
         and [theirs for *_, theirs in other.sample] in ([], wanted)
     ]
-    places = {rank.rank: rank.facts.get("place", {}) for rank in evidence.ranks}
+    places = {rank.rank: rank.facts.get(Fact.PLACE, {}) for rank in evidence.ranks}
     pairs = [
         ([n for n in places[a] if places[a][n] != places[b].get(n)], a, ours, b, theirs)
         for (a, ours), (b, theirs) in combinations(copies if wanted else [], 2)

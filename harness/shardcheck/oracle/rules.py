@@ -4,6 +4,7 @@ Each public function before `pitfalls` decides one of its causes. It gets the di
 or else its text, and returns what fills the cause's text, or something false.
 """
 
+import math
 import re
 import sys
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import Any
 
 from shardcheck.oracle.differences import common_ratio, is_partial_sum, meaning_of, wrong_loss
 from shardcheck.oracle.findings import Difference, Evidence, Measure
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.replicas import disagreement
+from shardcheck.protocol.wording import setting_name
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,15 +26,15 @@ TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 def _before(measure: Measure, evidence: Evidence) -> Measure:
     """The activation that its rank saw last."""
-    own = [each for each in evidence.measures("activation") if each.rank == measure.rank]
+    own = [each for each in evidence.measures(Kind.ACTIVATION) if each.rank == measure.rank]
     return own[max(own.index(measure) - 1, 0)]
 
 
 def _type(measure: Measure, evidence: Evidence) -> str:
-    return str((evidence.fact("types") or {}).get(measure.module, ""))
+    return str((evidence.fact(Fact.TYPES) or {}).get(measure.module, ""))
 
 
-def _own(fact: str, measure: Measure, evidence: Evidence) -> Any:
+def _own(fact: Fact, measure: Measure, evidence: Evidence) -> Any:
     """Of a fact that has a value for each of some parameters."""
     values = (rank.facts.get(fact, {}).get(measure.name) for rank in evidence.ranks)
     return next(filter(None, values), None)
@@ -58,15 +61,16 @@ def changed_between_steps(measure: Measure, evidence: Evidence) -> object:
 
 
 def batch_size_of_one_rank(text: str, evidence: Evidence) -> object:
-    return re.findall(r"\d+", text)[0]
+    readings = {rank.reading.digest: rank.reading for rank in evidence.ranks if rank.reading}
+    return sum(reading.samples for reading in readings.values())
 
 
 def local_batch_norm(measure: Measure, evidence: Evidence) -> object:
-    return evidence.fact("joins batches") and _type(measure, evidence).startswith("BatchNorm")
+    return evidence.fact(Fact.JOINS_BATCHES) and _type(measure, evidence).startswith("BatchNorm")
 
 
 def synced_batch_norm(measure: Measure, evidence: Evidence) -> object:
-    return not evidence.fact("joins batches") and _type(measure, evidence) == "SyncBatchNorm"
+    return not evidence.fact(Fact.JOINS_BATCHES) and _type(measure, evidence) == "SyncBatchNorm"
 
 
 def missing_sum(measure: Measure, evidence: Evidence) -> object:
@@ -81,26 +85,33 @@ def joined_in_another_order(measure: Measure, evidence: Evidence) -> object:
 def fused_projection(measure: Measure, evidence: Evidence) -> object:
     before = _before(measure, evidence)
     (part, _), (earlier, whole) = measure.shapes, before.shapes
-    if before.is_wrong or not (before.name.startswith("output") and part and earlier):
+    if before.is_wrong or not (before.is_output and part and earlier):
         return None
     parts = earlier[-1] / part[-1]
     return parts in (2, 3) and earlier[-1] < whole[-1] and {"of": before.title, "parts": parts}
 
 
 def clipped_on_fsdp1s_shards(measure: Measure, evidence: Evidence) -> object:
-    return evidence.fact("fsdp1") and clipped_by_a_wrong_norm(measure, evidence)
+    return evidence.fact(Fact.FSDP1) and clipped_by_a_wrong_norm(measure, evidence)
 
 
 def clipped_by_a_wrong_norm(measure: Measure, evidence: Evidence) -> object:
     """Each rank's gradients are a multiple, and the norm does not simply follow them."""
-    norms = evidence.wrong("clipping norm")
+    norms = evidence.wrong(Kind.CLIPPING_NORM)
     follows = norms and abs((norms[0].ratio or 0) / (measure.ratio or 1) - 1) < 0.02
-    return measure.ratio and (evidence.fact("changed by before_step") or norms) and not follows
+    return measure.ratio and (evidence.fact(Fact.CHANGED_BY_BEFORE_STEP) or norms) and not follows
+
+
+def clipped_by_hand(measure: Measure, evidence: Evidence) -> object:
+    """No hook sees such clipping, but it leaves a norm that is a round number."""
+    norm, is_seen = evidence.fact(Fact.GRADIENT_NORM), any(evidence.measures(Kind.CLIPPING_NORM))
+    limit = float(f"{norm:.2g}") if norm and measure.ratio and not is_seen else 0
+    return limit and math.isclose(norm, limit, rel_tol=2e-5) and limit
 
 
 def partial_taken_as_whole(measure: Measure, evidence: Evidence) -> object:
     """The first place in backward where ranks gave a replicated DTensor different gradients."""
-    ranks = [rank.facts.get("taken as whole", {}) for rank in evidence.ranks]
+    ranks = [rank.facts.get(Fact.TAKEN_AS_WHOLE, {}) for rank in evidence.ranks]
     for key, (where, ours) in (entry for rank in ranks for entry in rank.items()):
         for _, theirs in (rank[key] for rank in ranks if key in rank):
             gaps = (abs(a - b) for a, b in zip(ours, theirs, strict=False))
@@ -110,8 +121,8 @@ def partial_taken_as_whole(measure: Measure, evidence: Evidence) -> object:
 
 
 def tied_copies(measure: Measure, evidence: Evidence) -> object:
-    aliases = disagreement(measure, evidence) and _own("aliases", measure, evidence)
-    return aliases and {"name": measure.name, "aliases": aliases}
+    aliases = disagreement(measure, evidence) and _own(Fact.ALIASES, measure, evidence)
+    return aliases and {"name": measure.name, Fact.ALIASES: aliases}
 
 
 def partial_gradient(measure: Measure, evidence: Evidence) -> object:
@@ -119,15 +130,24 @@ def partial_gradient(measure: Measure, evidence: Evidence) -> object:
 
 
 def in_no_unit(measure: Measure, evidence: Evidence) -> object:
-    return _own("in no unit", measure, evidence)
+    return _own(Fact.IN_NO_UNIT, measure, evidence)
 
 
 def divide_factor(measure: Measure, evidence: Evidence) -> object:
-    return _own("divide factor", measure, evidence)
+    return _own(Fact.DIVIDE_FACTOR, measure, evidence)
 
 
 def communication_hook(measure: Measure, evidence: Evidence) -> object:
-    return measure.ratio and evidence.fact("ddp hook")
+    return measure.ratio and evidence.fact(Fact.DDP_HOOK)
+
+
+def detached_gather(measure: Measure, evidence: Evidence) -> object:
+    """A share of the gradient. If all are, each rank must have the whole batch's loss."""
+    is_a_share = (measure.ratio or 1) < 1 and meaning_of(measure, evidence)
+    losses = [rank.loss for rank in evidence.ranks if rank.loss]
+    has_whole_loss = losses and all(math.isclose(*each, rel_tol=1e-2) for each in losses)
+    fits = is_a_share and (has_whole_loss or not common_ratio(evidence))
+    return fits and evidence.fact(Fact.GATHER)
 
 
 def one_factor(measure: Measure, evidence: Evidence) -> object:
@@ -144,36 +164,38 @@ def one_microbatch(measure: Measure, evidence: Evidence) -> object:
 
 
 def gather_with_no_gradient(measure: Measure, evidence: Evidence) -> object:
-    return not (meaning_of(measure, evidence) or wrong_loss(evidence)) and evidence.fact("gather")
+    return not (meaning_of(measure, evidence) or wrong_loss(evidence)) and evidence.fact(
+        Fact.GATHER
+    )
 
 
 def mean_of_ranks(measure: Measure, evidence: Evidence) -> object:
-    return evidence.fact("joins batches") and wrong_from_the_start(measure, evidence)
+    return evidence.fact(Fact.JOINS_BATCHES) and wrong_from_the_start(measure, evidence)
 
 
 def wrong_from_the_start(measure: Measure, evidence: Evidence) -> object:
-    is_last = measure.order == max(each.order for each in evidence.measures("gradient"))
+    is_last = measure.order == max(each.order for each in evidence.measures(Kind.GRADIENT))
     has_right_loss = any(rank.loss for rank in evidence.ranks) and not wrong_loss(evidence)
     return is_last and not has_right_loss and _is_unexplained(measure, evidence)
 
 
 def returned_loss(measure: Measure, evidence: Evidence) -> object:
-    return evidence.fact("returned loss")
+    return evidence.fact(Fact.RETURNED_LOSS)
 
 
 def loss_alone(measure: Measure, evidence: Evidence) -> object:
-    return not evidence.wrong("gradient")
+    return not evidence.wrong(Kind.GRADIENT)
 
 
 def another_optimizer(measure: Measure, evidence: Evidence) -> object:
-    return _own("another optimizer", measure, evidence)
+    return _own(Fact.ANOTHER_OPTIMIZER, measure, evidence)
 
 
 def another_setting(measure: Measure, evidence: Evidence) -> object:
-    for setting in evidence.wrong("setting"):
-        if (what := setting.name.removesuffix(f" of {measure.name}")) != setting.name:
+    for setting in evidence.wrong(Kind.SETTING):
+        if setting.name == measure.name:
             _, ours, theirs = setting.sample[0]
-            return {"what": what.removeprefix("the "), "ours": ours, "theirs": theirs}
+            return {"what": setting_name(setting.key), "ours": ours, "theirs": theirs}
     return None
 
 
@@ -186,9 +208,9 @@ def host_tensor(error: str, evidence: Evidence) -> object:
 
 
 def destroyed_group(error: str, evidence: Evidence) -> object:
-    makers = evidence.fact("destroyed groups") or {}
+    makers = evidence.fact(Fact.DESTROYED_GROUPS) or {}
     names = [name for name in re.findall(r"\w+", error) if name in makers]
-    names = names or evidence.fact("destroyed groups still held")
+    names = names or evidence.fact(Fact.DESTROYED_GROUPS_STILL_HELD)
     is_unknown = re.search(
         r"[Gg]roup .*is not registered|[Ii]nvalid process group|not resolve the process group"
         r"|process group .*not (found|initiali[sz]ed)|ProcessGroup .*not found",
@@ -203,7 +225,7 @@ def _fill(text: str, value: Any) -> str:
 
 def pitfalls(evidence: Evidence) -> list[str]:
     texts = TABLE["pitfalls"].items()
-    return [_fill(text, found) for name, text in texts if (found := evidence.fact(name))]
+    return [_fill(text, found) for name, text in texts if (found := evidence.fact(Fact(name)))]
 
 
 def cause(difference: Difference, evidence: Evidence) -> str:

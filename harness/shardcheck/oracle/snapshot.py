@@ -2,44 +2,73 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 import torch
 
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.tensors import Expected, distance
 
 Parts = list[list[shards.LocalShard]]
 """Every rank's."""
 
 
+class Part(Enum):
+    """The kinds of state, in the order of a report, each with the form of its name."""
+
+    PARAMETER = "the parameter {name}"
+    BUFFER = "the buffer {name}"
+    OPTIMIZER = "the optimizer's {key} of {name}"
+    SETTING = "the optimizer's setting {key} of {name}"
+    SCHEDULER = "the scheduler's {key} in {name}"
+    SCALER = "{name}"
+    COPY = "{name} in {key}"
+
+    def __lt__(self, other: "Part") -> bool:
+        return list(Part).index(self) < list(Part).index(other)
+
+
+class StateKey(NamedTuple):
+    """One piece of training state."""
+
+    part: Part
+    name: str
+    key: str = ""
+    owner: int = -1
+    """The rank, where each has its own under this name."""
+
+    def __str__(self) -> str:
+        text = self.part.value.format(name=self.name, key=self.key)
+        return text if self.owner < 0 else f"{text} (rank {self.owner}'s own)"
+
+
 @dataclass
 class Snapshot:
     """The training state of all ranks, whatever their layout."""
 
-    tensors: dict[str, tuple[torch.Size, Parts]] = field(default_factory=dict)
-    """What is laid out as a parameter is, by description."""
-    values: dict[str, dict[int, Any]] = field(default_factory=dict)
+    tensors: dict[StateKey, tuple[torch.Size, Parts]] = field(default_factory=dict)
+    """What is laid out as a parameter is."""
+    values: dict[StateKey, dict[int, Any]] = field(default_factory=dict)
     """The rest, with the value on each rank that has it."""
+    caches: set[str] = field(default_factory=set)
+    """The buffers that no state dict holds. One that is missing or has grown is made again."""
     left_out: bool = False
 
     def changes_from(self, saved: "Snapshot") -> Iterator[Difference]:
-        """Parameters first, then buffers, then the optimizer."""
-        for what in sorted(
-            saved.tensors | saved.values,
-            key=lambda w: (not w.startswith("the p"), not w.startswith("the b")),
-        ):
-            yield from self.changes_of(what, saved)
+        for key in sorted(saved.tensors | saved.values, key=lambda key: key.part):
+            yield from self.changes_of(key, saved)
 
-    def changes_of(self, what: str, saved: "Snapshot") -> Iterator[Difference]:
-        if what not in self.tensors and what not in self.values:
-            yield Difference("lost state", f"{what} was lost")
-        elif what in saved.tensors and what in self.tensors:
-            yield from _changed_tensor(what, *saved.tensors[what], self.tensors[what][1])
-        elif what in saved.values and what in self.values:
-            texts = _changed_value(what, saved.values[what], self.values[what])
-            yield from (Difference("lost state", text) for text in texts)
+    def changes_of(self, key: StateKey, saved: "Snapshot") -> Iterator[Difference]:
+        is_a_cache = key.part == Part.BUFFER and key.name in saved.caches
+        if key not in self.tensors and key not in self.values:
+            yield from [] if is_a_cache else [Difference(Kind.LOST_STATE, f"{key} was lost")]
+        elif key in saved.tensors and key in self.tensors:
+            yield from _changed_tensor(str(key), *saved.tensors[key], self.tensors[key][1])
+        elif key in saved.values and key in self.values:
+            yield from _changed_value(str(key), saved.values[key], self.values[key], is_a_cache)
 
 
 def is_like(value: Any, owner: torch.Tensor) -> bool:
@@ -57,7 +86,7 @@ def _changed_tensor(
     whole, was_held = shards.assemble(old, shape), shards.covered(old, shape)
     if lost := int((was_held & ~shards.covered(new, shape)).sum()):
         yield Difference(
-            "lost state", f"{lost} of the {shape.numel()} elements of {what} were lost"
+            Kind.LOST_STATE, f"{lost} of the {shape.numel()} elements of {what} were lost"
         )
     # Replicas may have been a rounding apart, and a checkpoint keeps one of them.
     held = (part for part in old if part["bounds"] is not None and part["values"].numel())
@@ -66,26 +95,36 @@ def _changed_tensor(
         for part in parts:
             dtype = part["values"].dtype
             if problem := Expected(whole.to(dtype), abs(2 * spread), dtype).mismatch(what, part):
-                yield _whose(f"on rank {rank}, {problem}", part["values"], before)
+                yield _whose(problem, rank, part["values"], before)
 
 
-def _whose(text: str, values: torch.Tensor, before: Parts) -> Difference:
-    for rank, parts in enumerate(before if values.unique().numel() > 1 else ()):
+def _whose(text: str, rank: int, values: torch.Tensor, before: Parts) -> Difference:
+    for other, parts in enumerate(before if values.unique().numel() > 1 else ()):
         if any(values.equal(part["values"].to(values.dtype)) for part in parts):
-            return Difference("another rank's values", f"{text}\nit holds what was rank {rank}'s")
-    return Difference("lost state", text)
+            text = f"{text}\nit holds what was rank {other}'s"
+            return Difference(Kind.ANOTHER_RANKS_VALUES, text, rank)
+    return Difference(Kind.LOST_STATE, text, rank)
 
 
-def _changed_value(what: str, before: dict[int, Any], after: dict[int, Any]) -> Iterator[str]:
+def _changed_value(
+    what: str, before: dict[int, Any], after: dict[int, Any], may_grow: bool
+) -> Iterator[Difference]:
     """Each rank may have its own running statistics, of which a checkpoint keeps one rank's."""
     for rank, value in after.items():
-        if not any(_equal(value, old) for old in before.values()):
-            old = before.get(rank, next(iter(before.values())))
-            if not isinstance(value, torch.Tensor):
-                yield f"on rank {rank}, {what} is {value}, and was {old}"
-            elif value.shape == old.shape:
-                expected = Expected(old, 0.0, old.dtype)
-                yield f"on rank {rank}, {expected.mismatch(what, shards.local_shard(value))}"
+        if any(_equal(value, old) for old in before.values()):
+            continue
+        old = before.get(rank, next(iter(before.values())))
+        if not isinstance(value, torch.Tensor):
+            text: str | None = f"{what} is {value}, and was {old}"
+        elif value.shape == old.shape:
+            text = Expected(old, 0.0, old.dtype).mismatch(what, shards.local_shard(value))
+        else:  # On other ranks, a part of a buffer rightly has another shape.
+            is_lost = not may_grow and len(before) == len(after)
+            text = (
+                f"{what} has the shape {tuple(value.shape)}, and had {tuple(old.shape)}" * is_lost
+            )
+        if text:
+            yield Difference(Kind.LOST_STATE, text, rank)
 
 
 def _equal(a: Any, b: Any) -> bool:

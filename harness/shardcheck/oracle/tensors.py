@@ -14,6 +14,7 @@ from torch import nn
 from shardcheck.compat.modules import clean_name
 from shardcheck.oracle import shards, tolerance
 from shardcheck.oracle.findings import Measure
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.tolerance import rounding
 
 MASKED = 6e4
@@ -94,12 +95,12 @@ class Expected:
 
     def mismatch(self, what: str, shard: shards.LocalShard) -> str | None:
         """What is wrong with this part, if anything is."""
-        if measure := self.measure("tensor", what, shard):
+        if measure := self.measure(Kind.TENSOR, what, shard):
             tolerance.current().note(measure)
             measure.allowed *= tolerance.current().factor
         return str(measure) if measure and measure.is_wrong else None
 
-    def measure(self, kind: str, name: str, shard: shards.LocalShard) -> Measure | None:
+    def measure(self, kind: Kind, name: str, shard: shards.LocalShard) -> Measure | None:
         """None if the rank holds no element."""
         got, held, whole = shard["values"], shard["bounds"], tuple(self.values.shape)
         expected = got if held is None else shards.take(self.values, held)

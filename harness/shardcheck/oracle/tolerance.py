@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from shardcheck.oracle.findings import Measure
+from shardcheck.oracle.kinds import Kind
 
 _LEAST_SLOPE = 0.01
 _MOST_NOISE, _MOST_NOISE_IN_HALF = 0.05, 0.5
@@ -36,6 +37,10 @@ def coarsest(*dtypes: object) -> str:
     return str(max(dtypes, key=rounding)).removeprefix("torch.")
 
 
+def are_unequal(weights: Sequence[float], dtype: object) -> bool:
+    return max(weights) - min(weights) > max(1e-3, rounding(dtype)) * max(weights)
+
+
 def jitter_for(dtype: object) -> float:
     """For a rerun that has the reference's dtypes. It flips the ReLUs that rounding might."""
     return rounding(dtype) / 2 if is_coarse(dtype) else rounding("float32") / 5
@@ -49,13 +54,13 @@ def allow_for_noise(measures: Iterable[Measure], rerun: Iterable[Measure]) -> No
         if _size(measure) and measure.error < math.inf:
             key = measure.kind, measure.name
             shares[key] = max(shares.get(key, 0.0), measure.error / _size(measure))
-            if measure.kind == "gradient" and measure.scale > measure.allowed:
+            if measure.kind == Kind.GRADIENT and measure.scale > measure.allowed:
                 gradients.add(key)
     # The noise on a few elements may be small by luck, so use at least the typical one.
     typical = statistics.median([shares[key] for key in gradients] or [0.0])
     for measure in measures:
         noise = shares.get((measure.kind, measure.name), 0.0) * _size(measure)
-        if measure.kind in ("gradient", "clipping norm"):
+        if measure.kind in (Kind.GRADIENT, Kind.CLIPPING_NORM):
             noise = max(noise, typical * measure.scale)
         # Half precision's noise is large enough to be measured well, so it needs less margin.
         measure.allowed += (3 if is_coarse(measure.dtype) else 8) * noise

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations, product
+from typing import Any
 
+from shardcheck.oracle.kinds import Fact
 from shardcheck.protocol.wording import dimensions_named, unknown
 from shardcheck.world import mesh_sizes
 
@@ -48,7 +50,7 @@ class Topology:
     def apart(self, one: int, other: int) -> list[str]:
         return [name for name in self.sizes if self.places[one][name] != self.places[other][name]]
 
-    def facts(self, rank: int) -> dict[str, object]:
+    def facts(self, rank: int) -> dict[Fact, Any]:
         """For the words of a difference."""
         wide = [name for name, size in self.sizes.items() if size > 1]
         lines = (names for n in range(len(wide)) for names in combinations(wide, n + 1))
@@ -56,4 +58,4 @@ class Topology:
             f"the size of {dimensions_named(names)}": math.prod(self.sizes[n] for n in names)
             for names in lines
         }
-        return {"place": self.places[rank], "sizes": sizes}
+        return {Fact.PLACE: self.places[rank], Fact.SIZES: sizes}

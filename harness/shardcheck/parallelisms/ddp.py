@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck.compat import ddp
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel, add_attributes
 from shardcheck.protocol.wording import name_ranks
 from shardcheck.world import Trace
@@ -55,7 +56,7 @@ class Ddp(Parallelism):
         names = self.subject.parameters()
         if idle := [number for number, rank in enumerate(ranks) if not rank["gradients"]]:
             text = f"the loss on {name_ranks(idle)} does not depend on the model, {_SKIPS}"
-            yield Difference("idle rank", text)
+            yield Difference(Kind.IDLE_RANK, text)
         for wrapper in self._wrappers:
             if wrapper.find_unused_parameters or wrapper.static_graph:
                 continue
@@ -67,7 +68,7 @@ class Ddp(Parallelism):
                     and name not in wrapper.parameters_to_ignore
                 ):
                     text = f"{name} is unused on {name_ranks(unused)}, so DDP never reduces its"
-                    yield Difference("unused parameter", f"{text} bucket")
+                    yield Difference(Kind.UNUSED_PARAMETER, f"{text} bucket")
 
     @contextmanager
     def watching(self, is_at_risk: bool) -> Iterator[None]:
@@ -92,7 +93,7 @@ class Ddp(Parallelism):
             for wrapper in waited_for:
                 ddp.reduce_zeros(wrapper)  # type: ignore[arg-type]
             yield Difference(
-                "idle rank", f"backward does not reach the model on this rank, {_SKIPS}"
+                Kind.IDLE_RANK, f"backward does not reach the model on this rank, {_SKIPS}"
             )
 
     def facts(self, step: int) -> Facts:
@@ -100,6 +101,6 @@ class Ddp(Parallelism):
 
 
 def facts_of_wrappers(wrappers: Collection[Any], is_synced: dict[nn.Module, bool]) -> Facts:
-    yield "ddp never ran", any(wrapper not in is_synced for wrapper in wrappers)
-    yield "ddp under no_sync", not all(is_synced.values())
-    yield "ddp hook", any(map(ddp.has_communication_hook, wrappers))
+    yield Fact.DDP_NEVER_RAN, any(wrapper not in is_synced for wrapper in wrappers)
+    yield Fact.DDP_UNDER_NO_SYNC, not all(is_synced.values())
+    yield Fact.DDP_HOOK, any(map(ddp.has_communication_hook, wrappers))

@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from shardcheck.oracle.casts import Cast, name_of
+from shardcheck.oracle.kinds import Fact
 from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel, add_attributes
 
 
@@ -48,4 +49,4 @@ class Fsdp1(Parallelism):
             add_attributes(module, module=module, no_sync=nullcontext, clip_grad_norm_=clip)
 
     def facts(self, step: int) -> Facts:
-        yield "fsdp1", True
+        yield Fact.FSDP1, True

@@ -13,11 +13,12 @@ from torch import nn
 
 from shardcheck.oracle.casts import Cast
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Fact
 from shardcheck.oracle.names import Names
 from shardcheck.oracle.topology import Topology
 from shardcheck.world import Trace, World
 
-Facts = Iterator[tuple[str, Any]]
+Facts = Iterator[tuple[Fact, Any]]
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Parallelism:
     def add_methods(self, model: nn.Module) -> None:
         """Give a host copy whatever the user's functions may call on the parallel model."""
 
-    def studying(self, model: nn.Module, facts: dict[str, Any]) -> AbstractContextManager[None]:
+    def studying(self, model: nn.Module, facts: dict[Fact, Any]) -> AbstractContextManager[None]:
         """Watch a pass of a host copy, and add to `facts` what could go wrong in parallel."""
         return nullcontext()
 

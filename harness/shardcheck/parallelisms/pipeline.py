@@ -8,6 +8,7 @@ from typing import Any
 from shardcheck.compat import patches, pipelining
 from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import tree_leaves
+from shardcheck.oracle.kinds import Fact
 from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel
 
 
@@ -44,4 +45,4 @@ class Pipeline(Parallelism):
 
     def facts(self, step: int) -> Facts:
         if (times := max(self._divisions.values(), default=0)) > 1:
-            yield "schedule scaled again", times
+            yield Fact.SCHEDULE_SCALED_AGAIN, times

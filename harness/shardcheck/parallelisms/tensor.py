@@ -3,6 +3,7 @@
 from torch.distributed.tensor import DTensor
 
 from shardcheck.compat import fsdp
+from shardcheck.oracle.kinds import Fact
 from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel
 
 
@@ -29,6 +30,6 @@ class TensorParallel(Parallelism):
             if dimension in topology.data_parallel and topology.sizes[dimension] > 1:
                 others = tuple(each for each in topology.data_parallel if each != dimension)
                 yield (
-                    "split along batches",
+                    Fact.SPLIT_ALONG_BATCHES,
                     {"name": name, "dimension": dimension, "others": repr(others)},
                 )

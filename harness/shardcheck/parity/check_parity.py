@@ -11,6 +11,7 @@ from torch import nn
 from shardcheck.compat import torch_state
 from shardcheck.oracle import randomness
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Kind
 from shardcheck.parity.batches import Join
 from shardcheck.parity.exchange import exchange_or_raise
 from shardcheck.parity.program import Loss, Optimizer, Program, Shard
@@ -73,7 +74,7 @@ def check_parity(
             # Not sooner: a state dict reshards, which would hide stale weights.
             if round_trip and step == min(2, steps):
                 problem = check_round_trip(training.parallel, training.reference.exact)
-                found = Difference("state dict", problem) if problem else None
+                found = Difference(Kind.STATE_DICT, problem) if problem else None
                 exchange_or_raise(world, found, f"after step {step}")
         return training.finish()
 

@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from shardcheck.compat.modules import unsaved_buffers
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.snapshot import Snapshot
 from shardcheck.oracle.tensors import NotChecked, ParityError
 from shardcheck.oracle.topology import Topology
@@ -137,6 +139,8 @@ def _train(
     for step in range(1, steps + 1):
         training.step(step)
     saved = take_snapshot(training.parallel, training.update.optimizers)
+    modules = training.reference.exact.named_modules()
+    saved.caches = {each for name, module in modules for each in unsaved_buffers(module, name)}
     save(training.parallel.entry, training.update.optimizers.given, folder)
     return training, saved
 
@@ -161,10 +165,11 @@ def _resume(
     texts = (
         f"load() replaced the parameter {n}, so the optimizer holds the old one" for n in replaced
     )
-    found = (Difference("replaced by load", text) for text in texts)
+    found = (Difference(Kind.REPLACED_BY_LOAD, text) for text in texts)
     exchange_or_raise(world, next(found, None), "after loading")
     if changes := list(take_snapshot(parallel, optimizers).changes_from(saved)):
-        lines = [changes[0].text, *(f"also: {first_line(each.text)}" for each in changes[1:4])]
+        told = [c.text if c.rank is None else f"on rank {c.rank}, {c.text}" for c in changes[:4]]
+        lines = [told[0], *(f"also: {first_line(text)}" for text in told[1:])]
         lines += [f"and {len(changes) - 4} more"] if len(changes) > 4 else []
         raise_if(Difference(changes[0].kind, "\n".join(lines)), "after loading")
     if saved.left_out:

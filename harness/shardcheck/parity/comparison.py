@@ -7,6 +7,7 @@ from typing import Any
 from shardcheck.oracle import measures, tolerance
 from shardcheck.oracle.differences import first_difference
 from shardcheck.oracle.findings import Difference, Evidence, Findings, Measure
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.record import Record, Reference
 from shardcheck.parity.exchange import raise_if
 from shardcheck.protocol.channel import decode, encode
@@ -21,7 +22,7 @@ class Comparison:
     when: str
     reference: Reference
     record: Record
-    facts: Callable[[], dict[str, Any]]
+    facts: Callable[[], dict[Fact, Any]]
     rerun: list[Measure] = field(default_factory=list)
     native: Record = field(default_factory=Record)
     """The rerun's pass, whose activations are measured only where that is needed."""
@@ -33,7 +34,7 @@ class Comparison:
         )
         tolerance.allow_for_noise(self.own.measures, self.rerun)
         for measure in self.own.measures:
-            if measure.kind != "loss" or not self.own.loss_factors:  # Or it is only a term.
+            if measure.kind != Kind.LOSS or not self.own.loss_factors:  # Or it is only a term.
                 tolerance.current().note(measure)
             measure.allowed *= tolerance.current().factor
 
@@ -50,7 +51,7 @@ class Comparison:
     def verdict(self) -> Difference | None:
         """What is right cannot change it, and so does not travel."""
         every = [*self.own.measures, *self.activations(self.own.whole)]
-        self.evidence = self._gather([m for m in every if m.is_wrong or m.kind == "loss"], {})
+        self.evidence = self._gather([m for m in every if m.is_wrong or m.kind == Kind.LOSS], {})
         return first_difference(self.evidence)
 
     def require(self) -> None:
@@ -67,7 +68,7 @@ class Comparison:
         evidence = self.full_evidence()
         raise_if(first_difference(evidence), self.when, evidence)
 
-    def _gather(self, found: list[Measure], facts: dict[str, Any]) -> Evidence:
+    def _gather(self, found: list[Measure], facts: dict[Fact, Any]) -> Evidence:
         own = encode(replace(self.own, measures=found, facts=self.own.facts | facts))
         ranks: list[Findings] = list(map(decode, self.world.exchange(own)))
         return Evidence(ranks, self.try_microbatches)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardcheck.oracle.findings import Difference, Evidence, Findings
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.rules import pitfalls, report
 from shardcheck.oracle.tensors import NotChecked, ParityError
 from shardcheck.parallelisms.fsdp2.errors import facts_of_error
@@ -55,7 +56,7 @@ def exchange_each(
 
 @contextmanager
 def errors_explained(
-    world: World, when: str, facts_for: Callable[[Exception], dict[str, Any]]
+    world: World, when: str, facts_for: Callable[[Exception], dict[Fact, Any]]
 ) -> Iterator[None]:
     """An error that a known pitfall may have caused is reported with that, on this rank alone."""
     __tracebackhide__ = True
@@ -71,4 +72,4 @@ def errors_explained(
             text = f"torch raised {type(error).__name__}: {text}"
         if type(error).__module__ == "builtins":  # Code that expects torch's error still gets one.
             kind = type(kind.__name__, (kind, type(error)), {"__module__": kind.__module__})
-        raise kind(report(Difference("error", text, world.rank), evidence, when)) from error
+        raise kind(report(Difference(Kind.ERROR, text, world.rank), evidence, when)) from error

@@ -8,6 +8,7 @@ import torch
 
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.tensors import Expected
 from shardcheck.protocol.wording import name_ranks
 
@@ -17,7 +18,7 @@ Tensors = dict[str, torch.Tensor]
 def left_on_meta(kind: str, tensors: dict[Any, str]) -> Iterator[Difference]:
     for tensor, name in tensors.items():
         if tensor.is_meta:
-            yield Difference("left on meta", f"the {kind} {name} was left on the meta device")
+            yield Difference(Kind.LEFT_ON_META, f"the {kind} {name} was left on the meta device")
 
 
 def never_initialised(values: Tensors) -> Iterator[Difference]:
@@ -25,7 +26,7 @@ def never_initialised(values: Tensors) -> Iterator[Difference]:
         is_integer = tensor.dtype is torch.int64  # Deterministic mode fills those with the largest.
         if (tensor == torch.iinfo(torch.int64).max if is_integer else tensor.isnan()).any():
             text = f"{name} came from the meta device and was never given a value"
-            yield Difference("never initialised", f"{text}: to_empty() only allocates")
+            yield Difference(Kind.NEVER_INITIALISED, f"{text}: to_empty() only allocates")
 
 
 def changed_buffers(built: Tensors, now: Tensors, modules: set[str]) -> Iterator[Difference]:
@@ -39,7 +40,7 @@ def changed_buffers(built: Tensors, now: Tensors, modules: set[str]) -> Iterator
             expected = Expected(wanted.detach().cpu().to(dtype), 0.0, dtype)
             problem = expected.mismatch(f"the buffer {name}", shards.local_shard(now[name]))
         if problem:
-            yield Difference("lost buffer", f"shard() lost what the constructor set: {problem}")
+            yield Difference(Kind.LOST_BUFFER, f"shard() lost what the constructor set: {problem}")
 
 
 def differing_initialisation(ranks: list[dict[str, str]]) -> Difference | None:
@@ -51,7 +52,7 @@ def differing_initialisation(ranks: list[dict[str, str]]) -> Difference | None:
                     f"initialisation differs between ranks: rank 0 and rank {rank} built different "
                     f"values for {name}, and shard() does not broadcast them"
                 )
-                return Difference("built apart", text)
+                return Difference(Kind.BUILT_APART, text)
     return None
 
 
@@ -65,10 +66,10 @@ def repeating_shards(name: str, ranks: list[list[shards.LocalShard]]) -> Iterato
         if one["bounds"] == other["bounds"] and not same:
             text = f"{who} are replicas, but hold different values of {name}"
             yield Difference(
-                "replicas initialised apart", f"initialisation differs between ranks: {text}"
+                Kind.REPLICAS_INITIALISED_APART, f"initialisation differs between ranks: {text}"
             )
         if one["bounds"] != other["bounds"] and same and one["values"].unique().numel() > 1:
             text = f"{who} drew the same values for their parts of {name}"
             yield Difference(
-                "shards initialised alike", f"initialisation repeats across shards: {text}"
+                Kind.SHARDS_INITIALISED_ALIKE, f"initialisation repeats across shards: {text}"
             )

@@ -9,6 +9,7 @@ from torch import nn
 
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.shards import LocalShard, Piece
 from shardcheck.parity.exchange import exchange_each
 from shardcheck.world import World
@@ -97,9 +98,9 @@ def lost_elements(name: str, shape: torch.Size, parts: list[LocalShard]) -> Diff
     if not lost.any():
         return None
     if lost.all():
-        return Difference("lost parameter", f"no rank holds {name}")
+        return Difference(Kind.LOST_PARAMETER, f"no rank holds {name}")
     text = (
         f"no rank holds {int(lost.sum())} of the {lost.numel()} elements of {name}, the first at "
         f"{lost.nonzero()[0].tolist()} of {tuple(shape)}"
     )
-    return Difference("lost elements", text)
+    return Difference(Kind.LOST_ELEMENTS, text)

@@ -10,6 +10,7 @@ from torch import nn
 
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.names import Names
 from shardcheck.oracle.randomness import device_seed
 from shardcheck.oracle.shards import Piece
@@ -74,10 +75,10 @@ class ParallelModel:
         """What all of its parallelisms answer, in one list."""
         return list(chain.from_iterable(map(question, self.parallelisms)))
 
-    def facts(self, step: int) -> dict[str, Any]:
+    def facts(self, step: int) -> dict[Fact, Any]:
         names, found = self.subject.names, self._topology.facts(self._world.rank)
         tied = {name: " and ".join(names.aliases(name)) for name in self.layout.pieces}
-        return found | {"aliases": tied} | dict(self.ask(lambda each: each.facts(step)))
+        return found | {Fact.ALIASES: tied} | dict(self.ask(lambda each: each.facts(step)))
 
     def buffers(self) -> dict[str, torch.Tensor]:
         held = self.subject.names.buffers(self.subject.roots)
@@ -169,9 +170,9 @@ class ParallelModel:
                 f"shard() added or reshaped {name}, and on the meta device only a DTensor can say "
                 "which part it is"
             )
-            return Difference("reshaped on meta", text, rank, is_fault=False)
+            return Difference(Kind.RESHAPED_ON_META, text, rank, is_fault=False)
         text = f"shard() added or changed {name}: it holds values that are not the model's own"
-        return Difference("new parameter", text, rank)
+        return Difference(Kind.NEW_PARAMETER, text, rank)
 
     def _wrong_parts(self, name: str, ranks: list[list[shards.LocalShard]]) -> Iterator[Difference]:
         built, problem = self._built[name], None
@@ -180,10 +181,10 @@ class ParallelModel:
                 dtype = part["values"].dtype
                 expected = Expected(built.to("cpu", dtype), 0.0, dtype)
                 if text := expected.mismatch(f"the freshly sharded {name}", part):
-                    problem = Difference("changed by shard", text, rank)
+                    problem = Difference(Kind.CHANGED_BY_SHARD, text, rank)
                     if other := self._origin(name, part):
                         text = f"{text}\nit has the values of {other} instead"
-                        problem = Difference("another's values", text, rank)
+                        problem = Difference(Kind.ANOTHERS_VALUES, text, rank)
         if self.is_declared and (problem or built.is_meta):
             yield from initial_values.repeating_shards(name, ranks)
         yield from filter(None, [problem])

@@ -14,6 +14,7 @@ from torch import nn
 from shardcheck.compat.modules import clean_name
 from shardcheck.oracle.casts import RoundedInput
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.measures import add_products
 from shardcheck.oracle.randomness import seed_host
 from shardcheck.oracle.record import Record
@@ -57,7 +58,7 @@ class HostCopies:
         self._loaded: dict[str, torch.Tensor] = {}
         self.exact = self._plain().double()  # Not `to`, which would make complex buffers real.
         self.native = self._cast_as_sharded()
-        self._is_studied, self.facts = False, dict[str, Any]()
+        self._is_studied, self.facts = False, dict[Fact, Any]()
         self._modules = [n for n, _ in copies.original.named_modules() if n == clean_name(n)]
         trained = [dtype for dtype, trains in whole.kinds.values() if trains]
         self.dtype = coarsest(*trained or ["float32"], *whole.casts.dtypes)
@@ -105,7 +106,7 @@ class HostCopies:
             step = HostStep(self._exact_pass(batch, seed), native, ran_own_backward)
         except (RuntimeError, TypeError) as error:
             text = f"the model runs in its own dtypes, but not in {dtype_name(self.wide)}: {error}"
-            problem = Difference("fails in float64", first_line(text), is_fault=False)
+            problem = Difference(Kind.FAILS_IN_FLOAT64, first_line(text), is_fault=False)
             return HostStep(native, native, ran_own_backward, problem)
         if not torch.equal(after_native, torch.get_rng_state()):  # It would pass for rounding.
             step.problem = unreplayable("what the model draws depends on its dtype")
@@ -139,7 +140,7 @@ class HostCopies:
                 "list, dict and dataclass that a unit takes or returns, so layers that share one "
                 "miss each other's changes"
             )
-            return Difference("copied by the cast", text)
+            return Difference(Kind.COPIED_BY_THE_CAST, text)
         return None
 
     def _changed_by_casts(self, batch: Any, seed: int, step: HostStep) -> str:
@@ -152,12 +153,13 @@ class HostCopies:
             _results(record) | {f"the gradient of {n}": g for n, g in gradients_of(copy).items()}
             for record, copy in ((seen, model), (step.exact, self.exact))
         )
+        passed_along = {str(at) for at in step.exact.activations}  # It may never be read.
         for name, value in theirs.items():
             if name in ours and ours[name].shape == value.shape:
                 allowed = rounding(torch.float32) * largest(value)
                 if distance(ours[name], value) > allowed + 1e-12:
                     return name
-            elif name.startswith("the "):  # What is passed along may differ and never be read.
+            elif name not in passed_along:
                 return name
         return ""
 
@@ -178,7 +180,7 @@ class HostCopies:
                     f"{rounded.before:g} becomes {rounded.after:g}, and results move by "
                     f"{max(drifts):.0%}"
                 )
-                return Difference("rounded input", text)
+                return Difference(Kind.ROUNDED_INPUT, text)
         return None
 
     def _noise(self) -> Difference | None:
@@ -192,7 +194,7 @@ class HostCopies:
             f"{dtype_name(self.wide)}, which is more than rounding, so no fault could be told "
             "from it"
         )
-        return Difference("too noisy", text, is_fault=False)
+        return Difference(Kind.TOO_NOISY, text, is_fault=False)
 
     def _pass(
         self,
@@ -213,7 +215,9 @@ class HostCopies:
 
 
 def unreplayable(why: str) -> Difference:
-    return Difference("unreplayable", f"randomness that cannot be replayed: {why}", is_fault=False)
+    return Difference(
+        Kind.UNREPLAYABLE, f"randomness that cannot be replayed: {why}", is_fault=False
+    )
 
 
 def _results(record: Record, modules: set[str] | None = None) -> dict[str, torch.Tensor]:

@@ -8,6 +8,7 @@ import torch
 
 from shardcheck.oracle import measures
 from shardcheck.oracle.findings import Measure
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.pytrees import map_tensors
 from shardcheck.oracle.record import Reference, whole_parts
 from shardcheck.oracle.tensors import buffers_of, distance, gradients_of, largest
@@ -32,13 +33,13 @@ def reference_of(
     for name, total in _totals(program, parallel, host, is_coarse(dtype)):
         totals[name], reference.scales[name] = total["values"], total["scale"]
         allowed = rounding(dtype) * total["scale"]
-        rerun.append(Measure("gradient", name, total["noise"], allowed, total["scale"]))
+        rerun.append(Measure(Kind.GRADIENT, name, total["noise"], allowed, total["scale"]))
         if "native" in total:
             reference.native[name] = total["native"]
             apart, together = apart + total["norm"] ** 2, together + float(totals[name].norm()) ** 2
     top = max(reference.scales.values(), default=0.0)
     for measure in rerun:
-        if measure.kind == "gradient" and measures.vanishes(measure.scale, top, host.wide):
+        if measure.kind == Kind.GRADIENT and measures.vanishes(measure.scale, top, host.wide):
             measure.allowed = rounding(dtype) * top / 10
     # Where the ranks' gradients cancel, the rounding of their sum grows beside what is left.
     reference.slack = rounding(dtype) / 4 * (apart / together) ** 0.5 if together else 0.0

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardcheck.oracle.snapshot import Snapshot, is_like, is_number
+from shardcheck.oracle.snapshot import Part, Snapshot, StateKey, is_like, is_number
 from shardcheck.parity.optimizers import Optimizers
 from shardcheck.parity.parallel_model import ParallelModel
 
@@ -16,10 +16,10 @@ _States = dict[torch.Tensor, dict[str, Any]]
 def take_snapshot(parallel: ParallelModel, optimizers: Optimizers) -> Snapshot:
     layout, snapshot = parallel.layout, Snapshot()
 
-    def gather(what: str, read: Any) -> None:
+    def gather(part: Part, key: str, read: Any) -> None:
         for name, ranks in layout.gather(partial(layout.own, read=read)):
             if any(ranks):
-                snapshot.tensors[what.format(name)] = layout.shapes[name], ranks
+                snapshot.tensors[StateKey(part, name, key)] = layout.shapes[name], ranks
 
     states = {owner: optimizers.state(owner) for owner in layout.owners()}
     held = [(owner, *entry) for owner, state in states.items() for entry in state.items()]
@@ -28,35 +28,40 @@ def take_snapshot(parallel: ParallelModel, optimizers: Optimizers) -> Snapshot:
     )
     ours = {
         "keys": list({key for owner, key, value in held if is_like(value, owner)}),
-        "values": dict(_own_values(parallel, optimizers, states)),
+        "values": [
+            [key.part.name, key.name, key.key, value]
+            for key, value in _own_values(parallel, optimizers, states)
+        ],
     }
     ranks = parallel.subject.world.exchange(ours)
-    gather("the parameter {}", torch.detach)
+    gather(Part.PARAMETER, "", torch.detach)
     for key in sorted({key for rank in ranks for key in rank["keys"]}):
-        gather(f"the optimizer's {key} of {{}}", partial(_state_like, states, key))
+        gather(Part.OPTIMIZER, key, partial(_state_like, states, key))
     for number, rank in enumerate(ranks):
-        for what, value in rank["values"].items():
-            snapshot.values.setdefault(what, {})[number] = value
+        for part, name, key, value in rank["values"]:
+            snapshot.values.setdefault(StateKey(Part[part], name, key), {})[number] = value
     return snapshot
 
 
 def _own_values(
     parallel: ParallelModel, optimizers: Optimizers, states: _States
-) -> Iterator[tuple[str, Any]]:
+) -> Iterator[tuple[StateKey, Any]]:
     for name, buffer in parallel.buffers().items():
-        yield f"the buffer {name}", buffer
+        yield StateKey(Part.BUFFER, name), buffer
     settings = optimizers.settings()
     for name, [piece, *_] in parallel.layout.pieces.items():
         for key, value in states[piece.owner].items():
             if is_number(value) and not is_like(value, piece.owner):
-                yield f"the optimizer's {key} of {name}", float(value)
+                yield StateKey(Part.OPTIMIZER, name, key), float(value)
         for key, value in settings.get(piece.owner, {}).items():
             if key != "optimizer":
-                yield f"the optimizer's setting {key} of {name}", value
+                yield StateKey(Part.SETTING, name, key), value
     for scheduler in optimizers.schedulers:
         if hasattr(scheduler, "last_epoch"):
-            what = f"the scheduler's count of steps in {type(scheduler).__name__}"
-            yield what, scheduler.last_epoch
+            yield (
+                StateKey(Part.SCHEDULER, type(scheduler).__name__, "count of steps"),
+                scheduler.last_epoch,
+            )
 
 
 def _state_like(states: _States, key: str, owner: torch.Tensor) -> Any:

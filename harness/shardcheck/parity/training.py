@@ -10,7 +10,8 @@ import torch
 from shardcheck.compat.modules import is_compiled
 from shardcheck.oracle import measures, shards, tolerance
 from shardcheck.oracle.differences import could_not_fail
-from shardcheck.oracle.findings import KINDS, Difference, Evidence, Findings, Measure
+from shardcheck.oracle.findings import Difference, Evidence, Findings, Measure
+from shardcheck.oracle.kinds import MEASURED, Fact, Kind
 from shardcheck.oracle.recorder import number
 from shardcheck.oracle.tensors import dtype_name, parameters_of
 from shardcheck.oracle.topology import Topology
@@ -70,7 +71,7 @@ class Training:
         self.update = Update(program, self.parallel, self.reference.exact)
         self._losses, self._traces = list[float](), list[Trace]()
         self._has_gradients = self._has_trained = False
-        self._compared, self._communicates = set[str](), False
+        self._compared, self._communicates = set[Kind](), False
 
     def _follow_parallel_model(self) -> None:
         """Make the reference, frozen and cast as the parallel model is now."""
@@ -202,7 +203,7 @@ class Training:
         if not self._program.run:  # Otherwise the parallel model may be used in another way.
             raise_if(next(iter(parallel.ask(lambda each: each.foreseen_faults(ranks))), None), when)
         noise, scale = max(rank["noise"] for rank in ranks), measures.loss_scale(step.exact, exact)
-        return step, Measure("loss", "the loss", noise, scale=scale)
+        return step, Measure(Kind.LOSS, "the loss", noise, scale=scale)
 
     def _require_whole_pass(self, ran: ParallelPass, when: str) -> str:
         """Returns the coarsest dtype that any rank used."""
@@ -229,18 +230,20 @@ class Training:
         self._communicates = any(rank["communicates"] for rank in ranks)
         return tolerance.coarsest(*(rank["dtype"] for rank in ranks))
 
-    def _facts(self, number: int, ran: ParallelPass | None = None) -> dict[str, Any]:
+    def _facts(self, number: int, ran: ParallelPass | None = None) -> dict[Fact, Any]:
         facts = self.reference.facts | self.parallel.facts(number)
         is_idle = self._whole.is_plain and not (self._communicates or self._program.before_step)
-        facts |= {"nothing sharded": is_idle, "joins batches": bool(self._program.join)}
+        facts |= {Fact.NOTHING_SHARDED: is_idle, Fact.JOINS_BATCHES: bool(self._program.join)}
         if ran:
-            facts["returned loss"] = ran.is_loss_returned and bool(self._program.run)
-            facts["gather"] = next(filter(None, map(measures.users_gather, ran.trace)), "")
+            facts[Fact.RETURNED_LOSS] = ran.is_loss_returned and bool(self._program.run)
+            facts[Fact.GATHER] = next(
+                (c.where for c in ran.trace if measures.is_users_gather(c)), ""
+            )
             if not self._runs_the_references_pass:
-                facts["other draws"] = next(iter(ran.recorder.record.draws), "")
+                facts[Fact.OTHER_DRAWS] = next(iter(ran.recorder.record.draws), "")
         return facts
 
-    def _facts_of_error(self, error: Exception) -> dict[str, Any]:
+    def _facts_of_error(self, error: Exception) -> dict[Fact, Any]:
         found = self.parallel.ask(lambda each: each.facts_of_error(error))
         return self.reference.facts | dict(found)
 
@@ -249,8 +252,12 @@ class Training:
         __tracebackhide__ = True
         is_idle = self._whole.is_plain and not self._communicates
         if is_idle and not any(self._world.exchange(self.update.communicates)):
-            found = Difference("not parallel", "the model is the reference's, so it shows nothing")
-            raise_if(found, f"step {number}", Evidence([Findings(facts={"nothing sharded": True})]))
+            found = Difference(
+                Kind.NOT_PARALLEL, "the model is the reference's, so it shows nothing"
+            )
+            raise_if(
+                found, f"step {number}", Evidence([Findings(facts={Fact.NOTHING_SHARDED: True})])
+            )
 
     def _note(self, found: Comparison) -> None:
         self._compared |= {measure.kind for measure in found.own.measures}
@@ -262,7 +269,7 @@ class Training:
         self._losses.append(ran.loss)
         record, left_out = found.record, self.not_compared
         self._changed += ran.recorder.changed
-        self._compared |= {"activation"} if found.own.whole else set()
+        self._compared |= {Kind.ACTIVATION} if found.own.whole else set()
         if len(self._traces) > 1:
             return
         if not record.losses:
@@ -273,7 +280,7 @@ class Training:
                 left_out.append(
                     "activations that are no part of the unsharded model's, such as partial sums"
                 )
-        if len(record.buffers) > sum(measure.kind == "buffer" for measure in found.own.measures):
+        if len(record.buffers) > sum(measure.kind == Kind.BUFFER for measure in found.own.measures):
             left_out.append("buffers that are no part of the unsharded model's")
         if any(map(is_compiled, self.parallel.subject.modules())):
             left_out.append("activations and modes inside torch.compile")
@@ -294,7 +301,7 @@ class Training:
         for heading, texts in (("not compared", self.not_compared), ("changed", changed)):
             for text in texts:
                 tolerance.current().remark(heading, text)
-        compared = [kind for kind in KINDS if kind in self._compared]
+        compared = [kind.value for kind in MEASURED if kind in self._compared]
         return Parity(
             self.parallel.model, self._losses, self._traces, compared, self.not_compared, changed
         )

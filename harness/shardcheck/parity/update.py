@@ -12,6 +12,7 @@ from torch import nn
 from shardcheck.compat.tensors import storage_id
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference, Measure
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.record import Parts, Record, Reference, whole_parts
 from shardcheck.oracle.recorder import StepRecorder, number
 from shardcheck.oracle.replicas import disagreement
@@ -36,7 +37,7 @@ def record_gradients(parallel: ParallelModel) -> tuple[Parts, list[Difference]]:
         if ours != wanted:
             name, rank = parallel.parameters[owner], parallel.subject.world.rank
             text = f"the gradient of {name} is laid out as {ours}, and the parameter as {wanted}"
-            faults.append(Difference("layout", text, rank))
+            faults.append(Difference(Kind.LAYOUT, text, rank))
     return {n: [p.gradient(held[p.owner]) for p in own] for n, own in pieces.items()}, faults
 
 
@@ -60,7 +61,7 @@ class Update:
         __tracebackhide__ = True
         found, judged = backward.verdict(), backward
         # `before_step` may finish a reduction, so a wrong value waits for what it leaves.
-        wrong = backward.evidence.wrong("gradient")
+        wrong = backward.evidence.wrong(Kind.GRADIENT)
         if found and not (self._program.before_step and wrong and all(m.sample for m in wrong)):
             backward.fail()
         if self._program.before_step:
@@ -100,7 +101,7 @@ class Update:
             reference=reference,
             record=record,
             rerun=rerun,
-            facts=lambda: backward.facts() | {"changed by before_step": has_changed},
+            facts=lambda: backward.facts() | {Fact.CHANGED_BY_BEFORE_STEP: has_changed},
         )
         after.own = replace(
             backward.own,
@@ -109,14 +110,16 @@ class Update:
             slack=after.own.slack,
             faults=[*backward.own.faults, *faults],
         )
-        if not (is_pending or any(m.is_wrong for m in after.own.measures if m.kind == "gradient")):
+        if not (
+            is_pending or any(m.is_wrong for m in after.own.measures if m.kind == Kind.GRADIENT)
+        ):
             # Right gradients need no norm to vouch for them, and what was returned may be none.
-            after.own.measures = [m for m in after.own.measures if m.kind != "clipping norm"]
+            after.own.measures = [m for m in after.own.measures if m.kind != Kind.CLIPPING_NORM]
         found = after.verdict()
         has_norm = all(self._world.exchange(bool(ours) and ours.keys() == theirs.keys()))
         if is_pending and (found or (has_changed and not has_norm)):
             before = backward.full_evidence()
-            if not any(disagreement(measure, before) for measure in before.wrong("gradient")):
+            if not any(disagreement(measure, before) for measure in before.wrong(Kind.GRADIENT)):
                 backward.fail()  # No reduction was still to come.
             self.hid_the_scale = True
         if found:
@@ -158,15 +161,15 @@ class Update:
         gradients = gradients_of(self.host)
         reference = Reference([replace(backward.reference.own, gradients=whole_parts(gradients))])
         reference.slack = 2 * rounding(backward.own.dtype) + backward.reference.slack
-        noise = {m.name: m for m in backward.rerun if m.kind == "gradient" and is_pending}
-        rerun = [measure for measure in backward.rerun if measure.kind != "gradient"]
+        noise = {m.name: m for m in backward.rerun if m.kind == Kind.GRADIENT and is_pending}
+        rerun = [measure for measure in backward.rerun if measure.kind != Kind.GRADIENT]
         for name, values in gradients.items():
             reference.scales[name] = 2 * largest(values)
             if before := noise.get(name):
                 shrunk = largest(values) / (largest(start[name]) or 1.0)
                 reference.scales[name] += before.scale * shrunk
                 error, allowed = before.error * shrunk, before.allowed * shrunk
-                rerun.append(Measure("gradient", name, error, allowed, reference.scales[name]))
+                rerun.append(Measure(Kind.GRADIENT, name, error, allowed, reference.scales[name]))
         return reference, rerun
 
     def step(self) -> tuple[Reference, Record]:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardcheck.oracle.casts import Cast, Casts
+from shardcheck.oracle.kinds import Fact
 from shardcheck.oracle.tensors import dtype_name
 from shardcheck.parity.parallel_model import ParallelModel
 
@@ -67,7 +68,7 @@ class WholeModel:
             parallelism.add_methods(model)
 
     @contextmanager
-    def studying(self, model: nn.Module, facts: dict[str, Any]) -> Iterator[None]:
+    def studying(self, model: nn.Module, facts: dict[Fact, Any]) -> Iterator[None]:
         with ExitStack() as stack:
             for parallelism in self._parallel.parallelisms:
                 stack.enter_context(parallelism.studying(model, facts))

@@ -13,7 +13,7 @@ from shardcheck.plugin.sessions import PoolSession
 from shardcheck.protocol.messages import Message, Report
 from shardcheck.triage.report import TriageEvidence
 from shardcheck.verdict.children import PATIENCE
-from shardcheck.verdict.judge import Verdict, judge
+from shardcheck.verdict.judge import Cause, Verdict, judge
 from shardcheck.verdict.matching import Matcher
 from shardcheck.verdict.phase import FAILURES, Phase
 
@@ -92,11 +92,15 @@ class Attempt:
         hurries = self._has_stale_calls or (is_broken and self._is_red)
         phase, verdict = self._run(when, request, _FINALIZER_TIMEOUT if hurries else self._timeout)
         if is_broken:  # Any collective is bound to fail, and a stale one may hang the device.
-            own = ["exception"] if self._has_stale_calls else ["exception", "crash"]
-            own += [] if hurries else ["time_out"]
+            own = [Cause.EXCEPTION] if self._has_stale_calls else [Cause.EXCEPTION, Cause.CRASH]
+            own += [] if hurries else [Cause.TIME_OUT]
             is_new = verdict.kind in own and not phase.matcher.last
         else:  # After a failed set-up, some ranks have fixtures to tear down that others lack.
-            is_new = not self._set_up_failed or verdict.kind in ("exception", "crash", "time_out")
+            is_new = not self._set_up_failed or verdict.kind in (
+                Cause.EXCEPTION,
+                Cause.CRASH,
+                Cause.TIME_OUT,
+            )
         return verdict if is_new and verdict.outcome == "failed" else Verdict("passed")
 
     def _run(self, when: str, request: Message, timeout: float) -> tuple[Phase, Verdict]:
@@ -112,7 +116,7 @@ class Attempt:
             self._evidence.note_the_end(phase)
         verdict = judge(phase)
         if verdict.outcome != "passed":
-            self._is_own_error = verdict.kind == "exception"
+            self._is_own_error = verdict.kind == Cause.EXCEPTION
         if watch:
             verdict = self._with_children(when, verdict, watch)
         for report in phase.reports().values():
@@ -150,7 +154,7 @@ class Attempt:
 def _left_some_ranks_behind(phase: Phase, verdict: Verdict) -> bool:
     """It was skipped for what only some of them needed."""
     skipped = [report for report in phase.reports().values() if report.skips_all or report.idle]
-    return verdict.kind == "unsupported" and (
+    return verdict.kind == Cause.UNSUPPORTED and (
         len(skipped) < len(phase.ranks) or bool(phase.matcher.pending())
     )
 

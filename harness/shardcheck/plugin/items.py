@@ -64,6 +64,8 @@ class Diagnosis:
     lines: list[str] = field(default_factory=list)
     allowed_by: str = ""
     """The entry that expects it."""
+    reproduction: str = ""
+    """The line that says where its reproduction is."""
 
 
 PLAN, DIAGNOSIS = pytest.StashKey[Plan](), pytest.StashKey[Diagnosis]()

@@ -138,8 +138,8 @@ class Outcomes:
     def _note_diagnosis(self, result: Result, diagnosis: Diagnosis) -> None:
         result.cause, result.flaky = diagnosis.cause, diagnosis.flaky and list(diagnosis.flaky)
         self._still_needed[_UNMET.format(diagnosis.allowed_by)] = True
-        for line in (line for line in diagnosis.lines if line.startswith("  reproduction: ")):
-            self._reproductions[result.backend, result.cause] = line
+        if diagnosis.reproduction:
+            self._reproductions[result.backend, result.cause] = diagnosis.reproduction
 
     def _note_reruns(self, result: Result, failures: int) -> None:
         """Those of pytest-rerunfailures, which would show only the last."""

@@ -132,7 +132,7 @@ def start_pool(
     count, options = runtime.device_count(info), runtime.options
     if kind.adopts == "torchrun":  # Many take the number of devices for their world's size.
         count = size
-    adoption = AdoptionSpec(kind.adopts, count, options.card, not options.fresh)
+    adoption = AdoptionSpec(kind.adopts, count, options.card)
     cards = count if kind.adopts == "plain" else 0
     pool = pools.start(
         "shardcheck.adoption.main", info, size, timeout, session, adoption, cards=cards

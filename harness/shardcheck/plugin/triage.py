@@ -14,12 +14,12 @@ from shardcheck.results.causes import error_of, without_numbers
 from shardcheck.triage import report
 from shardcheck.triage.report import TriageEvidence
 from shardcheck.triage.reproduction_file import save_and_try
-from shardcheck.verdict.judge import Verdict
+from shardcheck.verdict.judge import Cause, Verdict
 
 Rerun = Callable[[pytest.Item, Triage | None, TriageEvidence], Verdict]
 _RERUNS, _MOST_IN_VAIN = 2, 10
 _ENOUGH_ALIKE, _ENOUGH_WITH_ONE_ERROR = 3, 30
-_SILENT = ("crash", "time_out")
+_SILENT = (Cause.CRASH, Cause.TIME_OUT)
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Triager:
 
     def _is_asked(self, failure: Verdict) -> bool:
         """Nothing else can give the line of a device-side assert."""
-        return self._runtime.options.triage or failure.kind == "device_assert"
+        return self._runtime.options.triage or failure.kind == Cause.DEVICE_ASSERT
 
     def diagnose(self, item: pytest.Item, failure: Verdict) -> Diagnosis:
         plan = item.stash[PLAN]
@@ -91,7 +91,7 @@ class Triager:
             ]
         if checks and not found:
             found = check(request)
-        may_be_flaky = found[1].is_intermittent if found else failure.kind != "time_out"
+        may_be_flaky = found[1].is_intermittent if found else failure.kind != Cause.TIME_OUT
         if may_be_flaky or any(entry.kind == "flaky" for entry in plan.allowances):
             reruns = Counter(
                 self._rerun(item, None, TriageEvidence()).outcome for _ in range(_RERUNS)
@@ -102,7 +102,11 @@ class Triager:
             found = check(replace(request, repeats=True))
         if found:
             diagnosis.cause, known.in_vain = found[1].cause, 0
-            diagnosis.lines = report.found(*found) + self._learn(found[1], plan, known)
+            saved = self._learn(found[1], plan, known)
+            diagnosis.lines, diagnosis.reproduction = (
+                report.found(*found) + saved,
+                "".join(saved[:1]),
+            )
         elif checks:
             known.in_vain += 1
             diagnosis.lines = _nothing_found(evidence, failure, ending)

@@ -3,9 +3,11 @@
 import errno
 import traceback
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 
-from shardcheck.protection import clients, trackers
+from shardcheck.integrations.trackers import TRACKERS, Sandbox
+from shardcheck.protection import clients, refusals
 from shardcheck.protection.settings import Settings
 from shardcheck.protocol.wording import no_room
 
@@ -17,7 +19,9 @@ _OF_THE_VIEW = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.ESTALE)
 def start() -> Settings | None:
     """Before the script's first line. It does nothing in a process that is not protected."""
     if settings := Settings.inherited():
-        trackers.switch_off(settings)
+        refuse = partial(refusals.stop_here, settings, refusals.Harm.TRACKER)
+        for tracker in TRACKERS:
+            tracker.switch_off(Sandbox(Path(settings.refusals).parent, refuse))
         if not settings.allows_writes:
             clients.allow_only_downloads(settings)
     return settings
@@ -37,7 +41,8 @@ def our_part_in(error: BaseException) -> str:
         ):
             return f"the private view of the files cannot do what the script asks ({cause})"
         frames = traceback.walk_tb(cause.__traceback__)
-        if tracker := trackers.among(frame.f_globals.get("__name__", "") for frame, _ in frames):
+        packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+        for tracker in (each.package for each in TRACKERS if each.package in packages):
             return f"{tracker} is switched off, and so could not do what the script asks ({cause})"
     return ""
 

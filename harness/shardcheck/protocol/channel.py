@@ -24,7 +24,10 @@ def _to_json(value: object) -> object:
 
 
 def _from_json(fields: dict[str, Any]) -> object:
-    return KINDS[fields.pop(_KIND)](**fields) if _KIND in fields else fields
+    if _KIND not in fields:
+        return fields
+    kind = KINDS[fields.pop(_KIND)]
+    return kind(**fields | {name: choice(fields[name]) for name, choice in kind.choices.items()})
 
 
 _ENCODER = json.JSONEncoder(default=_to_json, skipkeys=True)

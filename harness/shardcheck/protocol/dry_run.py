@@ -18,6 +18,14 @@ KINDS = (
 
 
 @dataclass
+class RecordUsage(Message):
+    """Unless the rank `may_ask` for more ranks, it goes on without a peer that is not run."""
+
+    capacity: int | None
+    may_ask: bool
+
+
+@dataclass
 class NeedsRanks(Message):
     """The rank has stopped, since it takes values from one that does not run."""
 
@@ -59,3 +67,5 @@ class Usage(Message):
     """The lines that read a value which was not computed."""
     bounds: list[str] = field(default_factory=list)
     """The operators whose results got the largest shape that they can have, with their lines."""
+    unanswered: list[str] = field(default_factory=list)
+    """The calls that got no values, as their peer was not run."""

@@ -3,17 +3,30 @@
 The controller is the process that launches ranks, such as pytest's own.
 """
 
+import inspect
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from enum import Enum, EnumMeta
+from typing import Any, ClassVar, Literal
 
 KINDS: dict[str, type["Message"]] = {}
+
+
+class Choice(str, Enum):
+    """An enum that crosses a `Channel`, and reads as its value in a text."""
+
+    def __str__(self) -> str:
+        return self.value
 
 
 class Message:
     """A dataclass that can cross a `Channel`. Its fields hold JSON values and other messages."""
 
+    choices: ClassVar[dict[str, Any]]
+    """The fields that hold a `Choice`, each with its class."""
+
     def __init_subclass__(cls) -> None:
-        KINDS[cls.__name__] = cls
+        KINDS[cls.__name__], fields = cls, inspect.get_annotations(cls).items()
+        cls.choices = {name: kind for name, kind in fields if isinstance(kind, EnumMeta)}
 
 
 # From the controller to the fork server.
@@ -152,6 +165,8 @@ class Exited(Message):
 
     how: str
     stack: str = ""
+    code: int | None = None
+    """Negative for a signal."""
 
 
 # Between the controller and a probe.
@@ -364,7 +379,6 @@ class AdoptionSpec(Message):
     kind: Adopts
     device_count: int
     card: str
-    spawns_warm: bool
 
 
 @dataclass

@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from shardcheck.protocol.messages import Message
+from shardcheck.protocol.messages import Choice, Message
 
 
 @dataclass
 class BatchDigest(Message):
     """What one rank read for one step."""
 
-    digest: str = ""
-    """Of all that entered its models. Empty if no hook saw that."""
-    opening: str = ""
-    """The same of the first input alone. What follows may be drawn during the step."""
+    digests: list[str] = field(default_factory=list)
+    """Of each tensor that entered its models. Empty if no hook saw that."""
     rows: list[int] = field(default_factory=list)
     """A checksum of each sample of the first input."""
     indices: list[int] = field(default_factory=list)
@@ -23,13 +21,19 @@ class BatchDigest(Message):
     """Whether the global generators chose it."""
 
 
-@dataclass
-class Paused(Message):
-    """A rank is about to take an optimizer's step, and waits for `Proceed`."""
+class Saving(Choice):
+    """The most that has been asked for since the last step."""
 
-    step: int
-    saving: str
-    """`optimizer` or `weights`, if their state has been asked for since the last step."""
+    NOTHING = ""
+    WEIGHTS = "weights"
+    OPTIMIZER = "optimizer"
+
+
+@dataclass
+class NextStep(Message):
+    """What a rank says as it pauses before an optimizer's step."""
+
+    saving: Saving
     batch: BatchDigest
     rate: float | None
     probes: list[str]
@@ -39,9 +43,22 @@ class Paused(Message):
 
 
 @dataclass
-class Proceed(Message):
-    """Ends the pause of all ranks, and says what they record next."""
+class RecordStep(Message):
+    """Record the step that follows the pause."""
 
-    records_state: bool = False
-    records_step: bool = False
-    stops: bool = False
+    follows_a_save: bool
+
+
+@dataclass
+class RecordResume(Message):
+    """Pause before each step, and leave the records in `folder`."""
+
+    folder: str
+    name: str = ""
+    follows: list[str] = field(default_factory=list)
+    """The names of the first run's records, one for each step after its save."""
+    jitter: float = 0.0
+    cuts_at: int = 0
+    """If not 0, the next save kills the rank, once a file has so many bytes."""
+    cuts_weights: bool = False
+    """Whether that may be a save of the weights alone."""

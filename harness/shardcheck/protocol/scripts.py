@@ -3,17 +3,44 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardcheck.protocol.messages import Message
+from shardcheck.protocol.capabilities import backend_for
+from shardcheck.protocol.messages import BackendInfo, Choice, Message
 from shardcheck.protocol.triage import Triage
+from shardcheck.protocol.wording import count
 
 CHECKS = ("replicas", "finite", "optimizer", "batches")
 """Those that need no reference."""
 LONGEST_INTERVAL = 8
 """`watch` checks every parameter at least once in so many steps."""
 PRESUMED = "presumed"
-"""Stands for the group of a plain tensor, whose replicas only its values can show."""
-TAKES_TURNS = "the reference takes as many microbatches as all ranks together"
-RANK_MODULE, WATCH_MODULE = "shardcheck.scripts.main", "shardcheck.watch.rank"
+"""Stands for the peers of a plain tensor, whose replicas only its values can show."""
+
+
+class Heading(Choice):
+    """Of the lines that follow a verdict, in their order."""
+
+    RANKS_RUN = "ranks run"
+    PEAK_MEMORY = "peak memory"
+    TRAFFIC = "traffic"
+    NOT_COUNTED = "not counted"
+    COMPARED = "compared"
+    NOTE = "note"
+    NOT_COMPARED = "not compared"
+    NOT_CHECKED = "not checked"
+    CHANGED = "changed"
+    WARNING = "warning"
+
+
+@dataclass
+class RunConfig:
+    """The backend, size and arguments of one run."""
+
+    backend: BackendInfo
+    size: int
+    arguments: list[str]
+
+    def __str__(self) -> str:
+        return f"{count(self.size, 'rank')} of {backend_for(self.backend, self.size).name}"
 
 
 @dataclass
@@ -23,6 +50,8 @@ class RunScript(Message):
     target: str
     is_module: bool
     arguments: list[str]
+    entry: str
+    """The command's module in which each rank starts."""
     ignored: list[str] = field(default_factory=list)
     """Some of `CHECKS`."""
     seed: int | None = None
@@ -31,16 +60,13 @@ class RunScript(Message):
     steps: int | None = None
     """It is stopped after this many."""
     compiles: bool = True
-    observes: dict[str, Any] | None = None
-    """The arguments of the `observer`'s listener."""
-    observer: str = "shardcheck.compare.rank"
+    observes: Message | None = None
+    """What the command's own listener is to do."""
+    ends_at_a_fault: bool = True
+    """Whether a step's fault ends the run at once."""
     triage: Triage | None = None
     allows_writes: bool = False
     """Whether an observed script may reach servers, and change what cannot be protected."""
-    is_dry: bool = False
-    """Whether large tensors have no values, so that no check may read them."""
-    memory: int | None = None
-    """What the script is told that a device has, in a dry run."""
     lacks: dict[str, str] = field(default_factory=dict)
     """As the probe found. Asking the device would start it before the script can set it up."""
     spawned: str = ""
@@ -55,13 +81,23 @@ class Halt(Message):
 
 
 @dataclass
-class AtLimit(Message):
-    """The rank has taken its steps and reached the next forward. It waits for `GoOn` or `Halt`."""
+class Paused(Message):
+    """The rank waits for `Proceed` or `Halt`."""
+
+    before: Message | None = None
+    """The step that it is about to take. None if it has taken all, and reached the next forward."""
 
 
 @dataclass
-class GoOn(Message):
-    """Another rank needs this one's next collective in order to reach its own limit."""
+class Proceed(Message):
+    """Ends a pause."""
+
+    order: Message | None = None
+
+
+@dataclass
+class MeansToTrain(Message):
+    """The rank has ended with an optimizer or a gradient, and no step was seen."""
 
 
 @dataclass
@@ -102,8 +138,10 @@ class Epoch(Message):
 class ParameterSummary(Message):
     """One rank's part of a parameter. Values and gradients are given by their sum and norm."""
 
-    group: str
-    """Ranks that give the same one are replicas."""
+    peers: str
+    """The ranks over which a wrapper or a mesh lays it out, `PRESUMED`, or empty for none."""
+    part: str
+    """Peers that give the same one are replicas."""
     elements: int
     tolerance: float
     value: list[float]
@@ -135,14 +173,19 @@ class Stepped(Message):
     """Whether the optimizer did."""
     modes: dict[str, bool] = field(default_factory=dict)
     """`training`, of the modules that read it."""
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: dict[Any, Any] = field(default_factory=dict)
+    """By `Fact`."""
+    draws: dict[str, str] = field(default_factory=dict)
+    """By line, a digest of the random numbers that were drawn, one for each sample."""
+    untrained: dict[str, ParameterSummary] = field(default_factory=dict)
+    """Some elements of the parameters that took part and get no gradient, as a teacher's."""
     is_whole: bool = True
     """Otherwise it has only one of the parameters, to save time."""
 
 
 @dataclass
 class Noted(Message):
-    """Something to tell the user, under the heading `not checked`, `changed` or `warning`."""
+    """Something to tell the user, under a heading."""
 
-    heading: str
+    heading: Heading
     text: str

@@ -89,3 +89,7 @@ def no_room() -> str:
         f"there is no room left in {tempfile.gettempdir()}, where a check keeps its records and "
         "the script's files. Set TMPDIR to a folder on a larger disk"
     )
+
+
+def setting_name(key: str) -> str:
+    return "learning rate" if key == "lr" else key

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from shardcheck.compat.pytest import forget_run, prepare_to_run, tear_down_until
 from shardcheck.compat.tensors import print_freed_tensors_safely
 from shardcheck.oracle import tolerance
+from shardcheck.oracle.kinds import Fact
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.messages import (
     Address,
@@ -192,9 +193,9 @@ class RankSession:
             self._failed_subtest.pytest_report = report.pytest_report
             report = self._failed_subtest
         if report.outcome == "failed":
-            facts: dict[str, object] = {
-                "destroyed groups": self._isolation.destroyed_by,
-                "destroyed groups still held": self._isolation.destroyed_but_held(),
+            facts: dict[Fact, Any] = {
+                Fact.DESTROYED_GROUPS: self._isolation.destroyed_by,
+                Fact.DESTROYED_GROUPS_STILL_HELD: self._isolation.destroyed_but_held(),
             }
             hints = hints_for(call.excinfo and call.excinfo.value, report.message, facts)
             report.traceback = "\n".join([report.traceback, *hints])

@@ -1,14 +1,17 @@
 """Answers the ranks of one run as they pause: what to record, and when to stop."""
 
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardcheck.launch.driver import Follower
 from shardcheck.protection import Protection
-from shardcheck.protocol.messages import Message
-from shardcheck.protocol.resume import Paused, Proceed
-from shardcheck.protocol.scripts import Resize, Spawn
+from shardcheck.protocol.messages import Exited, Message
+from shardcheck.protocol.resume import NextStep, RecordStep, Saving
+from shardcheck.protocol.scripts import Halt, Paused, Proceed, Resize, Spawn
 from shardcheck.resume import checkpoint_files
 
 _PATIENCE = 20.0
@@ -18,39 +21,52 @@ _MOST_FALSE_STARTS = 3
 _LEAST_BYTES, _MOST_LOOKS = 2**16, 100
 
 
-class RunController:
+class RunController(Follower):
     """Has a run record its first steps, and stops it. Subclasses wait for a save."""
 
-    def __init__(self, size: int, steps: int, say: Callable[[int], object]) -> None:
-        self.size, self._steps, self._say = size, steps, say
-        self.pauses: list[dict[int, Paused]] = []
+    lists_writes = True
+
+    def __init__(self, size: int, steps: int, save: "Save | None" = None) -> None:
+        """It starts on the files of a `save`."""
+        self.size, self._steps, self._start = size, steps, save
+        self.pauses: list[dict[int, NextStep]] = []
         """For each step, by rank."""
-        self.has_stopped_it = False
-        self._waiting: dict[int, Paused] = {}
+        self.has_stopped_it = self.has_read = self.was_cut = False
+        self._waiting: dict[int, NextStep] = {}
         self._since = 0.0
 
-    def begin(self, protection: Protection) -> None:
+    @contextmanager
+    def during(self, protection: Protection) -> Iterator[None]:
         self.protection = protection
+        if self._start:
+            self._start.copy.restore(protection)
+        saved = map(protection.outside, self._start.stamps if self._start else ())
+        with checkpoint_files.noting_reads(saved) as reads:
+            yield
+        self.has_read = bool(reads)
+        self._end()
 
-    def hear(self, rank: int, message: Message) -> Proceed | None:
-        if isinstance(message, Paused):
-            self._waiting[rank], self._since = message, time.monotonic()
-        elif isinstance(message, Spawn | Resize):
-            self.size = message.size
+    def hear(self, rank: int, message: Message) -> Message | None:
+        match message:
+            case Paused(NextStep() as step):
+                self._waiting[rank], self._since = step, time.monotonic()
+            case Spawn(size) | Resize(size):
+                self.size = size
+            case Exited(code=code):
+                self.was_cut |= code == -signal.SIGXFSZ
         is_late = time.monotonic() - self._since > _PATIENCE
         if not self._waiting or (len(self._waiting) < self.size and not is_late):
             return None
         self.pauses.append(self._waiting)
-        self._waiting = {}
-        self._say(len(self.pauses))
-        order = self._decide(len(self.pauses))
-        self.has_stopped_it = order.stops
-        return order
+        self._waiting, (order, last_step) = {}, self._decide(len(self.pauses))
+        self.has_stopped_it = len(self.pauses) > last_step
+        return Halt() if self.has_stopped_it else Proceed(order)
 
-    def _decide(self, step: int) -> Proceed:
-        return Proceed(step == 1, True, step > self._steps)
+    def _decide(self, step: int) -> tuple[RecordStep | None, int]:
+        """What to record, and the last step to take."""
+        return RecordStep(follows_a_save=step == 1), self._steps
 
-    def end(self) -> None:
+    def _end(self) -> None:
         """While the run's files are still there."""
 
 
@@ -69,8 +85,8 @@ class Save:
 class UntilSaved(RunController):
     """Lets the first run go on to a save, preferring one with the optimizer's state."""
 
-    def __init__(self, most_steps: int, folder: Path, *arguments: object) -> None:
-        super().__init__(*arguments)  # type: ignore[arg-type]
+    def __init__(self, size: int, steps: int, most_steps: int, folder: Path) -> None:
+        super().__init__(size, steps)
         self._most_steps, self._folder = most_steps, folder
         self.save: Save | None = None
         self.saves_at_its_end = False
@@ -78,14 +94,16 @@ class UntilSaved(RunController):
         self._starts: list[int] = []
         """The steps at which the state has been recorded, as a save may have begun."""
 
-    def _decide(self, step: int) -> Proceed:
+    def _decide(self, step: int) -> tuple[RecordStep | None, int]:
         pauses = self.pauses[-1].values()
-        asked = {pause.saving for pause in pauses} - {""}
+        asked = {pause.saving for pause in pauses} - {Saving.NOTHING}
         if step == 1:
             self._old = checkpoint_files.stamps(self.protection)
         elif self._wants_a_save():
             self._look_for_a_save(step, [*self._starts, step])
-            is_likely = "optimizer" in asked or (asked and len(self._starts) < _MOST_FALSE_STARTS)
+            is_likely = Saving.OPTIMIZER in asked or (
+                asked and len(self._starts) < _MOST_FALSE_STARTS
+            )
             if (self.save and self.save.step == step) or (is_likely and self._wants_a_save()):
                 self._starts.append(step)
         limit = self._most_steps + self._steps
@@ -94,7 +112,7 @@ class UntilSaved(RunController):
             if self._wants_a_save():
                 limit = max(limit, min(4 * self.save.step + 20, self._most_steps))
         records = any(step < start + self._steps for start in self._starts)
-        return Proceed(step in self._starts, records, step > limit)
+        return RecordStep(step in self._starts) if records else None, limit
 
     def _wants_a_save(self) -> bool:
         has_state = any(pause.has_optimizer_state for pause in self.pauses[-1].values())
@@ -127,7 +145,9 @@ class UntilSaved(RunController):
             elements = max(pause.elements for pause in self.pauses[-1].values())
             if not now or sum(size for size, _ in new.values()) < max(elements, _LEAST_BYTES):
                 return
-        has_optimizer = any(pause.saving == "optimizer" for pause in self.pauses[step - 1].values())
+        has_optimizer = any(
+            pause.saving == Saving.OPTIMIZER for pause in self.pauses[step - 1].values()
+        )
         if not self.save or has_optimizer:
             copy = checkpoint_files.FileSnapshot.of(self.protection, self._folder / f"files{now}")
             self.save = Save(step, new, with_weights, has_optimizer, copy)
@@ -140,7 +160,7 @@ class UntilSaved(RunController):
             if checkpoint_files.is_whole_save(self.protection.outside(p))
         }
 
-    def end(self) -> None:
+    def _end(self) -> None:
         if self.pauses and not self.save:
             self.saves_at_its_end = bool(self._new_saves(checkpoint_files.stamps(self.protection)))
             if self._starts:
@@ -156,13 +176,13 @@ def _of(stamps: checkpoint_files.Stamps, saved: checkpoint_files.Stamps) -> chec
 class UntilCut(RunController):
     """Lets a run go on until it is killed in its next save."""
 
-    def __init__(self, folder: Path, *arguments: object) -> None:
-        super().__init__(*arguments)  # type: ignore[arg-type]
+    def __init__(self, size: int, steps: int, save: Save, folder: Path) -> None:
+        super().__init__(size, steps, save)
         self._folder = folder
 
-    def _decide(self, step: int) -> Proceed:
-        return Proceed(stops=step > self._steps)
+    def _decide(self, step: int) -> tuple[RecordStep | None, int]:
+        return None, self._steps
 
-    def end(self) -> None:
+    def _end(self) -> None:
         self.stamps = checkpoint_files.stamps(self.protection)
         self.copy = checkpoint_files.FileSnapshot.of(self.protection, self._folder / "cut")

@@ -2,17 +2,21 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.compat.modules import clean_name
 from shardcheck.compat.tensors import storage_id
-from shardcheck.oracle import shards
+from shardcheck.oracle import schedules, shards
+from shardcheck.oracle.snapshot import Part, StateKey
 from shardcheck.oracle.tensors import checksum
+from shardcheck.resume.record import Holder, Schedule
 from shardcheck.scripts.hooks import Step
 
 Named = dict[str, torch.Tensor]
@@ -23,11 +27,10 @@ class ExtraState:
 
     def __init__(self) -> None:
         self._first = WeakIdKeyDictionary()
-        self.updated: set[str] = set()
+        self.changed: set[Holder] = set()
         """The modules that have changed since they were first found."""
 
-    def find(self, step: Step, optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, Named]:
-        """By a title that is the same in another run."""
+    def find(self, step: Step, optimizers: Iterable[torch.optim.Optimizer]) -> dict[Holder, Named]:
         trained = [param.tensor for param in step.params()]
         states = (v for o in optimizers for own in o.state.values() for v in own.values())
         known: list[Any] = [*trained, *(p.grad for p in trained), *states]
@@ -38,18 +41,34 @@ class ExtraState:
             named = {clean_name(n): t for n, t in own if _is_dense(t) and _storage(t) not in taken}
             if named:
                 taken |= set(map(_storage, named.values()))
-                found.append((f"the module {type(module).__name__}", named, module))
+                found.append((type(module).__name__, named, module))
         shapes = Counter(each.shape for each in trained if each.requires_grad)
-        copies = [("a copy of the weights", c, None) for c in _copies(everything, shapes, taken)]
-        titles, self.updated = Counter[str](), set()
-        by_title = {}
-        for title, named, owner in found + copies:
-            titles[title] += 1
-            by_title[title := f"{title} #{titles[title]}"] = named
+        copies = [("", c, None) for c in _copies(everything, shapes, taken)]
+        numbers, self.changed, by_holder = Counter[str](), set(), {}
+        for kind, named, owner in found + copies:
+            numbers[kind] += 1
+            by_holder[holder := Holder(kind, numbers[kind])] = named
             now = checksum(*map(shards.local, named.values())) if owner is not None else ""
             if owner is not None and self._first.setdefault(owner, now) != now:
-                self.updated.add(title)
-        return by_title
+                self.changed.add(holder)
+        return by_holder
+
+
+def schedules_of(optimizers: Sequence[object]) -> tuple[list[Schedule], dict[StateKey, float]]:
+    """One that goes by a metric cannot be foreseen, and gives its counters instead."""
+    every: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
+    own = [s for s in every if any(getattr(s, "optimizer", None) is each for each in optimizers)]
+    found, counters = [], {}
+    for each in (s for s in own if not any(s in schedules.inner(other) for other in own)):
+        name, groups = type(each).__name__, each.optimizer.param_groups
+        if isinstance(each, ReduceLROnPlateau):
+            for key in ("best", "num_bad_epochs"):
+                counters[StateKey(Part.SCHEDULER, name, key)] = float(getattr(each, key))
+        else:
+            with suppress(AttributeError):  # A subclass may keep no last rate.
+                is_last = [*map(float, each.get_last_lr())] == [float(g["lr"]) for g in groups]
+                found.append(Schedule(name, schedules.forecast(each), is_last))
+    return found, counters
 
 
 def _is_dense(value: object) -> bool:

@@ -10,195 +10,171 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardcheck.compare.store import Store
 from shardcheck.compat import patches, scalers, tensors
+from shardcheck.compat.modules import unsaved_buffers
 from shardcheck.compat.patches import Reason
 from shardcheck.oracle import shards
-from shardcheck.oracle.pytrees import tensors_in
-from shardcheck.oracle.record import settings_of
-from shardcheck.oracle.snapshot import is_like, is_number
-from shardcheck.oracle.tolerance import coarsest
-from shardcheck.protocol.messages import RankSpec, Report
-from shardcheck.protocol.resume import Paused, Proceed
+from shardcheck.oracle.record import Record, Reference, settings_of
+from shardcheck.oracle.snapshot import Part, StateKey, is_like, is_number
+from shardcheck.protocol.resume import NextStep, RecordResume, RecordStep
+from shardcheck.protocol.scripts import Paused
 from shardcheck.resume import generators
-from shardcheck.resume.extra_state import ExtraState
+from shardcheck.resume.extra_state import ExtraState, schedules_of
 from shardcheck.resume.inputs import InputRecorder
-from shardcheck.resume.record import StepRecord, Tensors
+from shardcheck.resume.record import StepRecord
 from shardcheck.resume.saving import SaveDetector
-from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
+from shardcheck.scripts.hooks import OptimizerStep, Step
 from shardcheck.scripts.models import LocalParameter
-from shardcheck.scripts.reporter import Reporter
+from shardcheck.scripts.recording import Recorder
+from shardcheck.scripts.session import Session
 
 _PROBED = 8
 """Elements of each of a few parameters."""
 
 
-class ResumeRecorder(Listener):
-    """Records a rank's steps. If it `follows` a run, it then takes that run's random state."""
+class ResumeRecorder(Recorder):
+    """A resumed run is led by the first one. On as many ranks, it also takes its random state."""
 
-    def __init__(
-        self,
-        spec: RankSpec,
-        reporter: Reporter,
-        folder: str,
-        name: str,
-        follows: list[str] | None = None,
-        cuts: tuple[int, bool] | None = None,
-    ) -> None:
-        """It `cuts` the next save at so many bytes, and that may be one of the weights alone."""
-        self._rank, self._reporter, self._store = spec.rank, reporter, Store(folder)
-        self._name, self._follows, self._cuts = name, follows or [], cuts
-        self._saving, self._reading, self._others = SaveDetector(), InputRecorder(), ExtraState()
-        self._step, self._record, self._order = Step(0), StepRecord(), Proceed()
-        self._optimizers: dict[Optimizer, None] = {}
-        self._device, self._scaler = torch.device("cpu"), dict[str, Any]()
+    record: StepRecord
+
+    def __init__(self, session: Session, order: RecordResume) -> None:
+        super().__init__(session, order.folder, order.name, order.jitter)
+        self._order, self._records, self.record = order, False, StepRecord()
+        self._saving, self._reading = SaveDetector(self._note_save), InputRecorder(session.loaders)
+        self._extra, self._optimizers = ExtraState(), dict[Optimizer, None]()
+        self._kept: set[int] = set()
+        """The optimizers whose state has been recorded since the last save."""
+        self._device, self._scaler = torch.device("cpu"), dict[StateKey, Any]()
         self._last_states = self._start_states = generators.read(self._device)
+        self._saved_states: list[dict[str, Any]] = []
         patches.wrap(Reason.RECORD, torch.amp.GradScaler, "scale", self._note_scale)
+
+    def _note_save(self) -> None:
+        self._saved_states.append(generators.read(self._device))
 
     def _note_scale(
         self, original: Callable[..., Any], scaler: Any, *args: Any, **more: Any
     ) -> Any:
         if scaler.is_enabled() and not self._scaler:
-            self._scaler = {"the loss scale": scaler.get_scale()}
-            self._scaler["the scaler's count of good steps"] = scalers.good_steps(scaler)
+            good_steps = StateKey(Part.SCALER, "the scaler's count of good steps")
+            self._scaler = {StateKey(Part.SCALER, "the loss scale"): scaler.get_scale()}
+            self._scaler[good_steps] = scalers.good_steps(scaler)
         return original(scaler, *args, **more)
 
     def began(self, step: Step) -> None:
-        self._step, self._record, self._order = step, StepRecord(), Proceed()
+        self.step, self.record, self._records = step, StepRecord(), False
         self._buffers: dict[str, torch.Tensor] | None = None
+        name = self._order.follows[step.number - 1 : step.number]
+        ranks = self.store.load(name[0]) if name else {}
+        self._counterpart = ranks.get(self.spec.rank) if len(ranks) == self.spec.size else None
+        leaders = [self._counterpart] if self._counterpart else list(ranks.values())
+        self.leader = Reference(leaders or [Record()])
 
     def found(self, params: list[LocalParameter]) -> None:
-        record, number = self._record, self._step.number
+        record = self.record
         if params and not record.generators:
-            self._device = (
-                params[0].tensor if params[0].working is None else params[0].working
-            ).device
+            first = params[0]
+            self._device = (first.tensor if first.working is None else first.working).device
             record.generators = self._start_states = generators.read(self._device)
-            record.drawn = generators.differing(self._last_states, record.generators)
-            if number <= len(self._follows):
-                theirs = self._store.load(self._follows[number - 1]).get(self._rank)
-                self._start_states = theirs.generators if theirs else record.generators
+            record.drawn_before = generators.differing(self._last_states, record.generators)
+            for states in (self._last_states, *self._saved_states):
+                for name, state in states.items():
+                    record.at_the_save.setdefault(name, set()).add(generators.digest(state))
+            if self._counterpart:
+                self._start_states = self._counterpart.generators
                 generators.write(self._device, self._start_states)
 
     def entered(self, module: nn.Module, name: str, args: Any) -> None:
         if self._buffers is None and not tensors.in_backward():  # By now DDP has broadcast them.
-            self._buffers = {name: each.clone() for name, each in self._step.buffers()}
-
-    def returned(self, module: nn.Module, name: str, output: Any) -> None:
-        self._record.dtype = coarsest(self._record.dtype, *(t.dtype for t in tensors_in(output)))
+            self._buffers = {name: each.clone() for name, each in self.step.buffers()}
 
     def read(self, stream: str, data: torch.Tensor) -> None:
         self._reading.take(stream, data)
 
     def before(self, update: OptimizerStep) -> None:
-        keepers, is_first = _keepers(update.optimizer), not self._step.stepped
-        self._optimizers |= dict.fromkeys(keepers)
+        holders, is_first = _state_holders(update.optimizer), not self.step.stepped
+        self._optimizers |= dict.fromkeys(holders)
         if is_first:
-            self._pause(update, keepers)
-        try:
-            self._keep(update, keepers, is_first)
-        except OSError as error:
-            self._reporter.refuse(self._store.explain(error))
+            self._pause(update, holders)
+        if is_first and (self._records or self.step.number == 1):
+            self._keep_copies()
+        if self._records:
+            self.keep_start([p for p in self.step.params() if p.name not in self.record.start])
+            if update.ordinal not in self._kept:
+                self._kept.add(update.ordinal)
+                self._keep_state(update, holders)
+            super().before(update)
 
-    def _pause(self, update: OptimizerStep, keepers: list[Optimizer]) -> None:
-        record, states = self._record, generators.read(self._device)
-        inside = generators.differing(self._start_states, states)
-        record.draws_before = bool(record.drawn)
-        batch = self._reading.batch(has_drawn=record.draws_before)
-        record.drawn |= inside
-        record.draws_inside, record.loss_scale, self._scaler = bool(inside), self._scaler, {}
-        record.last_draws = str(list(map(generators.digest, states.values())))
+    def _pause(self, update: OptimizerStep, holders: list[Optimizer]) -> None:
+        record, states = self.record, generators.read(self._device)
+        record.drawn_inside = generators.differing(self._start_states, states)
+        record.last_draws = list(map(generators.digest, states.values()))
+        record.values, self._scaler = self._scaler, {}
+        record.values |= {StateKey(Part.BUFFER, n): b for n, b in (self._buffers or {}).items()}
         trained = [param for param in update.params if param.tensor.grad is not None]
-        rate = next(iter(settings_of(update.optimizer).values()), {}).get("lr")
-        elements = sum(shards.local(param.tensor).numel() for param in trained)
-        paused = Paused(
-            self._step.number,
+        next_step = NextStep(
             self._saving.finish(),
-            batch,
-            rate,
+            self._reading.batch(has_drawn=bool(record.drawn_before)),
+            next(iter(settings_of(update.optimizer).values()), {}).get("lr"),
             _probes(trained),
-            elements,
-            any(each.state for each in keepers),
+            sum(shards.local(param.tensor).numel() for param in trained),
+            any(each.state for each in holders),
         )
-        order = self._reporter.ask(paused)
-        if not isinstance(order, Proceed) or order.stops:
-            return self._reporter.abort(Report("passed"))
-        self._order = order
-        if self._cuts and self._step.number == 1:
-            self._saving.cuts_at = self._cuts[0]
-            self._saving.cuts_on |= {"weights"} if self._cuts[1] else set()
+        if isinstance(order := self.reporter.pause(Paused(next_step)), RecordStep):
+            self._records, self._kept = True, set() if order.follows_a_save else self._kept
+        if self._order.cuts_at and self.step.number == 1:
+            self._saving.cut(self._order.cuts_at, self._order.cuts_weights)
 
-    def _keep(self, update: OptimizerStep, keepers: list[Optimizer], is_first: bool) -> None:
-        record, order = self._record, self._order
-        if is_first and (order.records_step or self._step.number == 1):
-            others = self._others.find(self._step, self._optimizers)
-            for title, named in others.items() if order.records_step else ():
-                record.others[title] = {n: self._kept(t.shape, _part(t)) for n, t in named.items()}
-            record.updated_others = self._others.updated
-        if order.records_state:
-            self._keep_state(update, keepers)
-        if order.records_step:
-            settings = settings_of(update.optimizer)
-            for param in update.params:
-                record.settings[param.name] = settings[param.tensor]
-                if (gradient := shards.settled_gradient(param.tensor)) is not None:
-                    self._add(record.gradients, param.name, param, gradient)
-            record.dtype = coarsest(
-                record.dtype, *self._step.dtypes, *(h.tensor.dtype for h in update.params)
-            )
+    def _keep_copies(self) -> None:
+        found = self._extra.find(self.step, self._optimizers)
+        for holder, named in found.items() if self._records else ():
+            self.record.copies[holder] = {
+                StateKey(Part.COPY, name, str(holder)): (each.shape, self.stored(_part(each)))
+                for name, each in named.items()
+            }
+        self.record.changed_copies = self._extra.changed
 
-    def _keep_state(self, update: OptimizerStep, keepers: list[Optimizer]) -> None:
-        record = self._record
-        for param in self._step.params():
-            if (what := f"the parameter {param.name}") not in record.state:
-                self._add(record.state, what, param, param.tensor)
-        for name, buffer in (self._buffers or {}).items():
-            record.values[f"the buffer {name}"] = buffer
+    def _keep_state(self, update: OptimizerStep, holders: list[Optimizer]) -> None:
+        record, owners = self.record, (*holders, update.optimizer)
         stepped = {
-            each for one in keepers for group in one.param_groups for each in group["params"]
+            each for one in holders for group in one.param_groups for each in group["params"]
         }
         for param in update.params:
-            holders = (*keepers, update.optimizer)
-            state = {
-                k: v
-                for each in holders
-                for k, v in getattr(each, "state", {}).get(param.tensor, {}).items()
-            }
+            states = (getattr(each, "state", {}).get(param.tensor, {}) for each in owners)
+            state = {key: value for own in states for key, value in own.items()}
             if param.tensor in stepped and not state:
                 record.stateless.add(param.name)
-            for key, value in state.items():
-                what = f"the optimizer's {key} of {param.name}"
-                if is_like(value, param.tensor) and key != "step":
-                    self._add(record.state, what, param, value)
+            for name, value in state.items():
+                key = StateKey(Part.OPTIMIZER, param.name, str(name))
+                if is_like(value, param.tensor) and name != "step":
+                    record.state[key] = param.shape, self.stored(param.piece().of(value))
+                elif isinstance(value, torch.Tensor) and value.ndim:
+                    record.values[key] = shards.local(value).clone()
                 elif is_number(value):
-                    record.values[what] = float(
+                    record.values[key] = float(
                         shards.local(value) if torch.is_tensor(value) else value
                     )
-                elif isinstance(value, torch.Tensor):
-                    record.values[what] = shards.local(value).clone()
-
-    def _add(self, kept: Tensors, what: str, param: LocalParameter, tensor: torch.Tensor) -> None:
-        kept[what] = self._kept(param.shape, param.piece().of(tensor))
-
-    def _kept(self, shape: torch.Size, part: shards.LocalShard) -> Any:
-        return shape, part | {"values": self._store.keep(part["values"])}
+        schedules, counters = schedules_of(owners)
+        record.schedules += schedules
+        record.values |= counters
 
     def after(self, update: OptimizerStep) -> None:
-        for param in update.params if self._order.records_step else ():
-            self._add(self._record.updated, param.name, param, param.tensor)
-        self._last_states = generators.read(self._device)
-        if self._order.records_step:  # Now, as the script may end or be stopped at any time.
-            self._store.save(f"{self._name}{self._step.number}-{self._rank}", self._record)
+        self._last_states, self._saved_states = generators.read(self._device), []
+        if self._records:
+            super().after(update)
+            modules = (entry for model in self.step.models for entry in model.names.items())
+            caches = {name for module, own in modules for name in unsaved_buffers(module, own)}
+            self.record.caches = caches
+            self.record.buffers = {n: b.clone() for n, b in self.step.buffers() if n in caches}
+            self.save()  # Now, as the script may end or be stopped at any time.
 
 
-def _keepers(optimizer: Optimizer) -> list[Optimizer]:
-    """Those with the state. A wrapper, such as ZeRO's or a list of optimizers, has them inside."""
-    params = (
-        value if isinstance(value, list | tuple) else [value] for value in vars(optimizer).values()
-    )
-    inner = [each for values in params for each in values if isinstance(each, Optimizer)]
+def _state_holders(optimizer: Optimizer) -> list[Optimizer]:
+    """A wrapper, such as ZeRO's or a list of optimizers, has those with the state inside."""
+    values = (v if isinstance(v, list | tuple) else [v] for v in vars(optimizer).values())
+    inner = [each for own in values for each in own if isinstance(each, Optimizer)]
     inner = [each for each in inner if each is not optimizer]
-    return [keeper for each in inner for keeper in _keepers(each)] or [optimizer]
+    return [holder for each in inner for holder in _state_holders(each)] or [optimizer]
 
 
 def _part(tensor: torch.Tensor) -> shards.LocalShard:
@@ -217,6 +193,3 @@ def _probes(trained: list[LocalParameter]) -> list[str]:
         for dtype in {start.dtype, torch.bfloat16, torch.half}
     )
     return [each.view(torch.uint8).numpy().tobytes().hex() for each in kept if each.nbytes >= 8]
-
-
-listener = ResumeRecorder

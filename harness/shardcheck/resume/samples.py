@@ -1,8 +1,10 @@
 """Did the resumed run read what the first run read next?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
+from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Kind
 from shardcheck.protocol.resume import BatchDigest
 from shardcheck.protocol.wording import name_ranks
 
@@ -10,36 +12,42 @@ Batches = dict[int, BatchDigest]
 """Of one step, by rank."""
 
 
-@dataclass
-class SampleDifference:
-    """How the first step that differs does so."""
-
-    equal_steps: int
-    fault: str = ""
-    note: str = ""
-
-
 def compare(
     first: Sequence[Batches], start: int, resumed: Sequence[Batches], is_random: bool
-) -> SampleDifference:
-    """`start` is the step after the save. It `is_random` if the random state was lost."""
+) -> tuple[int, Difference | None]:
+    """The number of steps that read the same, and how the next one differs.
+
+    `start` is the step after the save. It `is_random` if the random state was lost.
+    """
+    if len(usual := first[start - 1]) == len(resumed[0]):
+        first, resumed = ([_without_a_warm_up(run[0], usual), *run[1:]] for run in (first, resumed))
     for at, (wanted, got) in enumerate(zip(first[start - 1 :], resumed, strict=False)):
         if len(wanted) != len(got):
             found = _on_other_ranks(first, start + at, got)
         else:
             found = _rank_by_rank(first, start + at, got, is_random)
         if found:
-            return SampleDifference(at, *found)
-    return SampleDifference(len(resumed))
+            return at, found
+    return len(resumed), None
+
+
+def _without_a_warm_up(step: Batches, usual: Batches) -> Batches:
+    """A run may begin with a mock batch. If that leaves a gradient, the step's results show it."""
+    lengths = {rank: len(batch.digests) for rank, batch in usual.items()}
+    return {r: replace(b, digests=b.digests[-lengths.get(r, 0) :]) for r, b in step.items()}
 
 
 def _is_same(a: BatchDigest, b: BatchDigest) -> bool:
-    return a.digest == b.digest if a.digest or b.digest else a.indices == b.indices
+    return a.digests == b.digests if a.digests or b.digests else a.indices == b.indices
+
+
+def _note(text: str) -> Difference:
+    return Difference(Kind.OTHER_SAMPLES, text, is_fault=False)
 
 
 def _rank_by_rank(
     first: Sequence[Batches], step: int, got: Batches, is_random: bool
-) -> tuple[str, str] | None:
+) -> Difference | None:
     wanted = first[step - 1]
     ranks = [rank for rank in got if not _is_same(got[rank], wanted.get(rank, got[rank]))]
     if not ranks:
@@ -47,25 +55,26 @@ def _rank_by_rank(
     ours, theirs, who = got[ranks[0]], wanted[ranks[0]], f"on {name_ranks(ranks)}"
 
     def repeats(other: BatchDigest) -> bool:
-        return _is_same(ours, other) or theirs.opening != ours.opening == other.opening
+        """What follows the first input may be drawn during the step."""
+        return _is_same(ours, other) or theirs.digests[:1] != ours.digests[:1] == other.digests[:1]
 
     is_repeated = any(repeats(each.get(ranks[0], BatchDigest())) for each in first)
     if ours.indices and ours.indices == theirs.indices and not is_repeated:
         text = f"step {step} reads the same samples with other values"
-        return ("", text) if is_random else (f"{who}, {text}", "")
+        return _note(text) if is_random else Difference(Kind.OTHER_VALUES, f"{who}, {text}")
     for number, batches in _nearest_first(first, step):
         other = batches.get(ranks[0], BatchDigest())
         if repeats(other) or (
             not is_repeated and len(ours.indices) > 1 and ours.indices == other.indices
         ):
-            cause = _cause(number, step, other, theirs)
-            return f"{who}, step {step} reads the batch of step {number}\n  {cause}", ""
+            text = f"{who}, step {step} reads the batch of step {number}"
+            return Difference(_kind_of_repeat(number, step, other, theirs), text)
     if is_random and ours.is_drawn and ours.place == theirs.place:
-        return "", f"step {step} draws other samples"
-    cause = "the place in the data, or the order of this epoch, was not restored"
+        return _note(f"step {step} draws other samples")
+    text = f"{who}, step {step} reads other samples than it did"
     if ours.place != theirs.place:
-        cause = f"it is batch {ours.place} of its loader, and was batch {theirs.place}"
-    return f"{who}, step {step} reads other samples than it did\n  {cause}", ""
+        text += f": it is batch {ours.place} of its loader, and was batch {theirs.place}"
+    return Difference(Kind.OTHER_SAMPLES, text)
 
 
 def _nearest_first(first: Sequence[Batches], step: int) -> list[tuple[int, Batches]]:
@@ -73,20 +82,18 @@ def _nearest_first(first: Sequence[Batches], step: int) -> list[tuple[int, Batch
     return sorted(others, key=lambda entry: (entry[0] != 1, abs(entry[0] - step)))
 
 
-def _cause(number: int, step: int, ours: BatchDigest, theirs: BatchDigest) -> str:
+def _kind_of_repeat(number: int, step: int, ours: BatchDigest, theirs: BatchDigest) -> Kind:
     """`ours` is the batch that it read, as the first run had it."""
     if number > step:
-        return "the resumed run skips too much of the data"
+        return Kind.DATA_SKIPPED
     if theirs.is_drawn and ours.place == theirs.place:
-        return "the generator is seeded as at the start; restore the random state, or seed by step"
+        return Kind.SEEDED_AGAIN
     if ours.place and ours.place == theirs.place:
-        return "an earlier epoch runs again, or set_epoch does not get the restored epoch"
-    if number == 1:
-        return "the data starts again from its beginning"
-    return "the resumed run starts too early in the data, and trains on those samples twice"
+        return Kind.EPOCH_REPEATED
+    return Kind.DATA_RESTARTS if number == 1 else Kind.DATA_REPEATED
 
 
-def _on_other_ranks(first: Sequence[Batches], step: int, got: Batches) -> tuple[str, str] | None:
+def _on_other_ranks(first: Sequence[Batches], step: int, got: Batches) -> Difference | None:
     """By the samples of the whole step. Padding may change their values, and not their indices."""
 
     def samples(batches: Batches, field: str) -> set[int]:
@@ -98,12 +105,14 @@ def _on_other_ranks(first: Sequence[Batches], step: int, got: Batches) -> tuple[
         if ours == theirs:
             return None
         if theirs and (ours < theirs or theirs < ours):
-            return "", f"a step now has {len(ours)} samples, and had {len(theirs)}"
+            return _note(f"a step now has {len(ours)} samples, and had {len(theirs)}")
         for number, batches in _nearest_first(first, step):
             if (theirs := samples(batches, field)) and (ours <= theirs or theirs <= ours):
-                return f"step {step} reads the samples of step {number}", ""
+                text = f"step {step} reads the samples of step {number}"
+                return Difference(Kind.OTHER_SAMPLES, text)
     if not fields:
         return None
     if all(batch.is_drawn for batch in got.values()):
-        return "", f"step {step} draws other samples"
-    return f"step {step} reads other samples than it did, counting all ranks'", ""
+        return _note(f"step {step} draws other samples")
+    text = f"step {step} reads other samples than it did, counting all ranks'"
+    return Difference(Kind.OTHER_SAMPLES, text)

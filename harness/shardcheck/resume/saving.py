@@ -17,6 +17,7 @@ from torch import nn
 
 from shardcheck.compat import patches
 from shardcheck.compat.patches import Reason
+from shardcheck.protocol.resume import Saving
 from shardcheck.world.journal import journal
 from shardcheck.world.threads import busy_identities
 
@@ -27,27 +28,32 @@ _IDLE = (f"{os.sep}threading.py", f"{os.sep}selectors.py")
 class SaveDetector:
     """Every way to save starts by asking for the state, whatever then writes it."""
 
-    def __init__(self) -> None:
-        self._asked_for: set[str] = set()
-        self._always_busy: set[int] = set()
-        self.cuts_at = 0
-        """If not 0, the next save kills the rank, once a file has so many bytes."""
-        self.cuts_on = {"optimizer", "weights' file"}
+    def __init__(self, on_save: Callable[[], object]) -> None:
+        self._on_save, self._asked_for, self._always_busy = on_save, set[Saving](), set[int]()
+        self._cuts_at, self._cuts_weights = 0, False
         for owner, name, what in (
-            (nn.Module, "state_dict", "weights"),
-            (torch.optim.Optimizer, "state_dict", "optimizer"),
-            (torch, "save", "weights' file"),
+            (nn.Module, "state_dict", Saving.WEIGHTS),
+            (torch.optim.Optimizer, "state_dict", Saving.OPTIMIZER),
+            (torch, "save", Saving.WEIGHTS),
         ):
-            patches.wrap(Reason.SAVES, owner, name, partial(self._note, what))
+            patches.wrap(Reason.SAVES, owner, name, partial(self._note, what, owner is nn.Module))
 
-    def _note(self, what: str, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        self._asked_for.add(what)
-        if self.cuts_at and what in self.cuts_on:
-            _die_at(self.cuts_at)
-            self.cuts_at = 0
+    def cut(self, size: int, cuts_weights: bool) -> None:
+        """Have the next save kill the rank, once a file has so many bytes."""
+        self._cuts_at, self._cuts_weights = size, cuts_weights
+
+    def _note(
+        self, what: Saving, may_be_a_copy: bool, original: Any, /, *args: Any, **options: Any
+    ) -> Any:
+        if what not in self._asked_for:
+            self._asked_for.add(what)
+            self._on_save()
+        if self._cuts_at and (self._cuts_weights or not may_be_a_copy):
+            _die_at(self._cuts_at)
+            self._cuts_at = 0
         return original(*args, **options)
 
-    def finish(self) -> str:
+    def finish(self) -> Saving:
         """What has been asked for since the last call. Threads that save get time to end."""
         asked, self._asked_for = self._asked_for, set()
         deadline = time.monotonic() + _MOST_SECONDS
@@ -56,7 +62,7 @@ class SaveDetector:
         self._always_busy = busy_identities({threading.get_ident()}) & (
             self._always_busy | _working()
         )
-        return "optimizer" if "optimizer" in asked else "weights" if asked else ""
+        return max(asked, key=list(Saving).index, default=Saving.NOTHING)
 
 
 def _working() -> set[int]:

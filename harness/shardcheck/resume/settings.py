@@ -1,63 +1,89 @@
 """Do the learning rate and the optimizer's other settings go on as they did?"""
 
 import math
-from typing import Any
+from collections.abc import Iterator
 
-from shardcheck.protocol.wording import name_ranks
-from shardcheck.resume.comparison import Ranks, StepComparison
+from shardcheck.oracle.findings import Difference, Findings, Measure
+from shardcheck.oracle.kinds import Kind
+from shardcheck.protocol.wording import count, name_ranks
+from shardcheck.resume.comparison import StepComparison
+from shardcheck.resume.record import Schedule
 
 
-def compare(runs: StepComparison) -> None:
+def compare(runs: StepComparison, findings: list[Findings]) -> None:
     runs.found.compared.append("settings")
-    told: set[str] = set()
-    for at, (old, new) in enumerate(runs.steps):
-        changed = _changed(old, new)
-        for key in sorted(changed.keys() - told):
-            (ranks, got, was), step = changed[key], runs.first.start + at
-            name = "learning rate (lr)" if key == "lr" else key
-            text = f"the optimizer's {name} is {_shown(got)} at step {step}, and was {_shown(was)}"
-            if key == "lr" and _grows_with_the_ranks(runs, got, was):
-                runs.found.notes.append(f"{text}, as the script scales it with the ranks")
-            else:
-                cause = f"\n  {_cause_of_rate(runs, got, at)}" if key == "lr" else ""
-                runs.found.faults.append(f"on {name_ranks(ranks)}, {text}{cause}")
-        told |= changed.keys()
+    changed: dict[str, list[tuple[int, Measure]]] = {}
+    for found in findings:
+        for each in (m for m in found.measures if m.kind == Kind.SETTING and m.is_wrong):
+            changed.setdefault(each.key, []).append((found.step, each))
+    for key, [(step, first), *_] in sorted(changed.items()):
+        (_, got, was), name = first.sample[0], "learning rate (lr)" if key == "lr" else key
+        text = f"the optimizer's {name} is {got:.6g} at step {step}, and was {was:.6g}"
+        if key == "lr" and _grows_with_the_ranks(runs, [each for _, each in changed[key]]):
+            runs.found.notes.append(f"{text}, as the script scales it with the ranks")
+        else:
+            text = f"on {name_ranks({m.rank for at, m in changed[key] if at == step})}, {text}"
+            traced = _traced(runs, text, got, step)
+            runs.found.faults.append(traced if key == "lr" else Difference(Kind.LOST_STATE, text))
+    if "lr" not in changed:
+        _compare_schedules(runs)
 
 
-def _changed(old: Ranks, new: Ranks) -> dict[str, tuple[set[int], Any, Any]]:
-    """For each setting: the ranks, and one parameter's new and old value."""
-    of_all = {name: own for record in old.values() for name, own in record.settings.items()}
-    found: dict[str, tuple[set[int], Any, Any]] = {}
-    for rank, record in new.items():
-        wanted = old[rank].settings if len(old) == len(new) else of_all
-        for name in (name for name in record.settings if name in wanted):
-            for key in record.settings[name].keys() & wanted[name].keys():
-                got, was = record.settings[name][key], wanted[name][key]
-                if not _is_close(got, was):
-                    found.setdefault(key, (set(), got, was))[0].add(rank)
-    return found
+def _is_close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=1e-6)
 
 
-def _is_close(a: Any, b: Any) -> bool:
-    are_numbers = isinstance(a, float) and isinstance(b, float)
-    return math.isclose(a, b, rel_tol=1e-7) if are_numbers else bool(a == b)
+def _grows_with_the_ranks(runs: StepComparison, rates: list[Measure]) -> bool:
+    """By one factor in every step, or its schedule is lost too."""
+    ratio, pairs = len(runs.new) / len(runs.old), [each.sample[0][1:] for each in rates]
+    factors = (ratio, ratio**0.5) if runs.is_resized else ()
+    return any(all(_is_close(got, was * factor) for got, was in pairs) for factor in factors)
 
 
-def _grows_with_the_ranks(runs: StepComparison, got: float, was: float) -> bool:
-    ratio = len(runs.new) / len(runs.old)
-    return runs.is_resized and (_is_close(got, was * ratio) or _is_close(got, was * ratio**0.5))
-
-
-def _cause_of_rate(runs: StepComparison, rate: float, at: int) -> str:
+def _traced(runs: StepComparison, text: str, rate: float, step: int) -> Difference:
+    """To the step of the first run that had this rate."""
     rates = (next(iter(pauses.values())).rate for pauses in runs.first.pauses)
-    steps = [number for number, old in enumerate(rates, 1) if _is_close(old, rate)]
-    if at + 1 in steps:
-        return f"that is step {at + 1}'s: the schedule starts again; restore the scheduler"
+    steps = [n for n, old in enumerate(rates, 1) if old is not None and _is_close(old, rate)]
+    if (again := step - runs.first.start + 1) in steps:
+        return Difference(Kind.SCHEDULE_RESTARTS, f"{text}\n  that is step {again}'s")
     if steps:
-        nearest = min(steps, key=lambda number: abs(number - runs.first.start - at))
-        return f"that is step {nearest}'s: the schedule has lost its place"
-    return "the scheduler, or the count of steps that it follows, was not restored"
+        nearest = min(steps, key=lambda number: abs(number - step))
+        return Difference(Kind.SCHEDULE_MISPLACED, f"{text}\n  that is step {nearest}'s")
+    return Difference(Kind.LOST_SCHEDULER, text)
 
 
-def _shown(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+def _compare_schedules(runs: StepComparison) -> None:
+    """The optimizer's state holds the rate, so a lost scheduler shows only later."""
+    lost: dict[str, set[int]] = {}
+    for rank in runs.new:
+        old = (ranks.get(rank, next(iter(ranks.values()))) for ranks, _ in runs.steps)
+        ours = [each for _, ranks in runs.steps for each in ranks[rank].schedules]
+        for wanted in (
+            each for record in old for each in record.schedules if each.has_set_the_rate
+        ):
+            runs.found.compared.append("schedulers")
+            texts = [next(_departures(each, wanted), "") for each in ours if _fits(each, wanted)]
+            if texts and all(texts):
+                lost.setdefault(texts[0], set()).add(rank)
+    for text, ranks in lost.items():
+        if runs.is_resized:
+            runs.found.notes.append(f"{text}, which may follow from the number of ranks")
+        else:
+            found = Difference(Kind.LOST_SCHEDULER, f"on {name_ranks(ranks)}, {text}")
+            runs.found.faults.append(found)
+
+
+def _fits(ours: Schedule, wanted: Schedule) -> bool:
+    widths = ([*map(len, each.rates[:1])] for each in (ours, wanted))
+    return ours.scheduler == wanted.scheduler and next(widths) == next(widths)
+
+
+def _departures(ours: Schedule, wanted: Schedule) -> Iterator[str]:
+    for ahead, step in enumerate(zip(ours.rates, wanted.rates, strict=False), 1):
+        for got, was in zip(*step, strict=True):
+            if not math.isclose(got, was, rel_tol=1e-6, abs_tol=1e-15):
+                yield (
+                    f"the scheduler {wanted.scheduler} is not restored: after "
+                    f"{count(ahead, 'step')} of its own it sets the learning rate to {got:.6g}, "
+                    f"and would have set {was:.6g}"
+                )

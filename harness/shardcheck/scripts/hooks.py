@@ -19,10 +19,11 @@ from torch.optim.optimizer import (
 
 from shardcheck.compat import pipelining, tensors
 from shardcheck.oracle import shards
-from shardcheck.oracle.measures import users_gather
+from shardcheck.oracle.measures import is_users_gather
 from shardcheck.oracle.modes import reads_mode
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.protocol.journal import Call
+from shardcheck.scripts.hand_written import ParameterWrites
 from shardcheck.scripts.models import LocalParameter, Model, Models
 
 
@@ -39,10 +40,12 @@ class Step:
     forward_ops: set[str] = field(default_factory=set)
     dtypes: set[str] = field(default_factory=set)
     """Those of its collectives."""
-    gather: str = ""
-    """The line of the script's own first all_gather."""
+    gather: Call | None = None
+    """The script's own first all_gather. It learns its line only as it is issued."""
     modes: dict[str, bool] = field(default_factory=dict)
     stepped: set[torch.Tensor] = field(default_factory=set)
+    goes_on: bool = False
+    """A listener sets it to have the script take another step, past its limit."""
 
     def params(self) -> Iterator[LocalParameter]:
         return (param for model in self.models for param in model.params)
@@ -86,6 +89,9 @@ class Listener:
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         """Anything but None takes the output's place."""
 
+    def ran_aside(self, module: nn.Module) -> None:
+        """An outermost module ran that is no part of a step, as one under `no_grad` is not."""
+
     def communicated(self, call: Call) -> None: ...
     def before(self, update: OptimizerStep) -> None: ...
     def after(self, update: OptimizerStep) -> None: ...
@@ -98,11 +104,16 @@ class TrainingHooks:
     """Tells its listeners what the script does."""
 
     def __init__(
-        self, listeners: list[Listener], last_step: int | None, stop: Callable[[], object]
+        self,
+        listeners: list[Listener],
+        last_step: int | None,
+        stop: Callable[[], object],
+        stops_at_once: bool,
     ) -> None:
+        """It `stops_at_once` after the last optimizer's step, or else at the forward after it."""
         self._listeners, self._last_step, self._stop = listeners, last_step, stop
-        self.stops_at_once = True
-        """After the last optimizer's step. Otherwise it stops at the forward that follows."""
+        self._stops_at_once, self.has_stepped = stops_at_once, False
+        self._writes, self._has_communicated = ParameterWrites(self._before_write), False
         self._models = Models()
         self._step, self._is_open = Step(0), False
         self._depth = 0
@@ -131,9 +142,26 @@ class TrainingHooks:
             self._step.forward_ops.add(call.op)
         if call.op in ("all_reduce", "reduce_scatter"):
             self._step.dtypes.add(call.dtype)
-        self._step.gather = self._step.gather or users_gather(call)
+        if not self._step.gather and is_users_gather(call):
+            self._step.gather = call
 
-    def end_step(self) -> None:
+    def close(self) -> None:
+        self._end_writes()
+        self._end_step()
+
+    def _before_write(self) -> None:
+        if not self._update:
+            self._before_step(self._writes.optimizer, (), {})  # type: ignore[arg-type]
+        self._has_communicated = bool(self._update and self._update.communicated)
+
+    def _end_writes(self) -> None:
+        """A hand-written update is over by the next forward, and ended with its last write."""
+        self._writes.stop()
+        if (update := self._update) and update.optimizer is self._writes.optimizer:
+            update.communicated, self._writes.has_gradients = self._has_communicated, False
+            self._after_step(update.optimizer, (), {})
+
+    def _end_step(self) -> None:
         if self._is_open and self._step.stepped:
             self._is_open = False
             for listener in self._listeners:
@@ -148,6 +176,8 @@ class TrainingHooks:
         self._depth += 1
         if self._depth == 1:
             self._begin_forward(module)
+            for listener in () if self._model else self._listeners:
+                listener.ran_aside(module)
         if not self._model:
             return
         is_wrapper = any(module is each for each in self._model.wrappers)
@@ -174,6 +204,7 @@ class TrainingHooks:
 
     def _begin_forward(self, module: nn.Module) -> None:
         self._model, self._entering, self._has_entered = None, [], False
+        self._end_writes()
         if self._step.stepped and self._step.number == self._last_step:
             self._finish()
         is_within_step = self._update and self._update.has_gradients  # As L-BFGS's later trials.
@@ -182,7 +213,7 @@ class TrainingHooks:
                 self._drop_if_outdated()
             model = self._models.around(module)
             if model.params:
-                self.end_step()
+                self._end_step()
                 self._take_in(model)
             self._model = model if self._is_open and not self._step.stepped else None
 
@@ -213,7 +244,14 @@ class TrainingHooks:
             return self._tell("returned", self._step.models, module, rest[1]) if rest[1:] else None
         self._depth = max(self._depth - 1, 0)
         model, self._model = self._model, self._model if self._depth else None
-        if not model or len(rest) < 2 or (name := model.names.get(module)) is None:
+        output = self._note_output(model, module, args, *rest) if model and rest[1:] else None
+        is_training = self._is_open and not (self._depth or self._step.stepped or self._update)
+        if is_training and rest[1:] and self._writes.is_needed:
+            self._writes.start((param.tensor for param in self._step.params()), rest[1])
+        return output
+
+    def _note_output(self, model: Model, module: nn.Module, args: Any, *rest: Any) -> Any:
+        if (name := model.names.get(module)) is None:
             return None
         if self._entering and self._entering[-1] is module:
             self._entering.pop()
@@ -232,6 +270,9 @@ class TrainingHooks:
                     listener.read(f"{key} of {name or 'the model'}", tensor)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if optimizer is not self._writes.optimizer:  # It was made after the first forward.
+            self._writes.is_needed = False
+            self._writes.stop()
         self._nested_steps += 1
         if self._nested_steps > 1:  # A wrapper's own optimizer, or a base class's step.
             return None
@@ -257,7 +298,7 @@ class TrainingHooks:
         if not update or update.has_gradients:
             return
         if not self._step.stepped.isdisjoint(update.groups):  # No hook has seen the forward.
-            self.end_step()
+            self._end_step()
             if self._step.number == self._last_step:
                 self._finish()
         if not any(p.grad is not None for p in update.groups) and not self._is_open:
@@ -303,11 +344,14 @@ class TrainingHooks:
         if not update or not update.has_gradients:
             return
         self._step.stepped.update(update.groups)
+        self.has_stepped = True
         with torch.no_grad():
             for listener in self._listeners:
                 listener.after(update)
+        if self._step.goes_on and self._step.number == self._last_step:
+            self._last_step += 1
         if (
-            self.stops_at_once
+            self._stops_at_once
             and self._step.number == self._last_step
             and not tensors.in_backward()
         ):
@@ -318,6 +362,6 @@ class TrainingHooks:
                 self._finish()
 
     def _finish(self) -> None:
-        self.end_step()
+        self._end_step()
         self._stop()
         self._last_step = self._step.number + 1  # It was told to go on.

@@ -6,6 +6,7 @@ It imports no torch, so that what a script sets before its own import takes effe
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 from wrapt import register_post_import_hook
 
 from shardcheck.compat import python
+from shardcheck.integrations import INTEGRATIONS
 from shardcheck.protection import inside
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.messages import MayExit, RankSpec, Report
@@ -24,20 +26,19 @@ from shardcheck.scripts import spawning
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.verdict import stacks
 
-_PARSERS = ("argparse", "click", "typer", "tyro", "fire", "jsonargparse", "hf_argparser")
+_PARSERS = ("argparse", "click", "typer", "tyro", "fire", "jsonargparse")
 
 
-def main(endpoints: Endpoints, spec: RankSpec) -> NoReturn:
+def run_script(endpoints: Endpoints, spec: RankSpec, new_session: Callable[..., Any]) -> NoReturn:
+    """`new_session` makes the command's `Session`, once the script has imported torch."""
     process.prepare(endpoints.stacks)
     request, reporter = endpoints.channel.expect(RunScript), Reporter(endpoints.channel)
     reporter.send(MayExit([0]))
     sessions: list[Any] = []
 
     def start(torch: ModuleType) -> None:
-        from shardcheck.scripts.session import Session
-
         os.environ.pop(AUTOLOAD, None)
-        sessions.append(Session(endpoints, spec, request, reporter))
+        sessions.append(new_session(endpoints, spec, request, reporter))
 
     call = request.spawned and spawning.prepare(request.spawned, spec.rank)
     os.environ[AUTOLOAD] = "0"  # The backend loads its vendor, and another's may be broken.
@@ -81,10 +82,11 @@ def _report(error: BaseException, sessions: list[Any]) -> Report:
     lacks = (each.unsupported_reason(error, f"{message} {text}") for each in sessions)
     if lack := inside.our_part_in(error) or "".join(lacks):
         return Report("skipped", f"{lack}, at {where}", where, skips_all=True)
-    if innermost and {*Path(innermost).with_suffix("").parts[-3:]} & {*_PARSERS}:
-        why = "" if isinstance(error, SystemExit) else f": {message}"
-        if not why or "hf_argparser" in innermost:
-            return Report("skipped", f"the script rejected its arguments{why}", skips_all=True)
+    modules = {*Path(innermost).with_suffix("").parts[-3:]} if innermost else set()
+    has_exited = isinstance(error, SystemExit)
+    if modules & {*(each.argument_parser for each in INTEGRATIONS), *_PARSERS * has_exited}:
+        why = "" if has_exited else f": {message}"
+        return Report("skipped", f"the script rejected its arguments{why}", skips_all=True)
     if not innermost and "No module named" in str(error):  # It is the one that -m names.
         return Report("skipped", str(error).rpartition(": ")[2], skips_all=True)
     hints = [hint for each in sessions for hint in each.hints(error, message)]

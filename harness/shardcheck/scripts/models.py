@@ -14,8 +14,9 @@ from torch.nn.modules import module as hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardcheck.compat import flat_optimizers, fsdp, fsdp1
+from shardcheck.compat import fsdp, fsdp1
 from shardcheck.compat.modules import clean_name
+from shardcheck.integrations import INTEGRATIONS
 from shardcheck.oracle import shards
 from shardcheck.oracle.shards import Piece
 from shardcheck.protocol.scripts import PRESUMED
@@ -30,7 +31,8 @@ class LocalParameter:
     name: str
     tensor: nn.Parameter
     """The one that an optimizer should hold."""
-    group: str = PRESUMED
+    peers: str = PRESUMED
+    """The ranks over which a wrapper or a mesh lays it out."""
     span: fsdp1.Span | None = None
     working: torch.Tensor | None = None
     """What forward computes with, if the optimizer steps a copy."""
@@ -38,6 +40,13 @@ class LocalParameter:
     @property
     def shape(self) -> torch.Size:
         return self.span.shape if self.span else self.tensor.shape
+
+    @cached_property
+    def part(self) -> str:
+        """The same on peers that hold the same elements."""
+        if isinstance(self.tensor, DTensor):
+            return str(shards.bounds(self.tensor))
+        return str(list(self.tensor.shape)) if self.peers == PRESUMED else ""
 
     def piece(self) -> Piece:
         """Where its elements lie in a whole of that shape."""
@@ -183,7 +192,8 @@ def _params(top: nn.Module, model: Model) -> Iterable[LocalParameter]:
                 tensors[module][attribute], spans[module, attribute] = tensor, part
                 groups[tensor] = str(replicas)
     found: dict[object, LocalParameter] = {}
-    masters = flat_optimizers.masters(each for own in tensors.values() for each in own.values())
+    every = [each for own in tensors.values() for each in own.values()]
+    masters = dict(pair for integration in INTEGRATIONS for pair in integration.masters(every))
     for module, own in tensors.items():
         for attribute, tensor in own.items():
             span = spans.get((module, attribute))
@@ -191,7 +201,7 @@ def _params(top: nn.Module, model: Model) -> Iterable[LocalParameter]:
             if not is_flat and not nn.parameter.is_lazy(tensor):
                 name = f"{model.names[module]}.{attribute}".lstrip(".")
                 key = (module, attribute) if span and span.offset is not None else tensor
-                group = _mesh_group(tensor) or groups.get(tensor, PRESUMED)
+                group = _mesh_ranks(tensor) or groups.get(tensor, PRESUMED)
                 found.setdefault(key, LocalParameter(name, tensor, group, span))
     for param in found.values():
         if not (master := masters.get(param.tensor)):
@@ -205,7 +215,5 @@ def _params(top: nn.Module, model: Model) -> Iterable[LocalParameter]:
             yield LocalParameter(param.name, master.tensor, "", master.span, master.working)  # type: ignore[arg-type]
 
 
-def _mesh_group(tensor: torch.Tensor) -> str:
-    if not isinstance(tensor, DTensor):
-        return ""
-    return f"{tensor.device_mesh.mesh.tolist()} {shards.bounds(tensor)}"
+def _mesh_ranks(tensor: torch.Tensor) -> str:
+    return str(tensor.device_mesh.mesh.tolist()) if isinstance(tensor, DTensor) else ""

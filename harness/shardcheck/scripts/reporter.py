@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 
 from shardcheck.protocol.channel import Channel
 from shardcheck.protocol.messages import Message, Report, Shutdown
-from shardcheck.protocol.scripts import AtLimit, Halt, Noted
+from shardcheck.protocol.scripts import Halt, Heading, Noted, Paused, Proceed
 
 
 class Reporter:
@@ -23,16 +23,16 @@ class Reporter:
         if os.getpid() == self._pid:  # Not from a data loader's worker.
             self.channel.send(message)
 
-    def note(self, text: str, heading: str = "not checked") -> None:
+    def note(self, text: str, heading: Heading = Heading.NOT_CHECKED) -> None:
         if text not in self._noted:
             self._noted.add(text)
             self.send(Noted(heading, text))
 
     def changed(self, what: str) -> None:
-        self.note(what, "changed")
+        self.note(what, Heading.CHANGED)
 
     def warn(self, what: str) -> None:
-        self.note(what, "warning")
+        self.note(what, Heading.WARNING)
 
     def halt_if_asked(self) -> None:
         """At an optimizer's step, where the script is in the middle of no save."""
@@ -40,17 +40,19 @@ class Reporter:
         if has_word and isinstance(self.channel.receive(), Halt):
             self.abort(Report("passed"))
 
-    def wait_at_limit(self) -> None:
-        """Send what the rank has found, and return only if another rank is waiting for it."""
-        if os.getpid() == self._pid and not self._has_ended:
-            for each in self.before_the_end:
-                each()
-            if isinstance(self.ask(AtLimit()), Halt):
-                self.abort(Report("passed"))
+    def pause(self, paused: Paused) -> Message | None:
+        """Wait for the controller, and return its order. It may end the rank instead."""
+        if os.getpid() != self._pid or self._has_ended:
+            return None
+        self.send(paused)
+        if isinstance(answer := self.channel.receive(), Proceed):
+            return answer.order
+        self.abort(Report("passed"))
+        return None
 
-    def ask(self, question: Message) -> Message:
-        self.send(question)
-        return self.channel.receive()
+    def send_findings(self) -> None:
+        for each in self.before_the_end if os.getpid() == self._pid else ():
+            each()
 
     def end(self, report: Report) -> None:
         """Then stay until all may go, so that the other ranks see no error of our making."""
@@ -59,8 +61,7 @@ class Reporter:
         self._has_ended = True
         # A device that has failed may fail again here, and that must not hide the first error.
         with suppress(Exception) if report.outcome == "failed" else nullcontext():
-            for each in self.before_the_end:
-                each()
+            self.send_findings()
         self.send(report)
         with suppress(EOFError, KeyboardInterrupt):
             while not isinstance(self.channel.receive(), Shutdown):

@@ -7,28 +7,21 @@ from importlib import import_module
 from typing import Any
 
 import torch.distributed as dist
-from wrapt import register_post_import_hook
 
 from shardcheck.compat import c10d, patches
 from shardcheck.compat.patches import Reason
+from shardcheck.integrations import INTEGRATIONS
 from shardcheck.protocol.messages import RankSpec
 from shardcheck.protocol.scripts import Resize, RunScript
 from shardcheck.scripts import spawning
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.world.journal import caller
 
-_TRAINERS = {
-    "lightning.pytorch.trainer.trainer": "Trainer",
-    "pytorch_lightning.trainer.trainer": "Trainer",
-    "lightning.fabric.fabric": "Fabric",
-    "lightning_fabric.fabric": "Fabric",
-}
-
 
 def keep_to_our_ranks(spec: RankSpec, request: RunScript, reporter: Reporter, folder: str) -> None:
     _use_our_store(spec, request, reporter)
     _spawn_our_ranks(spec, request, reporter, folder)
-    _follow_lightning(spec, request, reporter)
+    _follow_trainers(spec, request, reporter)
 
 
 def _use_our_store(spec: RankSpec, request: RunScript, reporter: Reporter) -> None:
@@ -82,8 +75,8 @@ def _spawn_our_ranks(spec: RankSpec, request: RunScript, reporter: Reporter, fol
         patches.wrap(Reason.LAUNCH, import_module(name), "start_processes", start_processes)
 
 
-def _follow_lightning(spec: RankSpec, request: RunScript, reporter: Reporter) -> None:
-    """Its trainers name their own number of devices."""
+def _follow_trainers(spec: RankSpec, request: RunScript, reporter: Reporter) -> None:
+    """Some libraries' trainers name their own number of devices."""
 
     def devices(given: Any) -> Any:
         wanted = len(given) if isinstance(given, list | tuple) else given
@@ -96,10 +89,5 @@ def _follow_lightning(spec: RankSpec, request: RunScript, reporter: Reporter) ->
             reporter.send(Resize(int(wanted)))
         return given
 
-    def adapt_trainer(module: Any) -> None:
-        patches.convert(
-            Reason.LAUNCH, getattr(module, _TRAINERS[module.__name__]), "__init__", devices=devices
-        )
-
-    for name in _TRAINERS:
-        register_post_import_hook(adapt_trainer, name)
+    for integration in INTEGRATIONS:
+        integration.convert_device_count(devices)

@@ -46,6 +46,7 @@ class Devices:
         self.on_touch: Callable[[], object] = lambda: None
         self.type = own.type
         self.is_host = own.type == "cpu"
+        self.computes_on_host = self.is_host or backend.simulated
         self.touched = False
         """Whether a tensor was made on the device, or moved to it."""
         self.lacked = ""
@@ -116,11 +117,10 @@ class Devices:
         """The lack that caused this error, if any. A real device's missing kernel is a fault."""
         if self.lacked and self.lacked in error:
             return self.lacked
-        has_only_host_kernels = self.is_host or self.backend.simulated
-        found = has_only_host_kernels and (_NO_KERNEL.search(error) or _NO_FLEX.search(error))
+        found = self.computes_on_host and (_NO_KERNEL.search(error) or _NO_FLEX.search(error))
         found = found or (self.type != "cuda" and _NOT_BUILT.search(error))
-        found = found or (has_only_host_kernels and _NOT_INSTALLED.search(error))
-        for name, pattern in _BEYOND_THE_HOST.items() if has_only_host_kernels else ():
+        found = found or (self.computes_on_host and _NOT_INSTALLED.search(error))
+        for name, pattern in _BEYOND_THE_HOST.items() if self.computes_on_host else ():
             if pattern.search(error):
                 return str(self.no_counterpart(name))
         return str(self.no_counterpart(found[1])) if found else ""

@@ -7,6 +7,7 @@ end, a fault of the device or an assertion that nobody looked at turns a pass in
 import re
 from dataclasses import dataclass, field, replace
 
+from shardcheck.protocol import journal
 from shardcheck.protocol.children import (
     Blocked,
     DeviceFault,
@@ -19,7 +20,7 @@ from shardcheck.protocol.children import (
 from shardcheck.protocol.messages import Exited, Message, Report
 from shardcheck.protocol.wording import first_line
 from shardcheck.verdict import stacks
-from shardcheck.verdict.judge import WRONG_CALLS, Verdict, judge
+from shardcheck.verdict.judge import WRONG_CALLS, Cause, Verdict, judge
 from shardcheck.verdict.matching import Matcher
 from shardcheck.verdict.phase import Phase, RankState, lost_its_peer
 
@@ -100,9 +101,10 @@ class Children:
         if not (process and (group := process.group)) or process.rank is None:
             return
         self._active[group] = None
-        if line.startswith('["Issued"'):
+        [event] = journal.decode(line)
+        if isinstance(event, journal.Issued):
             group.reports.pop(process.rank, None)
-        elif line.startswith('["GaveUp"') and (phase := group.phase()).deadlocked():
+        elif isinstance(event, journal.GaveUp) and (phase := group.phase()).deadlocked():
             group.abandoned = group.abandoned or judge(phase)
         group.matcher.read(process.rank, line)
 
@@ -188,20 +190,27 @@ class Children:
         if mismatch := next((verdict for verdict in found if verdict.kind in WRONG_CALLS), None):
             return mismatch, []
         for _, report in self._reports:
-            if report.skips_all and not any(v.kind in ("exception", "crash") for v in found):
+            if report.skips_all and not any(
+                v.kind in (Cause.EXCEPTION, Cause.CRASH) for v in found
+            ):
                 return Verdict("skipped", report.message, own.where), []
         is_a_childs = is_stuck or _OF_A_LAUNCHER.search(own.message)
         alone = (p for p in self._new if not p.group and (p.rank is not None or is_a_childs))
         found += filter(None, map(self._failure_of, alone))
-        found.sort(key=lambda verdict: verdict.kind == "time_out")
+        found.sort(key=lambda verdict: verdict.kind == Cause.TIME_OUT)
         if own.outcome == "failed":
             return _explained(own, found, is_stuck), []
         if own.outcome != "passed":
             return own, []
         for group in self._active:
-            if not (phase := group.phase()).working() and judge(phase).kind == "missing_partner":
+            if (
+                not (phase := group.phase()).working()
+                and judge(phase).kind == Cause.MISSING_PARTNER
+            ):
                 return judge(phase), []
-        return self._unseen_assertion() or own, [v.message for v in found if v.kind != "time_out"]
+        return self._unseen_assertion() or own, [
+            v.message for v in found if v.kind != Cause.TIME_OUT
+        ]
 
     def _unseen_assertion(self) -> Verdict | None:
         for process in self._new:
@@ -218,11 +227,13 @@ class Children:
         if (report := process.report) and report.outcome != "passed":
             at = f", at {report.where}" if report.where else ""
             message = f"{_name(process)} failed{at}: {first_line(report.message)}"
-            return Verdict("failed", message, report.where, [report.traceback], kind="exception")
+            return Verdict(
+                "failed", message, report.where, [report.traceback], kind=Cause.EXCEPTION
+            )
         if not report and (how := process.death(has_another_cause=bool(self._reports))):
             where, evidence = stacks.innermost(process.stack), stacks.render(process.stack)
             message = f"{_name(process)} {how}{f', at {where}' if where else ''}"
-            return Verdict("failed", message, where, evidence, kind="crash")
+            return Verdict("failed", message, where, evidence, kind=Cause.CRASH)
         return None
 
 
@@ -242,21 +253,18 @@ def _judge_group(group: Group) -> Verdict | None:
     verdict = judge(phase) if phase.failed_ranks or phase.working() or phase.reports() else None
     causes = [report for report in group.reports.values() if report.outcome == "failed"]
     if group.abandoned and all(map(lost_its_peer, causes)) and not phase.matcher.fault():
-        is_crash = verdict and verdict.kind == "crash"
+        is_crash = verdict and verdict.kind == Cause.CRASH
         return verdict if is_crash else group.abandoned
     return verdict if verdict and verdict.outcome == "failed" else None
 
 
 def _explained(own: Verdict, found: list[Verdict], is_stuck: bool) -> Verdict:
     """Ranks that are merely alive explain only a time-out."""
-    if not found or (found[0].kind == "time_out" and own.kind != "time_out"):
+    if not found or (found[0].kind == Cause.TIME_OUT and own.kind != Cause.TIME_OUT):
         return own
-    if found[0].kind == "time_out":
-        message = re.sub(r"^.*?:", own.message.partition(":")[0] + ":", found[0].message, count=1)
-        return replace(found[0], message=message)
-    then = (
-        [f"and then the test failed{own.message.partition(' failed')[2]}"] if not is_stuck else []
-    )
+    if found[0].kind == Cause.TIME_OUT:
+        return replace(found[0], message=own.message.removesuffix(own.detail) + found[0].detail)
+    then = [] if is_stuck else [f"and then the test failed{own.detail}"]
     if then and not _OF_A_LAUNCHER.search(own.message):
         then += own.evidence
     return replace(found[0], evidence=[*found[0].evidence, *then], raising_rank=own.raising_rank)

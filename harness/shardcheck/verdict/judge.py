@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TypeVar
 
 from shardcheck.protocol.messages import Report
@@ -15,7 +16,27 @@ from shardcheck.verdict.stacks import short_path
 
 _Key = TypeVar("_Key", bound=Hashable)
 _MOST_TRACEBACKS = 3
-WRONG_CALLS = ("mismatch", "crossed", "deadlock_on_devices")
+
+
+class Cause(Enum):
+    """Why a phase did not pass. Each has a rule of its name."""
+
+    UNCOLLECTED = auto()
+    DEVICE_ASSERT = auto()
+    MISMATCH = auto()
+    DEADLOCK_ON_DEVICES = auto()
+    CROSSED = auto()
+    CRASH = auto()
+    UNSUPPORTED = auto()
+    EXCEPTION = auto()
+    MISSING_PARTNER = auto()
+    DEADLOCK = auto()
+    TIME_OUT = auto()
+    SPLIT_SKIP = auto()
+    SPLIT_SNAPSHOT = auto()
+
+
+WRONG_CALLS = (Cause.MISMATCH, Cause.CROSSED, Cause.DEADLOCK_ON_DEVICES)
 """The kinds of failure that follow from the journals alone, even if every rank passes."""
 
 
@@ -30,8 +51,9 @@ class Verdict:
     evidence: list[str] = field(default_factory=list)
     raising_rank: int | None = None
     """The rank whose exception is the cause."""
-    kind: str = ""
-    """Of a failure, the rule that found it: `crash`, `exception`, `time_out`, ..."""
+    kind: Cause | None = None
+    detail: str = ""
+    """The end of the message, after it has said who failed or that the time ran out."""
 
     @property
     def text(self) -> str:
@@ -55,7 +77,7 @@ def judge(phase: Phase) -> Verdict:
         _split_snapshot,
     ):
         if verdict := rule(phase):
-            verdict.kind = rule.__name__.removeprefix("_")
+            verdict.kind = Cause[rule.__name__.removeprefix("_").upper()]
             if verdict.outcome == "failed":
                 verdict.evidence += _leaked_calls(phase)
             return verdict
@@ -204,9 +226,10 @@ def _exception(phase: Phase) -> Verdict | None:
     alike = [rank for rank in failed if _identity(reports[rank]) == _identity(first)]
     verb = "failed" if len(alike) + len(phase.absent) == len(phase.ranks) else "failed first"
     at = f", {_at(first.where)}" if first.where else ""
-    message = f"{first.thread or _of(phase, alike)} {verb}{at}: {first_line(first.message)}"
+    detail = f"{at}: {first_line(first.message)}"
+    message = f"{first.thread or _of(phase, alike)} {verb}{detail}"
     evidence = [first.traceback, *_other_ranks(phase, told=alike, shown={first.where})]
-    return Verdict(first.outcome, message, first.where, evidence, raising_rank=failed[0])
+    return Verdict(first.outcome, message, first.where, evidence, failed[0], detail=detail)
 
 
 def _missing_partner(phase: Phase) -> Verdict | None:
@@ -246,12 +269,12 @@ def _time_out(phase: Phase) -> Verdict | None:
     odd = _by_stack(phase)[0]
     where = stacks.innermost(phase.ranks[odd[0]].stack)
     doing = "stopped by a signal" if phase.ranks[odd[0]].stopped else "still running"
-    message = f"timed out after {phase.timeout:g} s: {name_ranks(odd)} {doing}"
-    message += f", {_at(where)}" if where else ""
+    detail = f"{name_ranks(odd)} {doing}" + (f", {_at(where)}" if where else "")
     if ring := waits.cycle(phase.matcher.pending()):
-        message += f"; the unmatched collectives form a cycle, {_ring(ring)}"
+        detail += f"; the unmatched collectives form a cycle, {_ring(ring)}"
     advice = "if it is only slow, raise --world-timeout or mark it world(timeout=SECONDS)"
-    return Verdict("failed", message, where, [*all_stacks(phase), advice])
+    message = f"timed out after {phase.timeout:g} s: {detail}"
+    return Verdict("failed", message, where, [*all_stacks(phase), advice], detail=detail)
 
 
 def all_stacks(phase: Phase) -> list[str]:

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from shardcheck.oracle.findings import Difference, Evidence, Findings
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.rules import report
 from shardcheck.protocol.scripts import LONGEST_INTERVAL, PRESUMED, ParameterSummary, Stepped
 from shardcheck.protocol.wording import name_ranks, some
+from shardcheck.watch.summaries import differ, varies
+from shardcheck.watch.suspicions import Suspicions
 
 _MOST_PENDING = 256
 """Steps that wait for a rank, which may never take them."""
@@ -15,6 +18,17 @@ _LEAST_ELEMENTS = 32
 """Fewer may be equal by chance."""
 _SPLITTING = {"all_to_all", "send", "recv"}
 """With these, ranks that average their gradients may each work on a share of one batch."""
+
+_OF_GRADIENTS = (
+    Kind.REPLICAS_GRADIENTS,
+    Kind.REPLICAS_PLAIN_GRADIENTS,
+    Kind.REPLICAS_SCALED_GRADIENTS,
+)
+_KINDS = {
+    "value": Kind.REPLICAS_VALUES,
+    "gradient": Kind.REPLICAS_GRADIENTS,
+    "rate": Kind.REPLICAS_RATES,
+}
 
 Ranks = dict[int, Stepped]
 
@@ -31,7 +45,9 @@ class CrossRankChecks:
         """The pairs of ranks whose whole models are replicas, with no wrapper to say so."""
         self._streaks: dict[tuple[int, int], int] = {}
         """How many elements of data a pair of ranks has had in common, without a break."""
-        self.fault, self.kind, self.fault_step, self.steps = "", "", 0, 0
+        self.fault, self.fault_step, self.steps = "", 0, 0
+        self.kind: Kind | None = None
+        self.suspicions = Suspicions()
         self._has_replicas = False
         self._partial = set[int]()
         """The steps at which some rank checked only one parameter."""
@@ -53,10 +69,13 @@ class CrossRankChecks:
         while self._pending:
             self._judge(self._pending.pop(next(iter(self._pending))))
 
+    def warnings(self) -> list[str]:
+        return list(map(report, self.suspicions.found()))
+
     def gaps(self) -> list[str]:
         """What the run gave no occasion to check."""
         if not self.steps:
-            return ["parameters and gradients, as no torch.optim optimizer stepped"]
+            return ["parameters and gradients, as the script trains nothing"]
         gaps = [f"{check}, because of --ignore" for check in self._ignored]
         if self._partial:
             whole = [str(step) for step in range(1, self.steps + 1) if step not in self._partial]
@@ -73,7 +92,7 @@ class CrossRankChecks:
         if not self.fault:
             first, *_ = ranks.values()
             facts = [
-                Findings(facts=each.facts) for each in ranks.values() if "gradient" in found.kind
+                Findings(facts=each.facts) for each in ranks.values() if found.kind in _OF_GRADIENTS
             ]
             self.fault = report(found, Evidence(facts), f"step {first.step}{who}, at {first.where}")
             since = next(s for s in range(first.step, 0, -1) if s - 1 not in self._partial)
@@ -92,6 +111,11 @@ class CrossRankChecks:
         found += [] if "batches" in self._ignored else self._same_batches(ranks)
         if found:
             self._fail(ranks, "", found[0])
+        pairs = (
+            (a, b) for a, b in combinations(ranks, 2) if self._are_data_parallel(a, b, ranks[a])
+        )
+        has_more = any(each.draws or each.untrained for each in ranks.values())
+        self.suspicions.take(ranks, list(pairs) if has_more else [])
 
     def _find_plain_replicas(self, ranks: Ranks) -> None:
         """They were equal when first seen. Zeros and ones prove that only with the whole model."""
@@ -99,7 +123,7 @@ class CrossRankChecks:
             rank: {
                 name: entry
                 for name, entry in stepped.parameters.items()
-                if entry.group.startswith(PRESUMED) and (name, rank) not in self._leaders
+                if entry.peers == PRESUMED and (name, rank) not in self._leaders
             }
             for rank, stepped in ranks.items()
         }
@@ -108,8 +132,8 @@ class CrossRankChecks:
             if _SPLITTING & {*ranks[one].forward_ops}:  # Experts may start alike, and then part.
                 continue
             pairs = {n: (h, new[other][n]) for n, h in new[one].items() if n in new[other]}
-            pairs = {name: (a, b) for name, (a, b) in pairs.items() if a.group == b.group}
-            telling = {n for n, (a, b) in pairs.items() if a.value == b.value and _varies(a)}
+            pairs = {name: (a, b) for name, (a, b) in pairs.items() if a.part == b.part}
+            telling = {n for n, (a, b) in pairs.items() if a.value == b.value and varies(a)}
             mesh = _mesh_peers(ranks[one], ranks[other])
             are_copies = bool(telling or mesh) and all(
                 a.value == b.value for a, b in pairs.values()
@@ -132,7 +156,7 @@ class CrossRankChecks:
                 if theirs.modes.get(name, is_training) != is_training:
                     trains, evaluates = (one, other) if is_training else (other, one)
                     text = f"the module {name!r} is in eval mode on rank {evaluates}"
-                    yield Difference("mode", f"{text}, and in training mode on rank {trains}")
+                    yield Difference(Kind.MODE, f"{text}, and in training mode on rank {trains}")
                     return
 
     def _share_a_model(self, one: int, other: int, ranks: Ranks) -> bool:
@@ -143,8 +167,8 @@ class CrossRankChecks:
         replicas: dict[tuple[str, object], dict[int, ParameterSummary]] = {}
         for rank, stepped in ranks.items():
             for name, entry in stepped.parameters.items():
-                if entry.group:
-                    group = entry.group, self._leaders.get((name, rank))
+                if entry.peers:
+                    group = entry.peers, entry.part, self._leaders.get((name, rank))
                     replicas.setdefault((name, group), {})[rank] = entry
         replicas = {key: copies for key, copies in replicas.items() if len(copies) > 1}
         self._has_replicas |= bool(replicas)
@@ -152,7 +176,7 @@ class CrossRankChecks:
             if field == "gradient" and any(stepped.communicated for stepped in ranks.values()):
                 continue
             wrong = {
-                key: text for key, copies in replicas.items() if (text := _differ(copies, field))
+                key: text for key, copies in replicas.items() if (text := differ(copies, field))
             }
             if wrong:
                 yield self._explain(field, list(wrong), next(iter(wrong.values())), ranks)
@@ -165,16 +189,16 @@ class CrossRankChecks:
         lines = [f"the replicas disagree on {what}{first}", evidence]
         if others and field != "rate":
             lines.append(f"also on: {some(others)}")
-        kind = f"{field}s"
+        kind = _KINDS[field]
         if field == "value" and next(iter(ranks.values())).step == 1:
-            kind = "start"
+            kind = Kind.REPLICAS_START
         elif field == "gradient" and any((first, rank) in self._leaders for rank in ranks):
-            kind = "plain gradients"
+            kind = Kind.REPLICAS_PLAIN_GRADIENTS
             lines.append(f"{first} is a plain tensor, outside DDP and FSDP")
         elif field == "gradient" and (factor := _common_factor(wrong, ranks)):
-            kind = "scaled gradients"
+            kind = Kind.REPLICAS_SCALED_GRADIENTS
             lines.append(f"one rank's are all {factor:.5g} times another's")
-        return Difference(f"replicas' {kind}", "\n".join(lines))
+        return Difference(kind, "\n".join(lines))
 
     def _same_batches(self, ranks: Ranks) -> list[Difference]:
         by_batch: dict[str, list[int]] = {}
@@ -195,7 +219,7 @@ class CrossRankChecks:
             if is_sure and elements >= _LEAST_ELEMENTS:
                 alike = {one, *(other for first, other in self._streaks if first == one)}
                 text = f"{name_ranks(alike)} are data-parallel, and read the same batch"
-                return [Difference("same batch", text)]
+                return [Difference(Kind.SAME_BATCH, text)]
         return []
 
     def _are_data_parallel(self, one: int, other: int, stepped: Stepped) -> bool:
@@ -207,7 +231,7 @@ class CrossRankChecks:
 def _mesh_peers(one: Stepped, other: Stepped) -> bool:
     """Whether both hold parts of the same declared parameters, and so of one stage."""
     ours, theirs = (
-        {name: h.group.partition("] ")[0] for name, h in s.parameters.items() if h.group[:1] == "["}
+        {name: h.peers for name, h in s.parameters.items() if h.peers not in ("", PRESUMED)}
         for s in (one, other)
     )
     return bool(ours) and (ours == theirs or one.data_parallel == other.data_parallel != [])
@@ -220,30 +244,11 @@ def _common_factor(wrong: list[tuple[str, object]], ranks: Ranks) -> float | Non
         held = [
             stepped.parameters[name] for stepped in ranks.values() if name in stepped.parameters
         ]
-        norms = [h.gradient[1] for h in held if h.gradient and h.group == held[0].group]
+        norms = [
+            h.gradient[1]
+            for h in held
+            if h.gradient and (h.peers, h.part) == (held[0].peers, held[0].part)
+        ]
         factors.append(max(norms) / min(norms) if norms and all(norms) else math.nan)
     is_common = all(math.isclose(factor, factors[0], rel_tol=1e-4) for factor in factors)
     return factors[0] if is_common and len(factors) > 1 else None
-
-
-def _varies(entry: ParameterSummary) -> bool:
-    total, norm = entry.value
-    return not math.isclose(abs(total), norm * math.sqrt(entry.elements), rel_tol=1e-3)
-
-
-def _differ(copies: dict[int, ParameterSummary], field: str) -> str:
-    """The first two that do, in words."""
-    if field == "gradient" and any(entry.is_partial for entry in copies.values()):
-        return ""
-    given = [(r, h) for r, h in copies.items() if getattr(h, field) is not None]
-    for rank, entry in given[1:]:
-        first, ours, theirs = given[0][0], getattr(given[0][1], field), getattr(entry, field)
-        if field == "rate":
-            if not math.isclose(ours, theirs, rel_tol=1e-6):
-                return f"  rank {first} has {ours:.7g}, and rank {rank} has {theirs:.7g}"
-        elif max(abs(a - b) for a, b in zip(ours, theirs, strict=True)) > entry.tolerance * ours[1]:
-            return (
-                f"  on rank {first} its sum is {ours[0]:.7g} and its norm {ours[1]:.7g}; "
-                f"on rank {rank}, {theirs[0]:.7g} and {theirs[1]:.7g}"
-            )
-    return ""

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardcheck.compat import tensors
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.rules import report
 from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
 from shardcheck.scripts.reporter import Reporter
@@ -55,7 +56,7 @@ class MemoryWarnings(Listener):
         for device, where in self._devices.other_devices.items():
             if device not in self._own and any(own.type != "cpu" for own in self._own):
                 text = f"{where} puts tensors on {device}, which is another rank's device"
-                self._reporter.warn(report(Difference("another rank's device", text)))
+                self._reporter.warn(report(Difference(Kind.ANOTHER_RANKS_DEVICE, text)))
         if not (update.ordinal or self._has_warned) and self._devices.backend.has("memory_stats"):
             self._follow_growth()
 
@@ -76,7 +77,7 @@ class MemoryWarnings(Listener):
         if self._start and (size > 1 or growth > _MOST_FOR_METRICS):
             text = f"device memory has grown in each of {_SURE} steps, by {growth:,} bytes a step"
             kept = f". A tensor that is made at {line} is kept" if line else ""
-            self._reporter.warn(report(Difference("growing memory", text + kept)))
+            self._reporter.warn(report(Difference(Kind.GROWING_MEMORY, text + kept)))
 
     def _stop_tracing(self) -> None:
         if self._is_tracing:

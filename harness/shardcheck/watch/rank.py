@@ -20,25 +20,26 @@ from shardcheck.compat.modules import is_compiled
 from shardcheck.compat.patches import Reason
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.modes import reads_mode
 from shardcheck.oracle.rules import report
 from shardcheck.oracle.tensors import checksum, fresh_memory_is_nan
 from shardcheck.parallelisms.ddp import facts_of_wrappers
-from shardcheck.protocol.scripts import PRESUMED, ParameterSummary, Stepped
+from shardcheck.protocol.scripts import ParameterSummary, Stepped
 from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
 from shardcheck.scripts.models import LocalParameter
-from shardcheck.scripts.reporter import Reporter
-from shardcheck.translation import Devices
+from shardcheck.scripts.session import Session
 from shardcheck.watch import training_loop
 from shardcheck.watch.async_reads import AsyncReads
-from shardcheck.watch.memory import MemoryWarnings
+from shardcheck.watch.draws import Draws
 from shardcheck.watch.pace import Pace
+from shardcheck.watch.summaries import LEAST_TOLERANCE
+from shardcheck.watch.untrained import UntrainedParameters
 from shardcheck.world.journal import caller
 
 _MOST_READS, _MOST_ELEMENTS = 32, 4096
 """Of a step's data, this much goes into its digest."""
-_LEAST_TOLERANCE = 1e-5
-"""A device may add in any order, so replicas that compute the same differ by rounding."""
+_STEPS_WITH_DRAWS = 4
 _Fetch = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -48,38 +49,36 @@ class StepChecks(Listener):
     It is sent once the device has delivered its numbers, which may be a step later.
     """
 
-    def __init__(
-        self,
-        reporter: Reporter,
-        devices: Devices,
-        ignored: list[str],
-        check_device: Callable[[], None],
-        saves_time: bool,
-    ) -> None:
-        self._paces = defaultdict[int, Pace](Pace) if saves_time else None
-        self._reporter, self._devices, self._ignored = reporter, devices, ignored
-        self._check_device, self._reads = check_device, AsyncReads()
-        self._noise = _placeholders()
+    def __init__(self, session: Session) -> None:
+        reporter, ignored = session.reporter, session.request.ignored
+        # A run of a few steps has the time to check each whole.
+        self._paces = defaultdict[int, Pace](Pace) if session.request.steps is None else None
+        self._reporter, self._devices, self._ignored = reporter, session.devices, ignored
+        self._check_device, self._reads = session.check_device, AsyncReads()
+        self._draws, self._untrained = Draws(session.loaders), UntrainedParameters()
+        self._smallest: LocalParameter | None = None
         self._emptied = [] if "finite" in ignored else _mark_empty_memory()
         self._last_values: dict[str, list[float]] = {}
-        self._step, self._loop_faults = Step(0), dict[str, Difference]()
+        self._step, self._loop_faults = Step(0), dict[Kind, Difference]()
         self._zero_grad: training_loop.ZeroGradCheck | None = None
         if "batches" not in ignored:
             training_loop.watch_epochs(lambda: self._step.number, self._note, reporter.send)
-            training_loop.watch_workers(self._note)
-            training_loop.watch_samples(lambda: self._step.number, reporter.send)
+            training_loop.watch_workers(session.loaders, self._note)
+            training_loop.watch_samples(session.loaders, lambda: self._step.number, reporter.send)
 
     def _note(self, found: Difference) -> None:
         self._loop_faults.setdefault(found.kind, found)
 
     def began(self, step: Step) -> None:
         self._step, self._data, self._is_noise = step, list[torch.Tensor](), False
+        self._samples = 0
         self._last_read: Callable[[], object] = lambda: None
         if not self._devices.is_capturing():
             self._reads.look()
 
     def read(self, stream: str, data: torch.Tensor) -> None:
-        self._is_noise |= self._noise.get(id(data)) is data
+        self._is_noise |= self._draws.is_placeholder(data)
+        self._samples = self._samples or len(data)
         is_new = len(self._data) < _MOST_READS and data is not self._last_read()
         if is_new and not self._devices.is_capturing():
             self._last_read = weakref.ref(data)  # It is often passed down as it is.
@@ -87,11 +86,17 @@ class StepChecks(Listener):
             # An odd stride, so that it does not stay in one column.
             self._data.append(flat[:: len(flat) // _MOST_ELEMENTS | 1].clone())
 
+    def entered(self, module: nn.Module, name: str, args: Any) -> None:
+        self._untrained.note(module, name)
+
+    def ran_aside(self, module: nn.Module) -> None:
+        self._untrained.note_whole(module)
+
     def returned(self, module: nn.Module, name: str, output: Any) -> None:
         if (
             self._zero_grad
             and (not name or module in self._step.calls)
-            and not tensors.in_backward()
+            and not (tensors.in_backward() or self._devices.is_capturing())
         ):
             self._zero_grad.follow(output)
 
@@ -127,12 +132,12 @@ class StepChecks(Listener):
             faults.append(self._zero_grad.faults(fetch))
             self._zero_grad = None
         is_joined = any(ddp.is_under_join(each) for model in step.models for each in model.wrappers)
-        if is_first:
-            self._describe_step(summary)
+        fill_description = self._describe_step(summary, update) if is_first else lambda: None
         stepped = [param.name for param in own]
 
         def conclude() -> None:
             fill()
+            fill_description()
             for entry in parameters.values() if skips else ():
                 entry.gradient = None
             found = (
@@ -158,23 +163,32 @@ class StepChecks(Listener):
         if not self._conclude:
             return
         self._reads.then(self._conclude)
-        if (update.ordinal, update.number) == (0, 1) and "optimizer" not in self._ignored:
-            trained = (
-                h for h in update.params if h.tensor.grad is not None and h.tensor.requires_grad
-            )
-            own = (param for param in trained if param.working is None)  # Not an optimizer's copy.
-            self._zero_grad = next(map(training_loop.ZeroGradCheck, own), None)
+        if not update.ordinal and "optimizer" not in self._ignored:
+            param = self._smallest = self._smallest or _smallest_trained(update)
+            if param and param.tensor.grad is not None and param.tensor.requires_grad:
+                self._zero_grad = training_loop.ZeroGradCheck(param)
 
     def closed(self) -> None:
         self._reads.look(is_last=True)
 
-    def _describe_step(self, summary: Stepped) -> None:
-        step = self._step
+    def _describe_step(self, summary: Stepped, update: OptimizerStep) -> Callable[[], None]:
+        """The function fills in what must first come from the device."""
+        step, fetch = self._step, self._reads.fetch
         summary.data_parallel = sorted({r for model in step.models for r in model.data_parallel})
         summary.forward_ops = sorted(step.forward_ops)
         summary.modes = _hidden_modes(step) | step.modes
         if self._is_noise and len(summary.data_parallel) > 1:
             self._reporter.note("whether ranks read the same batch, as it is placeholder noise")
+        drawn = {line: fetch(start) for line, start in self._draws.take(self._samples).items()}
+        self._draws.is_on = step.number < _STEPS_WITH_DRAWS and "batches" not in self._ignored
+        untrained = [] if "replicas" in self._ignored else self._untrained.take(step)
+        summary.untrained, fill_untrained = _summarise(untrained, update, fetch)
+
+        def fill() -> None:
+            fill_untrained()
+            summary.draws = {line: checksum(start) for line, start in drawn.items()}
+
+        return fill
 
     def _infinities(
         self,
@@ -193,10 +207,10 @@ class StepChecks(Listener):
         unset += [name for name, is_nan in buffers.items() if gradients and is_nan]
         if unset and is_first:
             text = f"{unset[0]}{_and_more(unset)} got no values after to_empty()"
-            yield Difference("never initialised", text)
+            yield Difference(Kind.NEVER_INITIALISED, text)
         values = [name for name in stepped if not math.isfinite(parameters[name].value[0])]
         for name in (*values, *(f"the gradient of {name}" for name in gradients)):
-            yield Difference("not finite", f"{name} is not finite on this rank")
+            yield Difference(Kind.NOT_FINITE, f"{name} is not finite on this rank")
 
     def _orphans(
         self, update: OptimizerStep, others: list[LocalParameter]
@@ -230,18 +244,25 @@ class StepChecks(Listener):
         text = f"no optimizer holds {orphans[0]}{_and_more(orphans)}, though it gets a gradient"
         if idle:
             text = f"{text}, and the optimizer holds {idle} that are not the model's"
-            return [Difference("stale optimizer", text)]
-        self._reporter.warn(report(Difference("no optimizer", text)))
+            return [Difference(Kind.STALE_OPTIMIZER, text)]
+        self._reporter.warn(report(Difference(Kind.NO_OPTIMIZER, text)))
         return []
 
 
-def facts_of(step: Step) -> dict[str, Any]:
+def facts_of(step: Step) -> dict[Fact, Any]:
     """Where no hook saw the forward, none can tell what DDP did."""
     wrappers = [wrapper for model in step.models for wrapper in model.wrappers if step.calls]
     facts = {name: value for name, value in facts_of_wrappers(wrappers, step.is_synced) if value}
     if not (facts or step.dtypes) and any(each.process_group.size() > 1 for each in wrappers):
-        return {"ddp reduced nothing": True}
+        return {Fact.DDP_REDUCED_NOTHING: True}
     return facts
+
+
+def _smallest_trained(update: OptimizerStep) -> LocalParameter | None:
+    """Its gradient is read in every step. Backward adds nothing to an optimizer's own copy."""
+    own = (each for each in update.params if each.working is None and each.tensor.grad is not None)
+    sizes = {each: shards.local(each.tensor).numel() for each in own}
+    return min(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
 
 
 def _hidden_modes(step: Step) -> dict[str, bool]:
@@ -260,21 +281,6 @@ def _optimised() -> set[torch.Tensor]:
     optimizers = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
     groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
     return {parameter for group in groups for parameter in group["params"]}
-
-
-def _placeholders() -> weakref.WeakValueDictionary[int, torch.Tensor]:
-    """Examples and benchmarks feed a model what they have just drawn on the device."""
-    drawn: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-
-    def draw(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        made = original(*args, **options)
-        if options.get("device") is not None and options.get("generator") is None:
-            drawn[id(made)] = made
-        return made
-
-    for name in ("rand", "randn", "randint"):
-        patches.wrap(Reason.DATA, torch, name, draw)
-    return drawn
 
 
 def _mark_empty_memory() -> list[bool]:
@@ -324,12 +330,14 @@ def _summarise(
     for each in params:
         if (tensor := each.tensor) not in seen:
             is_float = tensor.is_floating_point()
-            tolerance = max(_LEAST_TOLERANCE, torch.finfo(tensor.dtype).eps if is_float else 0)
-            group = f"{PRESUMED} {list(tensor.shape)}" if each.group == PRESUMED else each.group
-            seen[tensor] = entry = ParameterSummary(group, tensor.numel(), tolerance, later(tensor))
+            tolerance = max(LEAST_TOLERANCE, torch.finfo(tensor.dtype).eps if is_float else 0)
+            entry = ParameterSummary(
+                each.peers, each.part, tensor.numel(), tolerance, later(tensor)
+            )
+            seen[tensor] = entry
             if (settings := update.groups.get(tensor)) is not None:
                 if id(settings) not in rates:
-                    rate = settings.get("lr", 0)
+                    rate = settings.get("lr")
                     rates[id(settings)] = fetch(rate) if isinstance(rate, torch.Tensor) else rate
                 entry.rate = rates[id(settings)]
                 entry.gradient = [0.0, 0.0] if tensor.grad is None else later(tensor.grad)
@@ -348,14 +356,3 @@ def _summarise(
 
     parameters = {each.name: seen[each.tensor] for each in params}
     return parameters, fill
-
-
-def listeners(
-    reporter: Reporter,
-    devices: Devices,
-    ignored: list[str],
-    check_device: Callable[[], None],
-    saves_time: bool,
-) -> list[Listener]:
-    checks = StepChecks(reporter, devices, ignored, check_device, saves_time)
-    return [checks, MemoryWarnings(devices, reporter)]

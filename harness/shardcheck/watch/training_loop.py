@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from shardcheck.compat import loaders, patches
+from shardcheck.compat import patches
 from shardcheck.compat.patches import Reason
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.oracle.tensors import checksum
 from shardcheck.protocol.scripts import Epoch
+from shardcheck.scripts.loaders import END, Batch, LoaderPass, LoaderTap
 from shardcheck.scripts.models import LocalParameter
 from shardcheck.world.journal import caller
 
@@ -54,7 +56,7 @@ class ZeroGradCheck:
     def _judge(self, norms: list[torch.Tensor]) -> Iterator[Difference]:
         if self._was_added_to and len(norms) > 2 and norms[0] == norms[1] and all(norms):
             text = f"the gradient of {self._param.name} still holds the last step's"
-            yield Difference("uncleared", f"{text}, to which backward has added")
+            yield Difference(Kind.UNCLEARED, f"{text}, to which backward has added")
 
 
 def watch_epochs(
@@ -74,7 +76,7 @@ def watch_epochs(
                 send(Epoch(where, len(sampler.dataset), 1, True, indices, [0.0] * len(indices)))  # type: ignore[arg-type]
             if sampler.shuffle and trained_on.get(sampler) == order and current_step() > start:
                 text = "this epoch has the order of the last one"
-                fail(Difference("same order", f"{text}, though the DistributedSampler shuffles"))
+                fail(Difference(Kind.SAME_ORDER, f"{text}, though the DistributedSampler shuffles"))
             yield index
         if current_step() > start + 1:
             trained_on[sampler] = order
@@ -91,54 +93,44 @@ def _is_stock(sampler: Any) -> bool:
     return getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
 
 
-def watch_workers(fail: Callable[[Difference], object]) -> None:
+def watch_workers(loaders: LoaderTap, fail: Callable[[Difference], object]) -> None:
     """Workers take turns. A stream that never changes, as a benchmark's, is no fault."""
-    digests = weakref.WeakKeyDictionary[Any, list[str]]()
+    digests = weakref.WeakKeyDictionary[LoaderPass, list[str]]()
 
-    def note(fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        batch, workers = fetch(iterator), loaders.workers_of_a_stream(iterator)
-        if workers > 1 and len(seen := digests.setdefault(iterator, [])) < 2 * workers:
-            seen.append(checksum(*tensors_in(batch)))
+    def note(batch: Batch) -> None:
+        workers = batch.source.stream_workers if batch.value is not END else 0
+        if workers > 1 and len(seen := digests.setdefault(batch.source, [])) < 2 * workers:
+            seen.append(checksum(*tensors_in(batch.value)))
             turns = {*seen[:workers]}, {*seen[workers:]}
             if len(seen) == 2 * workers and len({*seen}) == 2 and max(map(len, turns)) == 1:
                 text = f"the {workers} workers of a DataLoader give the same batches"
-                fail(Difference("same workers", f"{text}, so each is read {workers} times"))
-        return batch
+                fail(Difference(Kind.SAME_WORKERS, f"{text}, so each is read {workers} times"))
 
-    loaders.around_batches(note)
+    loaders.subscribers.append(note)
 
 
-def watch_samples(current_step: Callable[[], int], send: Callable[[Epoch], object]) -> None:
+def watch_samples(
+    loaders: LoaderTap, current_step: Callable[[], int], send: Callable[[Epoch], object]
+) -> None:
     """For any other sampler: reports a loader's first whole pass, if the model trained on it."""
-    passes, datasets = weakref.WeakKeyDictionary[Any, list[Any]](), set[int]()
+    passes, datasets = weakref.WeakKeyDictionary[LoaderPass, list[Any]](), set[int]()
 
-    def note_indices(draw: Callable[[Any], Any], iterator: Any) -> Any:
-        indices, (dataset, sampler, _) = draw(iterator), loaders.source_of(iterator)
-        is_listed = (
-            isinstance(indices, list) and type(indices[0]) is int and isinstance(dataset, Sized)
-        )
-        if (
-            is_listed
-            and not (id(dataset) in datasets or _is_stock(sampler))
-            and len(dataset) <= _MOST_SAMPLES
-        ):
-            passes.setdefault(iterator, [[], [], current_step()])[0].extend(indices)
-        return indices
-
-    def note_batch(fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        try:
-            batch = fetch(iterator)
-        except StopIteration:
-            indices, digests, start = passes.pop(iterator, ([], [], math.inf))
-            dataset, _, size = loaders.source_of(iterator)
+    def note(batch: Batch) -> None:
+        source, dataset = batch.source, batch.source.dataset
+        if batch.value is END:
+            indices, digests, start = passes.pop(source, ([], [], math.inf))
             if current_step() > start + 1 and len(indices) == len(digests):
                 datasets.add(id(dataset))
-                send(Epoch(caller(), len(dataset), size, False, indices, digests))
-            raise
-        first = next(tensors_in(batch), None) if iterator in passes else None
-        if first is not None and first.is_cpu and first.ndim and first.numel():
-            passes[iterator][1] += first.reshape(len(first), -1)[:, :_DIGEST].sum(1).real.tolist()
-        return batch
+                send(Epoch(caller(), len(dataset), source.batch_size, False, indices, digests))
+        elif batch.indices and is_followed(source):
+            indices, digests, _ = passes.setdefault(source, [[], [], current_step()])
+            indices += batch.indices
+            first = next(tensors_in(batch.value), None)
+            if first is not None and first.is_cpu and first.ndim and first.numel():
+                digests += first.reshape(len(first), -1)[:, :_DIGEST].sum(1).real.tolist()
 
-    loaders.around_indices(note_indices)
-    loaders.around_batches(note_batch)
+    def is_followed(source: LoaderPass) -> bool:
+        is_small = isinstance(source.dataset, Sized) and len(source.dataset) <= _MOST_SAMPLES
+        return is_small and not (id(source.dataset) in datasets or _is_stock(source.sampler))
+
+    loaders.subscribers.append(note)

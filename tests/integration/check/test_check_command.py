@@ -5,11 +5,11 @@ import json
 import pytest
 from torch import nn
 
-from shardcheck.check import huggingface
 from shardcheck.check.default_inputs import CannotCheck
 from shardcheck.check.target import examine, examine_shrunk, find_factory
 from shardcheck.check.tensor_parallel import plan_of
 from shardcheck.cli import main
+from shardcheck.integrations import huggingface_models
 
 MODELS = """
 import torch
@@ -127,13 +127,14 @@ def test_other_hugging_face_models_pass_on_one_pool(project):
     pytest.importorskip("transformers")
     project.tests(
         """
-        from shardcheck.check import huggingface, target
+        from shardcheck.check import target
+        from shardcheck.integrations import huggingface_models
         from shardcheck.check.variants import blocks, check, wrapping
         from shardcheck.check.variants import test_checkpointing, test_mixed_precision
 
         @pytest.fixture(scope="module", params=["gpt2", "llama", "t5", "bert", "mixtral"])
         def checked(request):
-            factory = huggingface.factory(huggingface.small_config(request.param, None))
+            factory = huggingface_models.factory(huggingface_models.small_config(request.param, None))
             target.examine(factory, 2)
             return target.from_factory(factory)
         """
@@ -169,12 +170,12 @@ def test_sizes_that_depend_on_each_other_shrink_together(tmp_path, config):
     pytest.importorskip("transformers")
     (path := tmp_path / "config.json").write_text(json.dumps(config))
 
-    assert examine_shrunk(huggingface.small_config(str(path), None), ranks=2) < 10**6
+    assert examine_shrunk(huggingface_models.small_config(str(path), None), ranks=2) < 10**6
 
 
 def test_a_config_that_cannot_be_shrunk_is_our_fault():
     pytest.importorskip("transformers")
-    config = huggingface.small_config("gpt2", None) | {"n_head": 5}
+    config = huggingface_models.small_config("gpt2", None) | {"n_head": 5}
 
     with pytest.raises(
         CannotCheck, match=r"gap in shardcheck, not a fault of the model.*divisible"

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
+import shardcheck
 from programs import FAULTY, check, check_split, ddp, fails, megatron, mlp, mse, summed
 from shardcheck import NotChecked
 
@@ -236,3 +237,37 @@ def test_an_error_inside_fsdp2_names_its_parameter(world, oddity):
     with fails(rf"1\.2\.odd is {oddity}.*torch raised") as caught:
         check(world, shard, model, loss=loss)
     assert isinstance(caught.value, type(caught.value.__cause__))
+
+
+@pytest.mark.world(size=4)
+@FAULTY
+@JOINED
+@pytest.mark.parametrize("averaged_by", ["fsdp2", "dtensor"])
+def test_a_partial_gradient_on_a_mesh_of_two_dimensions(world, faulty, global_batch, averaged_by):
+    class Split(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self.weight, "placements"):
+                return super().forward(x).square().sum((1, 2))
+            mesh, placements = self.weight.device_mesh, [Replicate() if faulty else Partial()]
+            placements[:0] = [Partial("avg")] * (mesh.ndim - 1)
+            weight = self.weight.to_local(grad_placements=placements)
+            own = (x.chunk(2, 1)[mesh.get_local_rank("tp")] @ weight.T).square().sum((1, 2))
+            return own + (summed(own.detach(), mesh.get_group("tp")) - own.detach())
+
+    def shard(model, mesh):
+        on = mesh["tp"] if averaged_by == "fsdp2" else mesh
+        model.weight = nn.Parameter(distribute_tensor(model.weight, on, [Replicate()] * on.ndim))
+        if averaged_by == "fsdp2":
+            fully_shard(model, mesh=mesh["dp"])
+
+    with fails(r"to_local\(\) at .*test_no_false_passes.py.* is partial.*grad_placements", faulty):
+        shardcheck.check_parity(
+            world,
+            lambda: Split(4, 4, False),
+            lambda index: torch.randn(3, 2, 4),
+            lambda model, batch: model(batch).mean(),
+            shard,
+            mesh={"dp": 2, "tp": 2},
+            data_parallel="dp",
+            global_batch=global_batch,
+        )

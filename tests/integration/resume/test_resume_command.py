@@ -21,7 +21,9 @@ def test_a_right_script_passes_with_all_that_was_compared_and_leaves_only_its_re
 
     run = resume(project, "dropout norm average scaler", "--exact", "--interrupt")
 
-    compared = "parameters, optimizer state, buffers, loss scale, module Sequential, settings"
+    compared = (
+        "parameters, optimizer state, loss scale, buffers, module Sequential, settings, schedulers"
+    )
     run.assert_says(0, "passed: it resumes from out.*after step 4", compared, "results of 3 steps")
     run.assert_says(0, "note: killed as it wrote out/", "\\A(shardcheck: .*\n)+\\Z")
     left = {str(path.relative_to(project.folder)) for path in project.folder.rglob("*")}
@@ -40,7 +42,7 @@ def test_every_kind_of_lost_state_is_named(project):
         "on ranks 0-1, the parameter 0.weight is wrong",
         "the optimizer's exp_avg is zero after resuming",
         "the optimizer's step is zero after resuming",
-        r"learning rate .lr. is 0.01 at step 5, and was 0.002\n.*the schedule starts again",
+        r"learning rate .lr. is 0.01 at step 5, and was 0.002\n.*\n.*the schedule starts again",
         "the loss scale is 65536.0, and was 131072.0",
         "0.weight in the module Sequential is wrong",
         "step 5 reads the batch of step 1",
@@ -59,7 +61,8 @@ def test_a_late_save_and_faults_of_one_rank_of_rounding_and_of_a_bare_copy(proje
 def test_state_that_no_checkpoint_has_shows_in_the_next_step(project):
     resume(project, "no_counter safetensors").assert_says(
         1,
-        "at step 5, the gradient of .* is off by 28.6%",
+        "at step 5, the gradient of .* is wrong",
+        "every element is 0.71429 times",
     )
 
 
@@ -129,6 +132,39 @@ def test_with_no_private_view_a_script_that_spawns_its_ranks_is_checked_too(proj
 
     run.assert_says(1, "on 2 ranks of cpu\non ranks 0-1, step 5 reads the batch of step 1")
     assert not [*project.folder.rglob("*.pt"), *project.folder.glob("out")]
+
+
+@pytest.mark.parametrize(
+    ("word", "status", "message"),
+    [("right", 0, "results of 3 steps"), ("forgets", 1, "exp_avg is zero after resuming")],
+)
+def test_two_models_that_take_turns_after_a_mock_batch(project, word, status, message):
+    project.write(
+        "gan.py",
+        """
+        import os, sys, torch
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
+        data, rank = torch.randn(20, 2, 8, 4), torch.distributed.get_rank()
+        G, D = (torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)) for _ in "GD")
+        parts = [G, D, *(torch.optim.Adam(model.parameters()) for model in (D, G))]
+        start, *states = torch.load("gan.pt") if os.path.exists("gan.pt") else [0]
+        for part, state in zip(parts[: 3 if "forgets" in sys.argv else 4], states):
+            part.load_state_dict(state)
+        D(torch.ones(8, 4)).sum().backward()
+        for step in range(start, 20):
+            with torch.no_grad():
+                fake = G(data[step, rank])
+            for optimizer, loss in zip(parts[2:], (lambda: D(fake), lambda: -D(G(data[step, rank])))):
+                optimizer.zero_grad()
+                loss().tanh().mean().backward()
+                optimizer.step()
+            if step == 4 and not rank:
+                torch.save([step + 1, *(part.state_dict() for part in parts)], "gan.pt")
+        """,
+    )
+
+    project.command("resume", "--backend=cpu", "gan.py", word).assert_says(status, message)
 
 
 def test_the_example(project):

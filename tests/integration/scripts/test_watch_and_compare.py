@@ -4,8 +4,13 @@ import pytest
 
 from paths import TESTS
 from shardcheck.cli import scripts, watch
-from shardcheck.compare.runs import CompareRuns, RunConfig
-from shardcheck.protocol.scripts import RunScript
+from shardcheck.compare.decision import Agreement
+from shardcheck.compare.runs import CompareRuns
+from shardcheck.launch.driver import Driver
+from shardcheck.oracle.kinds import Kind
+from shardcheck.oracle.outcome import Status
+from shardcheck.protection import scratch
+from shardcheck.protocol.scripts import Heading, RunConfig, RunScript
 
 SCRIPT = TESTS / "scripts" / "train.py"
 
@@ -28,30 +33,30 @@ class Commands:
 
     def watch(self, variant, **options):
         side = self._side(variant)
-        request = RunScript(str(SCRIPT), False, side.arguments, **options)
+        request = RunScript(str(SCRIPT), False, side.arguments, "shardcheck.watch.main", **options)
         return self._launcher.run(side.backend, side.size, request)
 
     def compare(self, variant, reference=None, script=SCRIPT, **options):
-        side = self._side(variant)
+        side, self.progress = self._side(variant), []
         reference = self._side(reference or " ".join(["1", *side.arguments]))
-        request = RunScript(str(script), False, side.arguments, steps=3, **options)
-        return CompareRuns(self._launcher, request, side, reference).compare()
+        entry = "shardcheck.compare.main"
+        request = RunScript(str(script), False, side.arguments, entry, steps=3, **options)
+        with scratch.folder() as folder:
+            driver = Driver(self._launcher, folder, self.progress.append)
+            return CompareRuns(driver, request, side, reference).compare()
+
+    @property
+    def starts(self):
+        return sum(text.endswith(": starting") for text in self.progress)
 
 
 @pytest.fixture(scope="module")
 def commands():
     """Its ranks are forked, to save time. test_script_commands.py has fresh ones."""
-    with scripts.serving(
-        "shardcheck.scripts.session", "shardcheck.watch.rank", "shardcheck.compare.rank"
-    ) as (
-        server,
-        _,
-    ):
+    with scripts.serving("shardcheck.compare.main", "shardcheck.compare.session") as (server, _):
         options = scripts.parse(["--timeout=120", str(SCRIPT)], watch)
-        backends, request = (
-            scripts.backends_of(server, "cpu", "sim"),
-            scripts.request_of(options),
-        )
+        backends = scripts.backends_of(server, "cpu", "sim")
+        request = scripts.request_of(options, watch.main)
         with scripts.launching(server, [], options, backends[0], request) as launcher:
             launcher.is_fresh = False
             yield Commands(launcher, backends)
@@ -84,10 +89,12 @@ def assert_has(text, parts):
 def test_a_correct_script_agrees_with_its_reference(commands, variant):
     reference = "1 fsdp2 --batch-size 6" if variant[0] == "3" else None
     outcome = commands.compare(variant, reference)
-    assert outcome.outcome == "passed", outcome.text
+    assert outcome.status == Status.PASSED, outcome.text
     compared = {(point.step, point.measure.kind) for point in outcome.rows}
     assert compared >= {(step, kind) for step in (1, 2, 3) for kind in ("gradient", "update")}
-    assert {"initial value", "loss"} <= set(outcome.compared)
+    assert_has(outcome[Heading.COMPARED][0], ["initial value", "loss"])
+    assert (outcome.found, outcome[Heading.WARNING]) == ([Agreement.JOINED], [])
+    assert commands.starts <= 3
     assert len({p.measure.name for p in outcome.rows if p.measure.kind == "gradient"}) == 15
 
 
@@ -103,25 +110,32 @@ def test_a_correct_script_agrees_with_its_reference(commands, variant):
 )
 def test_dropout_is_replayed(commands, variant):
     outcome = commands.compare(variant)
-    assert outcome.outcome == "passed", outcome.text
-    assert "dropout had the same masks in both runs" in outcome.changed
+    assert outcome.status == Status.PASSED, outcome.text
+    assert "dropout had the same masks in both runs" in outcome[Heading.CHANGED]
 
 
 def test_masks_are_joined_from_a_reference_with_more_ranks(commands):
     outcome = commands.compare("ddp dropout", "4 ddp dropout")
-    assert outcome.outcome == "passed", outcome.text
+    assert outcome.status == Status.PASSED, outcome.text
 
 
 def test_a_device_is_compared_with_the_host_on_as_many_ranks(commands):
     outcome = commands.compare("sim megatron autocast", "2 megatron autocast")
-    assert outcome.outcome == "passed", outcome.text
+    assert outcome.status == Status.PASSED, outcome.text
 
 
 AS_WRITTEN = {
     "ddp --batch-size 4": "",
     "ddp unseeded dropout --batch-size 4": "",
     "fsdp2 seed-by-rank": "",
-    "ddp noise": "",
+    "ddp noise masks-by-rank": "",
+    "ddp unpicklable": "",
+    "manual by-hand": "",
+    "sim ddp by-hand": "",
+    "ddp inside token-mean ragged": "",
+    "ddp batch-norm token-mean ragged": "interact in norm",
+    "ddp batch-norm statistics reduced": "interact in",
+    "ddp fast-scheduler --batch-size 4 --steps 8": "as its schedule goes by samples",
     "sim ddp noise checkpoint masks-by-rank": "",
     "ddp stream": "",
     "ddp workers by-worker": "",
@@ -148,9 +162,11 @@ AS_WRITTEN = {
 @pytest.mark.parametrize("variant", AS_WRITTEN)
 def test_a_script_passes_as_scripts_are_written(commands, variant):
     outcome = commands.compare(variant)
-    assert outcome.outcome == "passed", outcome.text
-    assert len(outcome.notes) == bool(AS_WRITTEN[variant]) and not outcome.warnings, outcome
-    assert AS_WRITTEN[variant] in "".join(outcome.notes)
+    assert outcome.status == Status.PASSED, outcome.text
+    assert (
+        len(outcome[Heading.NOTE]) == bool(AS_WRITTEN[variant]) and not outcome[Heading.WARNING]
+    ), outcome
+    assert AS_WRITTEN[variant] in "".join(outcome[Heading.NOTE])
 
 
 @pytest.mark.parametrize(
@@ -166,17 +182,42 @@ def test_a_script_passes_as_scripts_are_written(commands, variant):
 def test_watch_warns_of_what_is_often_a_mistake(commands, variant, words):
     run = commands.watch(variant)
     assert run.fault == ""
-    assert_has("\n".join(run.notes["warning"]), words)
+    assert_has("\n".join(run.under(Heading.WARNING)), words)
+
+
+@pytest.mark.parametrize(
+    ("variant", "kinds"),
+    [
+        ("ddp noise", [Kind.SAME_NOISE]),
+        ("tp noise", []),
+        ("ddp half-weights", [Kind.ROUNDED_AWAY]),
+        ("ddp dropout all-left-in-eval", [Kind.LEFT_IN_EVAL]),
+        ("ddp teacher lone-teacher", [Kind.UNTRAINED_REPLICAS]),
+        ("sim ddp teacher", []),
+    ],
+)
+def test_watch_suspects_what_all_ranks_do_alike(commands, variant, kinds):
+    run = commands.watch(variant)
+    assert [each.kind for each in run.invariants.suspicions.found()] == kinds
+    assert (run.outcome().status, len(run.outcome()[Heading.WARNING])) == (
+        Status.PASSED,
+        len(kinds),
+    )
+
+
+def test_a_script_that_takes_no_step_has_not_passed(commands):
+    outcome = commands.watch("ddp --steps 0").outcome()
+    assert (outcome.status, outcome.found) == (Status.NOT_CHECKED, [Kind.NOTHING_CHECKED])
 
 
 def test_what_is_loaded_onto_another_device_and_never_read_gets_no_warning(commands):
     run = commands.watch("sim ddp on-device-zero unread")
-    assert (run.fault, run.notes.get("warning")) == ("", None)
+    assert (run.fault, run.under(Heading.WARNING)) == ("", [])
 
 
 def test_watch_never_makes_the_host_wait(commands):
     run = commands.watch("sim ddp no-reads epochs set-epoch --batch-size 2 --steps 20")
-    assert (run.fault, run.invariants.steps, run.notes.get("warning")) == ("", 20, None)
+    assert (run.fault, run.invariants.steps, run.under(Heading.WARNING)) == ("", 20, [])
 
 
 DIFFERENCES = {
@@ -185,6 +226,20 @@ DIFFERENCES = {
     "manual flat sum": ["the gradient of embed.weight", "2 times the reference's"],
     "manual flat accumulate overwrites": ["it follows the last microbatch alone"],
     "ddp padded": ["a mean of unequal means"],
+    "ddp ragged inside": ["a mean of unequal means"],
+    "ddp ragged inside two-batches autocast": ["a mean of unequal means"],
+    "ddp ragged inside two-batches own-mean": ["a mean of unequal means"],
+    "ddp ragged batch-norm": ["a mean of unequal means"],
+    "ddp batch-norm statistics": ["the buffer blocks.0.mean is wrong", "must be reduced"],
+    "ddp faster-scheduler --batch-size 4 --steps 8": ["step 2", "the learning rate of"],
+    "ddp scaled-decay --batch-size 4": ["the weight_decay of"],
+    "manual sum by-hand": ["2 times the reference's"],
+    "megatron own-clip": ["a norm of just 0.1", "the clipping norm must count each element once"],
+    "ddp negatives detached-gather": [
+        f"an all_gather at",
+        line("logits.detach())"),
+        "no gradient back",
+    ],
     "ddp summed": ["0.5 times the reference's"],
     "fsdp2 loads-on-rank-0": ["rank 1: the initial value of embed.weight"],
     "ddp fast-scheduler": ["step 2", "the learning rate of"],
@@ -221,12 +276,13 @@ DIFFERENCES = {
 @pytest.mark.parametrize("variant", DIFFERENCES)
 def test_the_first_difference_is_named(commands, variant):
     outcome = commands.compare(variant)
-    assert outcome.outcome == "failed", outcome.text
+    assert outcome.status == Status.FAILED, outcome.text
     assert_has(outcome.text, DIFFERENCES[variant])
 
 
 OBSTACLES = {
     "ddp shifted": ["step 1, rank 1: input 0 of embed is wrong", "what the script does to a batch"],
+    "ddp ragged inside accumulate own-mean": ["nothing shows why"],
     "ddp no-signal": ["every gradient is zero"],
     "ddp no-rate": ["nothing was trained"],
     "1 ddp": ["the reference is this very run"],
@@ -238,13 +294,16 @@ OBSTACLES = {
 @pytest.mark.parametrize("variant", OBSTACLES)
 def test_what_cannot_be_compared_is_no_fault(commands, variant):
     outcome = commands.compare(variant)
-    assert outcome.outcome == "skipped", outcome.text
+    assert outcome.status == Status.NOT_CHECKED, outcome.text
     assert_has(outcome.text, OBSTACLES[variant])
 
 
 def test_an_unseeded_script_is_compared_with_a_seed(commands):
     outcome = commands.compare("ddp unseeded", seed=0)
-    assert outcome.outcome == "passed" and "every rank was seeded, by --seed" in outcome.changed
+    assert (
+        outcome.status == Status.PASSED
+        and "every rank was seeded, by --seed" in outcome[Heading.CHANGED]
+    )
 
 
 @pytest.mark.parametrize(
@@ -257,17 +316,17 @@ def test_an_unseeded_script_is_compared_with_a_seed(commands):
 )
 def test_a_seed_hides_no_fault(commands, variant, fault):
     outcome = commands.compare(variant, seed=0)
-    assert (outcome.outcome, fault in outcome.text) == ("failed", True), outcome.text
+    assert (outcome.status, fault in outcome.text) == (Status.FAILED, True), outcome.text
 
 
 def test_a_run_that_is_its_own_reference_is_still_watched(commands):
-    assert commands.compare("ddp never-sync", "2 ddp never-sync").outcome == "failed"
+    assert commands.compare("ddp never-sync", "2 ddp never-sync").status == Status.FAILED
 
 
 def test_a_pass_names_what_was_changed(commands):
-    changed = "\n".join(commands.compare("sim ddp compile").changed)
+    changed = "\n".join(commands.compare("sim ddp compile")[Heading.CHANGED])
     assert_has(changed, ["torch.compile was off", '"cuda" meant sim'])
-    assert "FSDP2 was made to sum" in "".join(commands.watch("fsdp2 factor").notes["changed"])
+    assert "FSDP2 was made to sum" in "".join(commands.watch("fsdp2 factor").under(Heading.CHANGED))
 
 
 FAULTS = {
@@ -301,8 +360,10 @@ FAULTS = {
     "fsdp2 early-optimizer": ["step 1", "no optimizer holds embed.weight", "build it after"],
     "sim fsdp2 meta unset": ["embed.weight and 14 more got no values after to_empty()"],
     "ddp same-batch": ["step 2", "ranks 0-1 are data-parallel, and read the same batch"],
-    "ddp uncleared": ["step 2", "the gradient of embed.weight still holds", "zero_grad()"],
-    "fsdp2 uncleared": ["step 2", "the gradient of embed.weight still holds"],
+    "ddp uncleared": ["step 2", "the gradient of blocks.0.norm.weight still holds", "zero_grad()"],
+    "fsdp2 uncleared": ["step 2", "still holds the last step's"],
+    "ddp uncleared-later": ["step 4", "still holds the last step's"],
+    "plain by-hand": ["disagree on the gradient of embed.weight"],
     "ddp epochs --batch-size 16": ["step 4", "the order of the last one", "set_epoch"],
     "ddp workers": ["step 4", "the 2 workers of a DataLoader give the same batches"],
     "ddp own-scale": ["one rank's are all 2 times another's"],
@@ -325,6 +386,7 @@ def test_watch_names_the_fault(commands, variant):
         "ddp left-in-eval",  # No module of it has a mode.
         "ddp workers by-worker",
         "ddp workers constant",
+        "manual by-hand",
     ],
 )
 def test_watch_passes_what_only_resembles_a_fault(commands, variant):

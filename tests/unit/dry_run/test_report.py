@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 
 from shardcheck.dry_run.report import DryRunResult, conclude
+from shardcheck.oracle.outcome import Status
 from shardcheck.protocol.dry_run import Usage
+from shardcheck.protocol.scripts import Heading
 
 GIB = 2**30
 USAGE = Usage(3, GIB, GIB, "in step 2", {"parameters": GIB}, [], "", [], [], 10, [], [])
@@ -15,7 +17,7 @@ def outcome_of(capacity=None, **changes):
 
 
 def test_the_fullest_rank_comes_first_and_the_others_where_they_differ():
-    [memory] = outcome_of().lists["peak memory"]
+    [memory] = outcome_of()[Heading.PEAK_MEMORY]
 
     assert memory.startswith("1.00 GiB (1,073,741,824 bytes) on rank 7, in step 2\n")
     assert "the peak of rank 0: 0 B" in memory
@@ -24,24 +26,32 @@ def test_the_fullest_rank_comes_first_and_the_others_where_they_differ():
 @pytest.mark.parametrize(
     ("changes", "verdict", "text"),
     [
-        ({}, "passed", "Numbers were not checked"),
-        ({"overflow": "at t.py:3"}, "failed", "rank 7 would run out of the 1.00 GiB"),
-        ({"overflow": "at t.py:3", "bounds": ["aten::nonzero"]}, "skipped", "may run out"),
-        ({"peak": 0}, "skipped", "nothing on the device"),
+        ({}, Status.PASSED, "Numbers were not checked"),
+        ({"overflow": "at t.py:3"}, Status.FAILED, "rank 7 would run out of the 1.00 GiB"),
+        ({"overflow": "at t.py:3", "bounds": ["aten::nonzero"]}, Status.NOT_CHECKED, "may run out"),
+        ({"peak": 0}, Status.NOT_CHECKED, "nothing on the device"),
     ],
 )
 def test_only_a_certain_overflow_fails_and_an_empty_run_is_no_pass(changes, verdict, text):
     outcome = outcome_of(GIB, **changes)
 
-    assert (outcome.outcome, text in outcome.text) == (verdict, True)
+    assert (outcome.status, text in outcome.text) == (verdict, True)
 
 
 def test_a_cache_that_would_not_fit_is_noted():
-    assert "expandable_segments" in outcome_of(GIB, reserved=2 * GIB).lists["note"][0]
-    assert outcome_of(GIB).lists["note"] == []
+    assert "expandable_segments" in outcome_of(GIB, reserved=2 * GIB)[Heading.NOTE][0]
+    assert outcome_of(GIB)[Heading.NOTE] == []
 
 
 def test_expandable_segments_are_not_advised_to_a_job_that_has_them():
-    [note] = outcome_of(GIB, reserved=2 * GIB, has_expandable_segments=True).lists["note"]
+    [note] = outcome_of(GIB, reserved=2 * GIB, has_expandable_segments=True)[Heading.NOTE]
 
     assert "would not fit" in note and "expandable_segments" not in note
+
+
+def test_every_warning_is_printed():
+    notes = {Heading.WARNING: ["a race", "another race"]}
+
+    outcome = conclude(DryRunResult(1, 1, {0: "the first"}, {0: USAGE}, None, notes))
+
+    assert str(outcome).endswith("warning: a race\nshardcheck: warning: another race\n")

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from shardcheck.oracle import rules
-from shardcheck.oracle.findings import KINDS, Difference, Evidence, Findings, Measure
+from shardcheck.oracle.findings import Difference, Evidence, Findings, InputSamples, Measure
+from shardcheck.oracle.kinds import Fact, Kind
 
 WANTED = [1.0, 2.0, 4.0]
 
@@ -30,17 +31,18 @@ def evidence(*measures, step=1, loss=(), microbatches=(), **facts):
 
 PLAIN, ACTIVATION = measure(), measure("activation", "output 0 of m")
 DOUBLED = measure(got=(2.0, 4.0, 8.0), ratio=2.0)
+HALVED = measure(got=(0.5, 1.0, 2.0), ratio=0.5)
 RIGHT = measure(name="v", got=WANTED, order=1)
 OTHER_TERM = measure(got=(-2.0, 1.0, -1.0), rank=1)
 TERMS = [
     measure("activation", "input 0 of m"),
     measure("activation", "input 0 of m", (-2.0, 1.0, -1.0), rank=1),
 ]
-FUSED = measure("activation", "output 0 of qkv", WANTED, shapes=[[4, 6], [4, 12]])
+FUSED = measure("activation", "output 0 of qkv", WANTED, shapes=[[4, 6], [4, 12]], is_output=True)
 REORDERED = measure("activation", is_reordered=True)
 NORM = measure("clipping norm", "the clipping norm", ratio=0.7)
 UPDATE = measure("update")
-RATE = measure("setting", "the learning rate of w", (0.5, 2.0, 4.0))
+RATE = measure("setting", "w", (0.5, 2.0, 4.0), key="lr")
 BATCH = "the ranks together read 16 samples, and the reference 8"
 
 
@@ -54,7 +56,12 @@ def gradients_taken_as_whole(theirs):
 # For each cause: its subject, evidence that it fits, evidence that it does not, and what it says.
 CAUSES = {
     "changed_between_steps": (PLAIN, evidence(step=2), evidence(), "what else changes"),
-    "batch_size_of_one_rank": (BATCH, evidence(), None, '"--batch-size 16"'),
+    "batch_size_of_one_rank": (
+        BATCH,
+        Evidence([Findings(reading=InputSamples(d, 8, 8, 8, 8)) for d in "aab"]),
+        None,
+        '"--batch-size 16"',
+    ),
     "local_batch_norm": (
         ACTIVATION,
         evidence(ACTIVATION, joins_batches=True, types={"m": "BatchNorm2d"}),
@@ -97,6 +104,18 @@ CAUSES = {
         gradients_taken_as_whole([3.0]),
         gradients_taken_as_whole([1.0]),
         "reaches to_local() at a.py:3 is partial",
+    ),
+    "clipped_by_hand": (
+        DOUBLED,
+        evidence(DOUBLED, gradient_norm=0.9999999),
+        evidence(DOUBLED, gradient_norm=1.0123),
+        "a norm of just 1,",
+    ),
+    "detached_gather": (
+        HALVED,
+        evidence(HALVED, gather="a.py:7", sizes={"the number of ranks": 2}, loss=(1, 1)),
+        evidence(HALVED, gather="a.py:7", sizes={"the number of ranks": 2}, loss=(1, 2)),
+        "there is an all_gather at a.py:7",
     ),
     "tied_copies": (
         PLAIN,
@@ -155,7 +174,7 @@ CAUSES = {
     "another_setting": (
         UPDATE,
         evidence(RATE),
-        evidence(measure("setting", "the learning rate of v")),
+        evidence(measure("setting", "v", key="lr")),
         "its learning rate is 0.5, and the reference's is 1",
     ),
     "no_premul_sum": ("Cannot use ReduceOp.PREMUL_SUM with Gloo", evidence(), None, "gloo has no"),
@@ -198,7 +217,7 @@ def test_a_pitfall_opens_the_report_of_a_fault(fact, text):
     assert "{" not in first and first.count("X") >= len(fields)
     assert second == "What went wrong: it differs"
     assert rules.report(Difference("other", "unknown", is_fault=False), known) == "unknown"
-    assert f'"{fact}"' in SOURCE, "nothing states this fact"
+    assert f"Fact.{Fact(fact).name}" in SOURCE, "nothing states this fact"
 
 
 @pytest.mark.parametrize(("kind", "hint"), rules.TABLE["hints"].items())
@@ -208,13 +227,17 @@ def test_a_hint_ends_the_report_of_its_kind(kind, hint):
     report = rules.report(found, evidence(PLAIN), "step 2")
 
     assert report == f"step 2, rank 1: it differs\nHint: {hint}"
-    is_composed = kind.startswith(
-        "replicas' "
-    )  # tests/unit/watch/test_cross_rank.py makes each of those.
-    assert is_composed or kind in KINDS or f'"{kind}"' in SOURCE, "no difference has this kind"
+    assert Kind(kind)
 
 
-@pytest.mark.parametrize("package", ["oracle", "parity", "parallelisms", "compare", "rank"])
+@pytest.mark.parametrize("member", [*Kind, *Fact], ids=repr)
+def test_no_kind_or_fact_is_stale(member):
+    assert re.search(rf"{type(member).__name__}\.{member.name}\b", SOURCE)
+
+
+@pytest.mark.parametrize(
+    "package", ["oracle", "parity", "parallelisms", "compare", "resume", "watch", "rank"]
+)
 def test_no_check_holds_a_hint_of_its_own(package):
     paths = (Path(rules.__file__).parents[1] / package).rglob("*.py")
     nodes = (n for p in paths if p.name != "rules.py" for n in ast.walk(ast.parse(p.read_text())))

@@ -1,43 +1,39 @@
 """Which samples a resumed run has read."""
 
-import re
-
 import pytest
 
+from shardcheck.oracle.kinds import Kind
 from shardcheck.protocol.resume import BatchDigest
 from shardcheck.resume import samples
 
 
 def step(*indices, digest=None, **more):
-    return {
-        0: BatchDigest(
-            digest or str(indices),
-            "" if digest else str(indices[0]),
-            list(indices),
-            list(indices),
-            **{"place": 1} | more,
-        )
-    }
+    digests = [digest] if digest else list(map(str, indices))
+    return {0: BatchDigest(digests, list(indices), list(indices), **{"place": 1} | more)}
+
+
+FIRST = [step(0, 1), step(2, 3), step(4, 5), step(6, 7)]
 
 
 @pytest.mark.parametrize(
-    ("got", "is_random", "fault", "note"),
+    ("got", "is_random", "kind", "is_fault"),
     [
-        (step(4, 5), False, "", ""),
-        (step(4, 5, digest="augmented"), True, "", "the same samples with other values"),
-        (step(4, 5, digest="augmented"), False, "the same samples with other values", ""),
-        (step(2, 3), True, "reads the batch of step 2\n.*set_epoch", ""),
-        (step(6, 7), False, "reads the batch of step 4\n.*skips too much", ""),
-        (step(7, 1, is_drawn=True), True, "", "draws other samples"),
-        (step(7, 1, is_drawn=True, place=2), True, "is batch 2 of its loader, and was batch 1", ""),
-        (step(0, 9, is_drawn=True), True, "reads the batch of step 1", ""),
-        (step(7, 1), True, "reads other samples", ""),
+        (step(4, 5, digest="augmented"), True, Kind.OTHER_SAMPLES, False),
+        (step(4, 5, digest="augmented"), False, Kind.OTHER_VALUES, True),
+        (step(2, 3), True, Kind.EPOCH_REPEATED, True),
+        (step(6, 7), False, Kind.DATA_SKIPPED, True),
+        (step(7, 1, is_drawn=True), True, Kind.OTHER_SAMPLES, False),
+        (step(7, 1, is_drawn=True, place=2), True, Kind.OTHER_SAMPLES, True),
+        (step(0, 9, is_drawn=True), True, Kind.EPOCH_REPEATED, True),
+        (step(7, 1), True, Kind.OTHER_SAMPLES, True),
     ],
 )
-def test_samples(got, is_random, fault, note):
-    first = [step(0, 1), step(2, 3), step(4, 5), step(6, 7)]
+def test_other_samples(got, is_random, kind, is_fault):
+    equal_steps, found = samples.compare(FIRST, 3, [got], is_random)
 
-    found = samples.compare(first, 3, [got], is_random)
+    assert (equal_steps, found.kind, found.is_fault) == (0, kind, is_fault)
 
-    assert (bool(found.fault), bool(found.note)) == (bool(fault), bool(note))
-    assert re.search(fault, found.fault) and note in found.note
+
+@pytest.mark.parametrize("got", [step(4, 5), step(9, 9, 4, 5)], ids=["plain", "after a mock batch"])
+def test_the_same_samples(got):
+    assert samples.compare(FIRST, 3, [got], False) == (1, None)

@@ -8,7 +8,7 @@ from shardcheck.watch.cross_rank import CrossRankChecks
 
 def stepped(step, group="[0, 1]", value=1.0, gradient=1.0, other=1.0, rate=0.1, **more):
     parameters = {
-        name: ParameterSummary(group, 8, 1e-5, [value, 3.0], [factor, 2 * factor], rate)
+        name: ParameterSummary(group, "", 8, 1e-5, [value, 3.0], [factor, 2 * factor], rate)
         for name, factor in (("w", gradient), ("b", other))
     }
     return Stepped(0, step, "a.py:1", parameters, data_parallel=[0, 1], **more)

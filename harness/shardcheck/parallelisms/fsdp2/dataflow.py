@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardcheck.compat import fsdp, tensors
+from shardcheck.oracle.kinds import Fact
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.oracle.record import title
 from shardcheck.oracle.tensors import parameters_of
@@ -27,7 +28,7 @@ class Dataflow(TorchFunctionMode):
     def __init__(self, model: nn.Module, units: dict[tuple[str, ...], list[str]]) -> None:
         """`units` maps the names of each unit's modules to the names of its parameters."""
         super().__init__()
-        self.hazards: dict[tuple[str, ...], tuple[str, dict[str, str]]] = {}
+        self.hazards: dict[tuple[str, ...], tuple[Fact, dict[str, str]]] = {}
         """The first of each unit, as a fact."""
         self._model, self._units = model, units
         self._owners = {
@@ -66,7 +67,7 @@ class Dataflow(TorchFunctionMode):
     def _reach(self, unit: tuple[str, ...], gradient: torch.Tensor) -> None:
         self._reached.add(unit)
         if torch.is_grad_enabled():
-            self._note(unit, "second backward")
+            self._note(unit, Fact.SECOND_BACKWARD)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -80,7 +81,7 @@ class Dataflow(TorchFunctionMode):
                 continue
             unit, name = self._owners[id(tensor)]
             if unit not in self._running:
-                self._note(unit, "used outside its unit", name=name)
+                self._note(unit, Fact.USED_OUTSIDE_ITS_UNIT, name=name)
             # A view's own node is replaced when it is changed in place; its base's is not.
             elif node := tensors.base(outputs[0]).grad_fn:
                 node.register_prehook(partial(self._need, unit, name))
@@ -91,13 +92,13 @@ class Dataflow(TorchFunctionMode):
             return
         outputs = self._outputs.get(unit, [])
         if any(tensors.base(t) is not t and tensors.version(t) != seen for t, seen in outputs):
-            self._note(unit, "output changed in place")
+            self._note(unit, Fact.OUTPUT_CHANGED_IN_PLACE)
         elif not outputs:
-            self._note(unit, "opaque output", type=self._returned.get(unit, "value"))
+            self._note(unit, Fact.OPAQUE_OUTPUT, type=self._returned.get(unit, "value"))
         else:
-            self._note(unit, "bypassed output", name=name)
+            self._note(unit, Fact.BYPASSED_OUTPUT, name=name)
 
-    def _note(self, unit: tuple[str, ...], fact: str, **about: str) -> None:
+    def _note(self, unit: tuple[str, ...], fact: Fact, **about: str) -> None:
         self.hazards.setdefault(unit, (fact, about | {"unit": ", ".join(map(title, unit))}))
 
 
@@ -105,8 +106,8 @@ def lost_by_sharding(model: nn.Module, before: dict[str, torch.Tensor]) -> Facts
     """After a pass: what it did to parameters that their sharded replacements would not keep."""
     for name, parameter in parameters_of(model).items():
         if not torch.equal(parameter.detach().nan_to_num(), before[name].nan_to_num()):
-            yield "changed in forward", name
+            yield Fact.CHANGED_IN_FORWARD, name
         if tensors.has_gradient_hooks(parameter):
-            yield "gradient hook", name
+            yield Fact.GRADIENT_HOOK, name
         if parameter.grad is not None and parameter.grad.is_sparse:
-            yield "sparse gradient", name
+            yield Fact.SPARSE_GRADIENT, name

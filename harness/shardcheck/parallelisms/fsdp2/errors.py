@@ -4,22 +4,24 @@ import re
 import traceback
 from collections import Counter
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardcheck.compat import fsdp
 from shardcheck.compat.modules import clean_name
+from shardcheck.oracle.kinds import Fact
 from shardcheck.oracle.tensors import dtype_name, parameters_of
 
 
-def facts_of_error(error: BaseException) -> dict[str, object]:
+def facts_of_error(error: BaseException) -> dict[Fact, Any]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     held = next(filter(None, map(fsdp.parameters_in_hand, reversed(frames))), {})
     names = {p: clean_name(name) or _name(p, frames) for p, name in held.items()}
     is_alone = len(held) == 1 and not frames[-1].f_code.co_filename.endswith("distributed_c10d.py")
     if odd := [p for p in held if is_alone or not p.numel()]:
-        return {"odd parameter": {"name": names[odd[0]], "is": _describe(odd[0])}}
+        return {Fact.ODD_PARAMETER: {"name": names[odd[0]], "is": _describe(odd[0])}}
     if not re.search("dtype|scalar type|not implemented for", str(error), re.IGNORECASE):
         return {}
     trained = [p for p in held if p.requires_grad]
@@ -27,7 +29,7 @@ def facts_of_error(error: BaseException) -> dict[str, object]:
     counts = Counter(p.dtype for p in suspects)
     examples = {p.dtype: names[p] for p in sorted(suspects, key=lambda p: counts[p.dtype])}
     named = (f"{name} is {dtype_name(dtype)}" for dtype, name in examples.items())
-    return {"odd dtype": " and ".join(named)} if len(examples) > 1 else {}
+    return {Fact.ODD_DTYPE: " and ".join(named)} if len(examples) > 1 else {}
 
 
 def _name(parameter: torch.Tensor, frames: list[FrameType]) -> str:

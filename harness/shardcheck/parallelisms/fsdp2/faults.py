@@ -16,6 +16,7 @@ from shardcheck.compat.fsdp import Unit
 from shardcheck.compat.tensors import storage_id
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.names import Names
 from shardcheck.oracle.record import title
 from shardcheck.oracle.tensors import ParityError
@@ -30,7 +31,7 @@ def left_gathered(parameters: Parameters, units: list[Unit]) -> Iterator[Differe
         for name in unit.parameters:
             if name in parameters and not isinstance(parameters[name], DTensor):
                 yield Difference(
-                    "left gathered",
+                    Kind.LEFT_GATHERED,
                     f"a forward in shard() has left {unit.name} gathered. An optimizer that is "
                     f"built now holds the gathered copy of {name}, and its shards are never "
                     "updated",
@@ -41,7 +42,7 @@ def tied_across_units(held: dict[nn.Parameter, str], names: Names) -> Iterator[D
     for name, copies in Counter(held.values()).items():
         if copies > 1:
             yield Difference(
-                "tied across units",
+                Kind.TIED_ACROSS_UNITS,
                 f"{' and '.join([name, *names.aliases(name)])} are one tied weight, which sharding "
                 "split in two: they are tied across units, or to_empty() came before fully_shard",
             )
@@ -54,7 +55,7 @@ def uneven_use(units: list[Unit], ranks: list[dict[str, Any]]) -> Iterator[Diffe
     for module in modules:
         if 0 < len(users := [r for r, own in enumerate(calls) if module in own]) < len(ranks):
             yield Difference(
-                "unit on some ranks",
+                Kind.UNIT_ON_SOME_RANKS,
                 f"a branch that only some ranks use: the unit {title(module)} runs on "
                 f"{name_ranks(users)} only, so its collectives would hang or pair up with "
                 "another unit's",
@@ -64,13 +65,13 @@ def uneven_use(units: list[Unit], ranks: list[dict[str, Any]]) -> Iterator[Diffe
             if ours != theirs:
                 a, b = (title(name) if name is not None else "nothing" for name in (ours, theirs))
                 yield Difference(
-                    "order of units",
+                    Kind.ORDER_OF_UNITS,
                     f"the ranks' collectives would serve different units: where rank 0 runs {a}, "
                     f"rank {r} runs {b}",
                 )
     if 0 < len(idle := [r for r, rank in enumerate(ranks) if not rank["gradients"]]) < len(ranks):
         yield Difference(
-            "idle rank",
+            Kind.IDLE_RANK,
             f"the loss on {name_ranks(idle)} does not depend on the model, so the other ranks "
             "would wait for ever in backward",
         )
@@ -79,7 +80,7 @@ def uneven_use(units: list[Unit], ranks: list[dict[str, Any]]) -> Iterator[Diffe
             users = [r for r, rank in enumerate(ranks) if name in rank["gradients"]]
             if 0 < len(users) < len(ranks):
                 yield Difference(
-                    "gradient on some ranks",
+                    Kind.GRADIENT_ON_SOME_RANKS,
                     f"a branch that only some ranks use: {name} gets a gradient on "
                     f"{name_ranks(users)} only, so the ranks would reduce different parameters of "
                     f"{unit.name}",
@@ -104,7 +105,7 @@ def crossed_collectives(ranks: list[dict[str, list[str]]]) -> Difference | None:
             for theirs, ours in zip(ranks[other][group], calls, strict=False):
                 if ours != theirs:
                     return Difference(
-                        "order of units",
+                        Kind.ORDER_OF_UNITS,
                         f"the ranks' collectives served different units: the {theirs} on rank "
                         f"{other} met the {ours} on rank {rank}. Equal sizes hide this",
                     )
@@ -116,7 +117,7 @@ def still_gathered(now: Parameters, held: Parameters, units: list[Unit]) -> Iter
         for name in unit.parameters if unit.setting("reshard_after_backward") else ():
             if name in held and held[name].requires_grad and now.get(name) is not held[name]:
                 yield Difference(
-                    "still gathered",
+                    Kind.STILL_GATHERED,
                     f"{name} is not sharded again after backward, so the next forward of "
                     f"{unit.name} would miss the optimizer's update. Either its backward hooks "
                     "never ran, or a forward came after them",

@@ -11,6 +11,7 @@ from shardcheck.backend.interface import Backend
 from shardcheck.compat import fsdp
 from shardcheck.oracle.casts import Cast, name_of
 from shardcheck.oracle.findings import Difference
+from shardcheck.oracle.kinds import Fact
 from shardcheck.oracle.tensors import parameters_of
 from shardcheck.parallelisms.fsdp2 import faults
 from shardcheck.parallelisms.fsdp2.dataflow import Dataflow, lost_by_sharding
@@ -56,7 +57,7 @@ class Fsdp2(Parallelism):
             add_fsdp_methods(model.get_submodule(name))
 
     @contextmanager
-    def studying(self, model: nn.Module, facts: dict[str, Any]) -> Iterator[None]:
+    def studying(self, model: nn.Module, facts: dict[Fact, Any]) -> Iterator[None]:
         dataflow = Dataflow(model, {(*c.modules,): c.parameters for c in self.casts() if c.modules})
         before = {name: p.detach().clone() for name, p in parameters_of(model).items()}
         with dataflow.watching():
@@ -77,23 +78,23 @@ class Fsdp2(Parallelism):
         return faults.freed_storage_named(self._units) if is_at_risk else nullcontext()
 
     def facts_of_error(self, error: BaseException) -> Facts:
-        yield "freed parameter", faults.freed_by_shape(error, self._held, self._units)
+        yield Fact.FREED_PARAMETER, faults.freed_by_shape(error, self._held, self._units)
 
     def broken_invariants(self) -> Iterator[Difference]:
         yield from faults.still_gathered(self._parameters(), self._held, self._units)
 
     def facts(self, step: int) -> Facts:
         kept = [unit for unit in self._units if unit.setting("reshard_after_backward") is False]
-        yield "kept gathered", step > 1 and kept and kept[0].name
+        yield Fact.KEPT_GATHERED, step > 1 and kept and kept[0].name
         held = self._held.items()
-        yield "in no unit", {name: name for name, each in held if not isinstance(each, DTensor)}
+        yield Fact.IN_NO_UNIT, {name: name for name, each in held if not isinstance(each, DTensor)}
         factors = {
             name: {"unit": unit.name, "factor": factor}
             for unit in self._units
             if (factor := unit.setting("gradient_divide_factor"))
             for name in unit.parameters
         }
-        yield "divide factor", factors
+        yield Fact.DIVIDE_FACTOR, factors
 
 
 def sum_where_needed(units: list[fsdp.Unit], backend: Backend) -> Iterator[str]:

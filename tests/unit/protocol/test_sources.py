@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from shardcheck.dry_run.sources import project_sources
+from shardcheck.protocol.sources import project_sources
 
 FILES = {
     "scripts/train.py": "import beside, torch, broken\nfrom app.loop import run\nimport shared.logs",

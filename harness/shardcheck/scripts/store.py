@@ -1,10 +1,11 @@
-"""What the runs of a comparison leave on disk. Equal tensors, such as replicas, are kept once."""
+"""What the runs of a check leave on disk. Equal tensors, such as replicas, are kept once."""
 
 import io
 import os
 import pickle
 import zlib
 from functools import lru_cache
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,10 @@ class Store:
         """By rank, from the files named `prefix-RANK`."""
         paths = {int(p.name.rpartition("-")[2]): p for p in self.folder.glob(f"{prefix}-*")}
         return {rank: pickle.loads(paths[rank].read_bytes()) for rank in sorted(paths)}
+
+    def steps(self, name: str, start: int = 1) -> list[dict[int, Any]]:
+        """The records of one run: for each step from `start` on, each rank's."""
+        return list(takewhile(bool, (self.load(f"{name}{step}") for step in count(start))))
 
 
 @lru_cache(2**14)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardcheck.check.default_inputs import CannotCheck
+from shardcheck.protocol.errors import CannotCheck
 from shardcheck.protocol.wording import first_line
 
 _WORDS = 131

@@ -1,0 +1,21 @@
+"""A rank of a comparison: one of those that are judged, or one of the reference's."""
+
+from shardcheck.compare.recording import RankRecorder
+from shardcheck.compare.reference import ReferenceRecorder
+from shardcheck.protocol.compare import RecordComparison
+from shardcheck.scripts.hooks import Listener
+from shardcheck.watch.session import WatchSession
+
+
+class CompareSession(WatchSession):
+    """Records each step."""
+
+    def recorders(self) -> list[Listener]:
+        order = self.request.observes
+        assert isinstance(order, RecordComparison)
+        self._is_reference = bool(order.replay)
+        return [(ReferenceRecorder if order.replay else RankRecorder)(self, order)]
+
+    def translations(self) -> list[str]:
+        """That the reference runs on the host goes without saying."""
+        return [] if self._is_reference else super().translations()

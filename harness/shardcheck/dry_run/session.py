@@ -1,0 +1,36 @@
+"""A rank of a dry run. Large tensors have no values, so no check may read them."""
+
+from shardcheck.dry_run.rank import UsageRecorder
+from shardcheck.protocol.dry_run import RecordUsage
+from shardcheck.scripts.hooks import Listener
+from shardcheck.scripts.session import Session
+from shardcheck.translation.tensors import answer_to_cuda
+
+_REFUSAL = "a dry run cannot"
+"""How the errors of the device's C++ begin. They reach Python with no class of their own."""
+
+
+class DrySession(Session):
+    """Stands for a rank on an H100."""
+
+    stops_at_once = False
+
+    def set_up_devices(self) -> None:
+        order = self.request.observes
+        assert isinstance(order, RecordUsage)
+        self._order, self.devices.card, self.devices.memory = order, "H100", order.capacity
+        super().set_up_devices()
+        # The job will run on CUDA. A library would go on to its own kernels.
+        answer_to_cuda(self.devices, in_libraries=False)
+
+    def listeners(self) -> list[Listener]:
+        return [*super().listeners(), UsageRecorder(self.spec, self.reporter, self._order)]
+
+    def on_device_fault(self, text: str) -> None:
+        """A race changes neither memory nor collectives."""
+        self.reporter.warn(text.partition("\n\n")[0])
+
+    def unsupported_reason(self, error: BaseException, text: str) -> str:
+        if isinstance(error, NotImplementedError) and str(error).startswith(_REFUSAL):
+            return str(error).partition("\n")[0]
+        return super().unsupported_reason(error, text)

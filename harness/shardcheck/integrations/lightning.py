@@ -1,0 +1,47 @@
+"""Lightning's `Trainer` and `Fabric`, under both names of each package."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from wrapt import register_post_import_hook
+
+from shardcheck.compat import patches
+from shardcheck.compat.patches import Reason
+from shardcheck.integrations.interface import Integration
+
+if TYPE_CHECKING:
+    from shardcheck.translation import Devices
+
+_PACKAGES = ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning")
+_TRAINERS = {
+    "lightning.pytorch.trainer.trainer": "Trainer",
+    "pytorch_lightning.trainer.trainer": "Trainer",
+    "lightning.fabric.fabric": "Fabric",
+    "lightning_fabric.fabric": "Fabric",
+}
+
+
+class Lightning(Integration):
+    """Its trainers name their own number of devices, and refuse any that is not CUDA's."""
+
+    requirement = "lightning>=2.5"
+
+    def translate(self, devices: "Devices") -> None:
+        import torch
+
+        def set_up_device(accelerator: object, device: torch.device) -> None:
+            getattr(torch, devices.type).set_device(device)
+
+        def adapt(module: Any) -> None:
+            patches.replace(Reason.CUDA, module.CUDAAccelerator, "setup_device", set_up_device)
+
+        for package in () if devices.type == "cuda" else _PACKAGES:
+            register_post_import_hook(adapt, f"{package}.accelerators.cuda")
+
+    def convert_device_count(self, convert: Callable[[Any], Any]) -> None:
+        def adapt(module: Any) -> None:
+            trainer = getattr(module, _TRAINERS[module.__name__])
+            patches.convert(Reason.LAUNCH, trainer, "__init__", devices=convert)
+
+        for name in _TRAINERS:
+            register_post_import_hook(adapt, name)

@@ -1,0 +1,59 @@
+"""Starts the runs of a command that checks a script. Each is protected, so none can do harm."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardcheck.launch.scripts import ScriptLauncher
+from shardcheck.protection import Protection, protected
+from shardcheck.protocol.messages import Message
+from shardcheck.protocol.scripts import RunConfig, RunScript, Stepped
+from shardcheck.watch.run import ScriptRun
+
+_ALL_SHOWN, _THEN_EVERY = 10, 25
+"""Of the steps whose progress is shown."""
+
+
+class Follower:
+    """The controller's side of one run. By default it lets the run go its way."""
+
+    lists_writes = False
+
+    def hear(self, rank: int, message: Message) -> Message | None:
+        """What it returns is sent to every rank."""
+        return None
+
+    @contextmanager
+    def during(self, protection: Protection) -> Iterator[None]:
+        """Around the run, while its files are there."""
+        yield
+
+
+@dataclass
+class Driver:
+    """`folder` is where the runs leave their records."""
+
+    launcher: ScriptLauncher
+    folder: Path
+    say: Callable[[str], object] = lambda text: None
+
+    def run(self, what: str, side: RunConfig, request: RunScript, follower: Follower) -> ScriptRun:
+        def hear(rank: int, message: Message) -> Message | None:
+            is_a_step = isinstance(message, Stepped) and not (rank or message.optimizer)
+            if is_a_step and (message.step <= _ALL_SHOWN or not message.step % _THEN_EVERY):  # type: ignore[attr-defined]
+                self.say(f"{what}: step {message.step}")  # type: ignore[attr-defined]
+            return follower.hear(rank, message)
+
+        self.say(f"{what}: starting")
+        launcher = replace(self.launcher, on_message=hear)
+        request = replace(request, arguments=side.arguments, ends_at_a_fault=False)
+        shared = [self.folder, launcher.server.scratch]  # type: ignore[attr-defined]
+        with (
+            protected(shared, request.allows_writes, follower.lists_writes) as protection,
+            follower.during(protection),
+        ):
+            return launcher.run(side.backend, side.size, request, protection)
+
+    def with_launcher(self, **changes: object) -> "Driver":
+        return replace(self, launcher=replace(self.launcher, **changes))  # type: ignore[arg-type]

@@ -1,0 +1,74 @@
+"""How one run of a script went, by the checks that need no reference."""
+
+from dataclasses import dataclass, field
+
+from shardcheck.oracle.kinds import Kind
+from shardcheck.oracle.outcome import Outcome, Status, cannot_tell
+from shardcheck.protocol.messages import BackendInfo
+from shardcheck.protocol.scripts import Heading
+from shardcheck.protocol.wording import count
+from shardcheck.verdict.judge import Cause, Verdict
+from shardcheck.watch.cross_rank import CrossRankChecks
+
+
+@dataclass
+class ScriptRun:
+    """What the launcher has heard from its ranks."""
+
+    backend: BackendInfo
+    size: int
+    invariants: CrossRankChecks
+    verdict: Verdict = field(default_factory=lambda: Verdict("passed"))
+    """On crashes and collectives."""
+    notes: dict[Heading, list[str]] = field(default_factory=dict)
+    collectives: int = 0
+    means_to_train: bool = False
+    """Whether a rank that took no step had an optimizer or a gradient."""
+    output: str = ""
+    """That of one rank, unless it was shown as it came."""
+
+    def under(self, heading: Heading) -> list[str]:
+        found = self.invariants.warnings() if heading == Heading.WARNING else []
+        return [*self.notes.get(heading, ()), *found]
+
+    def last_output(self) -> str:
+        lines = [f"\n  {line[-300:]}" for line in self.output.strip().splitlines()[-5:]]
+        return "".join(["\nits last output:", *lines]) if lines else ""
+
+    def allow_unmatched_collectives(self) -> None:
+        """For a run that we stopped: a rank may be waiting for one that was stopped first."""
+        if self.verdict.kind == Cause.MISSING_PARTNER:
+            self.verdict = Verdict("passed")
+
+    @property
+    def fault(self) -> str:
+        """A step's fault comes first, as it may be the cause of a later crash."""
+        failure = self.verdict.text if self.verdict.outcome == "failed" else ""
+        return "\nand then: ".join(filter(None, [self.invariants.fault, failure]))
+
+    def ending(self) -> Outcome | None:
+        """A command's outcome, unless the run came to its end with no fault."""
+        if self.fault:
+            found = [*filter(None, [self.invariants.kind, self.verdict.kind])]
+            return Outcome(Status.FAILED, self.fault, found)  # type: ignore[arg-type]
+        if self.verdict.outcome != "passed":
+            return Outcome(Status.NOT_CHECKED, self.verdict.message + self.last_output())
+        return None
+
+    def outcome(self) -> Outcome:
+        """That of `watch`."""
+        outcome = self.ending() or self._conclusion()
+        return outcome.add(Heading.WARNING, *self.under(Heading.WARNING))
+
+    def _conclusion(self) -> Outcome:
+        done = (
+            f"{count(self.invariants.steps, 'optimizer step')} and "
+            f"{count(self.collectives, 'collective')} on {count(self.size, 'rank')} of "
+            f"{self.backend.name}"
+        )
+        is_idle = self.size > 1 and not self.collectives
+        if not self.invariants.steps and (self.means_to_train or is_idle):
+            return cannot_tell(Kind.NOTHING_CHECKED, f"the script ran to its end, with {done}")
+        outcome = Outcome(Status.PASSED, done).add(Heading.CHANGED, *self.under(Heading.CHANGED))
+        gaps = *self.under(Heading.NOT_CHECKED), *self.invariants.gaps()
+        return outcome.add(Heading.NOT_CHECKED, *gaps)
