@@ -99,7 +99,6 @@ def test_a_plan_is_applied_to_whole_groups_of_modules_or_not_at_all():
 
 
 def test_a_refusal_is_shown_without_a_traceback_and_remote_code_is_never_run(project):
-    pytest.importorskip("transformers")
     project.write(
         "theirs/config.json", '{"model_type": "theirs", "auto_map": {"AutoConfig": "code.Config"}}'
     )
@@ -112,7 +111,6 @@ def test_a_refusal_is_shown_without_a_traceback_and_remote_code_is_never_run(pro
 
 
 def test_a_hugging_face_config_is_shrunk_and_passes(project):
-    pytest.importorskip("transformers")
     project.write("config.json", '{"model_type": "qwen3"}')
     target = ["config.json", "--architecture", "Qwen3ForSequenceClassification"]
     # The whole matrix takes longer, and only these depend much on the model.
@@ -124,7 +122,6 @@ def test_a_hugging_face_config_is_shrunk_and_passes(project):
 
 
 def test_other_hugging_face_models_pass_on_one_pool(project):
-    pytest.importorskip("transformers")
     project.tests(
         """
         from shardcheck.check import target
@@ -167,14 +164,12 @@ LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0
     ids=lambda config: config["model_type"],
 )
 def test_sizes_that_depend_on_each_other_shrink_together(tmp_path, config):
-    pytest.importorskip("transformers")
     (path := tmp_path / "config.json").write_text(json.dumps(config))
 
     assert examine_shrunk(huggingface_models.small_config(str(path), None), ranks=2) < 10**6
 
 
 def test_a_config_that_cannot_be_shrunk_is_our_fault():
-    pytest.importorskip("transformers")
     config = huggingface_models.small_config("gpt2", None) | {"n_head": 5}
 
     with pytest.raises(

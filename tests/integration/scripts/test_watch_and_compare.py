@@ -236,7 +236,7 @@ DIFFERENCES = {
     "manual sum by-hand": ["2 times the reference's"],
     "megatron own-clip": ["a norm of just 0.1", "the clipping norm must count each element once"],
     "ddp negatives detached-gather": [
-        f"an all_gather at",
+        "an all_gather at",
         line("logits.detach())"),
         "no gradient back",
     ],
