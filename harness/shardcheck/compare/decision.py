@@ -135,8 +135,12 @@ def _shares(known: Known, replay: Replay) -> tuple[Replay, ...]:
 def _against_the_mean(known: Known, plain: Replay, whole: _Judged | None) -> Outcome:
     shares = _shares(known, whole.replay if whole else replace(plain, share=0))
     for share in shares:
-        if not known.run(share):
-            return _verdict(known, whole) if whole else _no_reference(known, known.run(share))
+        if not (alone := known.run(share)):
+            if not whole:
+                return _no_reference(known, alone)
+            why = first_line(alone.run.verdict.message) or "it never steps there"
+            note = f"the mean was not tried, as one rank's batch did not run by itself: {why}"
+            return _verdict(known, whole).add(Heading.NOTE, note)
     if not whole or whole.steps.kind in _OF_THE_BATCH:
         return _without_a_joined_step(known, plain, shares, whole)
     joined = known.run(whole.replay).steps[-1]

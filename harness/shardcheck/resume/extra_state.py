@@ -54,10 +54,13 @@ class ExtraState:
         return by_holder
 
 
-def schedules_of(optimizers: Sequence[object]) -> tuple[list[Schedule], dict[StateKey, float]]:
+def schedules_of(optimizers: Sequence[Any]) -> tuple[list[Schedule], dict[StateKey, float]]:
     """One that goes by a metric cannot be foreseen, and gives its counters instead."""
     every: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
-    own = [s for s in every if any(getattr(s, "optimizer", None) is each for each in optimizers)]
+    groups_of = {id(each.param_groups) for each in optimizers}  # A wrapper shows its inner one's.
+    own = [
+        s for s in every if id(getattr(vars(s).get("optimizer"), "param_groups", 0)) in groups_of
+    ]
     found, counters = [], {}
     for each in (s for s in own if not any(s in schedules.inner(other) for other in own)):
         name, groups = type(each).__name__, each.optimizer.param_groups

@@ -44,15 +44,13 @@ class Reporter:
         """Wait for the controller, and return its order. It may end the rank instead."""
         if os.getpid() != self._pid or self._has_ended:
             return None
+        for each in () if paused.before else self.before_the_end:  # It has taken all its steps.
+            each()
         self.send(paused)
         if isinstance(answer := self.channel.receive(), Proceed):
             return answer.order
         self.abort(Report("passed"))
         return None
-
-    def send_findings(self) -> None:
-        for each in self.before_the_end if os.getpid() == self._pid else ():
-            each()
 
     def end(self, report: Report) -> None:
         """Then stay until all may go, so that the other ranks see no error of our making."""
@@ -61,7 +59,8 @@ class Reporter:
         self._has_ended = True
         # A device that has failed may fail again here, and that must not hide the first error.
         with suppress(Exception) if report.outcome == "failed" else nullcontext():
-            self.send_findings()
+            for each in self.before_the_end:
+                each()
         self.send(report)
         with suppress(EOFError, KeyboardInterrupt):
             while not isinstance(self.channel.receive(), Shutdown):

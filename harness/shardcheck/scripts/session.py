@@ -121,7 +121,6 @@ class Session:
         if self.stops_at_once:
             self.reporter.abort(Report("passed"))
         else:
-            self.reporter.send_findings()
             self.reporter.pause(Paused())
 
     def unsupported_reason(self, error: BaseException, text: str) -> str:
