@@ -106,8 +106,8 @@ def _answer(op: str, results: list[Tensor], shape: list[int]) -> None:
 
 def _flops(op: str, arguments: list[Any], results: list[Tensor]) -> int:
     """By torch's own formulas, which count products, convolutions and attention."""
-    namespace, _, name = op.partition("::")
-    packet = getattr(getattr(torch.ops, namespace), _COUNTED_AS.get(name, name))
+    name = op.partition("::")[2]  # Our own kernels have the names of aten's.
+    packet = getattr(torch.ops.aten, _COUNTED_AS.get(name, name), None)
     if name == "_grouped_mm" and packet not in flop_registry:  # Each row meets one group's matrix.
         return 2 * int(arguments[0].numel() * arguments[1].size(-1))
     if name.endswith(("mm", "mm_")):  # The formulas know no overload that takes a dtype.

@@ -227,7 +227,7 @@ def sleeps(rank):
 
 
 def test_failed_time_out():
-    spawn(sleeps)
+    spawn(sleeps, start_method="fork")  # A new interpreter could use up the time by its imports.
 
 
 def join(rank, store):

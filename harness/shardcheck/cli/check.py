@@ -21,7 +21,6 @@ from typing import TextIO
 import pytest
 
 from shardcheck.cli.common import CommandError, add_world_arguments, world_options
-from shardcheck.integrations.transformers import MODEL_MODULES
 from shardcheck.plugin.items import Notes, notes_of
 from shardcheck.protocol.wording import first_line, table
 
@@ -67,6 +66,8 @@ def main(options: argparse.Namespace) -> int:
     arguments += ["--import-mode=importlib", "-p", "no:cacheprovider", "-p", "no:randomly"]
     preloaded = ["torch.distributed.checkpoint.state_dict"]
     if ":" not in options.target:
+        from shardcheck.integrations.transformers import MODEL_MODULES
+
         preloaded += MODEL_MODULES
     arguments += [f"--world-preload={','.join(preloaded)}"]
     progress = Progress(options, sys.stdout)

@@ -12,7 +12,6 @@ import math
 import sys
 
 from shardcheck.cli import scripts
-from shardcheck.compare import main
 from shardcheck.oracle.outcome import Outcome, Row
 from shardcheck.protocol.scripts import Heading, RunConfig
 from shardcheck.results.files import Errors, Run
@@ -54,6 +53,8 @@ def _seed(text: str) -> int:
 
 
 def run(arguments: list[str]) -> int:
+    from shardcheck.compare import main
+
     given = scripts.joined(arguments, "--reference-args")
     with scripts.checking(
         given, sys.modules[__name__], main, "shardcheck.compare.session"

@@ -14,7 +14,6 @@ import sys
 
 from shardcheck.cli import scripts
 from shardcheck.cli.common import CommandError
-from shardcheck.dry_run import main
 from shardcheck.protocol.dry_run import KINDS
 from shardcheck.protocol.scripts import RunConfig
 from shardcheck.results.files import MemoryUse
@@ -66,6 +65,8 @@ def layout_of(options: argparse.Namespace) -> tuple[int, int]:
 
 
 def run(arguments: list[str]) -> int:
+    from shardcheck.dry_run import main
+
     with scripts.checking(arguments, sys.modules[__name__], main) as check:
         options, request = check.options, check.request
         size, local_size = layout_of(options)

@@ -13,7 +13,6 @@ import sys
 
 from shardcheck.cli import scripts
 from shardcheck.protocol.scripts import RunConfig
-from shardcheck.resume import main
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: list[str]) -> int:
+    from shardcheck.resume import main
+
     given = scripts.joined(arguments, "--resume-args")
     with scripts.checking(given, sys.modules[__name__], main) as check:
         options, request = check.options, check.request

@@ -19,7 +19,6 @@ from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import Heading, RunScript
 from shardcheck.protocol.wording import first_line
 from shardcheck.verdict.judge import Cause
-from shardcheck.watch import main
 
 if TYPE_CHECKING:
     from shardcheck.launch.scripts import ScriptLauncher
@@ -32,6 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: list[str]) -> int:
+    from shardcheck.watch import main
+
     with scripts.serving() as (server, streams):
         options = scripts.parse(arguments, sys.modules[__name__])
         request, [backend] = (

@@ -14,6 +14,7 @@ from shardcheck.protocol.scripts import Heading, RunConfig, RunScript
 from shardcheck.protocol.triage import Triage
 from shardcheck.scripts.store import Store
 from shardcheck.triage import report as triage
+from shardcheck.watch import main as watch_main
 from shardcheck.watch.run import ScriptRun
 
 
@@ -107,7 +108,8 @@ class CompareRuns:
 
     def _triage(self, outcome: Outcome, first: ScriptRun) -> None:
         """The device may be at fault, and not the script."""
-        request, heard = replace(self._request, triage=Triage()), _Listening()
+        request = replace(self._request, entry=watch_main.__name__, triage=Triage())
+        heard = _Listening()
         what = "the ranks again, with each operator checked"
         run = self._run_again(what, self.judged, request, heard)
         if found := heard.evidence.first(run.fault):

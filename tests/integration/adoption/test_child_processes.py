@@ -60,9 +60,17 @@ def test_what_passed_unseen_is_named(spawned):
     )
 
 
-def test_a_time_out_shows_the_childs_stack_and_the_host_runs_them_too(project):
+def test_the_host_runs_them_too(project):
     project.adopt("spawns")
-    chosen = ["-k", "time_out or spawn-spawn or executor or ws1-fork and not server"]
+
+    run = project.pytest("--world-adopt", "--world-backends=cpu", "-k", "spawn-spawn or executor")
+
+    assert run.cases and {*run.outcomes().values()} == {"passed"}, run.output
+
+
+def test_a_time_out_shows_the_childs_stack(project):
+    project.adopt("spawns")
+    chosen = ["-k", "time_out or ws1-fork and not server"]
 
     run = project.pytest("--world-adopt", "--world-backends=cpu", "--world-timeout=8", *chosen)
 

@@ -249,7 +249,8 @@ def test_sim_ranks_and_their_scripts_see_no_gpu(project):
     project.write("train.py", f"import os, torch\n{hidden}")
 
     project.pytest("--world-backends=sim", CUDA_VISIBLE_DEVICES="0").assert_all_passed(1)
-    project.command("watch", "--backend=sim", "train.py", CUDA_VISIBLE_DEVICES="0").assert_says(0)
+    watch = "watch", "--backend=sim", "--world-size=1", "train.py"
+    project.command(*watch, CUDA_VISIBLE_DEVICES="0").assert_says(0)
 
 
 def test_the_suites_do_not_run_on_cpu_alone_where_torch_cannot_use_the_machines_card(project):

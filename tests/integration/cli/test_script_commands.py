@@ -58,7 +58,7 @@ def test_a_module_runs_as_under_torchrun(project):
     )
 
     assert (run.status, run.output.count("goodbye")) == (0, 3), run.output
-    assert "no torch.optim optimizer stepped" in run.output
+    assert "as the script trains nothing" in run.output
     logs = {path.read_text() for path in project.folder.glob("log?")}
     assert len(logs) == 3 and all(log.startswith("['-m', '--help'] ") for log in logs)
 

@@ -13,7 +13,7 @@ STEPS = {
     "import trackio; trackio.init('p', space_id='me/mine'); trackio.log({'a': 1})": "done",
     HUB + "hub.batch_bucket_files('me/mine', delete=['model.pt'])": "refused",
     HUB + "hub.super_squash_history('me/mine')": "refused",
-    "from huggingface_hub import utils; assert not utils._runtime.is_xet_available()": "done",
+    "from huggingface_hub.utils._runtime import is_xet_available as on; assert not on()": "done",
     GCS + "files.cat_file('bucket/data')": "done",
     GCS + "files.rm(['bucket/old.pt', 'bucket/older.pt'])": "refused",
     GCS + "files.cp_file('bucket/new.pt', 'bucket/old.pt')": "refused",

@@ -83,7 +83,7 @@ def test_the_random_state_alone_is_a_note(project, is_exact):
             "saved nothing within 12 steps. Shorten its interval",
         ),
         ("at_the_end", [], "saved only at its end, after 10 steps. Shorten"),
-        ("never_loads", [], "the second run loaded nothing.*--resume-args"),
+        ("never_loads", [], "the second run loaded nothing.*\n.*--resume-args"),
     ],
 )
 def test_what_cannot_be_checked_says_what_to_change(project, words, options, message):

@@ -11,6 +11,7 @@ from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.outcome import Status
 from shardcheck.protection import scratch
 from shardcheck.protocol.scripts import Heading, RunConfig, RunScript
+from shardcheck.watch import main
 
 SCRIPT = TESTS / "scripts" / "train.py"
 
@@ -56,7 +57,7 @@ def commands():
     with scripts.serving("shardcheck.compare.main", "shardcheck.compare.session") as (server, _):
         options = scripts.parse(["--timeout=120", str(SCRIPT)], watch)
         backends = scripts.backends_of(server, "cpu", "sim")
-        request = scripts.request_of(options, watch.main)
+        request = scripts.request_of(options, main)
         with scripts.launching(server, [], options, backends[0], request) as launcher:
             launcher.is_fresh = False
             yield Commands(launcher, backends)
