@@ -30,8 +30,10 @@ def in_a_group(rank, store, body, *args):
         dist.destroy_process_group()
 
 
-def spawn(body, *args, **options):
-    mp.start_processes(in_a_group, (tempfile.mktemp(), body, *args), nprocs=2, **options)
+def spawn(body, *args, start_method="fork", **options):
+    """Most tests fork, as each new interpreter takes seconds to import torch."""
+    given = tempfile.mktemp(), body, *args
+    mp.start_processes(in_a_group, given, nprocs=2, start_method=start_method, **options)
 
 
 def processes(body, *args, method="spawn"):
@@ -227,7 +229,7 @@ def sleeps(rank):
 
 
 def test_failed_time_out():
-    spawn(sleeps, start_method="fork")  # A new interpreter could use up the time by its imports.
+    spawn(sleeps)
 
 
 def join(rank, store):
