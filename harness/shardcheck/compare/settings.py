@@ -5,9 +5,9 @@ Those are a constant factor on the learning rate, and a schedule that is the sam
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from shardcheck.compare.trials import Replayed
+from shardcheck.oracle.findings import numbers_in
 from shardcheck.protocol.wording import setting_name
 
 _SLACK = 2e-6
@@ -42,10 +42,10 @@ def _differing(steps: list[Replayed]) -> Iterator[tuple[_Setting, _Series, _Seri
     """With the ranks' values and the reference's, of which there may be more."""
     settings = {(n, key): None for step in steps for n, own in step.settings.items() for key in own}
     for name, key in settings:
-        own = [step for step in steps if _numbers(step.settings.get(name, {}).get(key))]
-        both = [step for step in own if _numbers(step.ranks_settings.get(name, {}).get(key))]
-        ranks = [_numbers(step.ranks_settings[name][key]) for step in both]
-        series = [_numbers(step.settings[name][key]) for step in own]
+        own = [step for step in steps if numbers_in(step.settings.get(name, {}).get(key))]
+        both = [step for step in own if numbers_in(step.ranks_settings.get(name, {}).get(key))]
+        ranks = [numbers_in(step.ranks_settings[name][key]) for step in both]
+        series = [numbers_in(step.settings[name][key]) for step in own]
         if not all(map(_are_close, ranks, series)):
             yield (name, key), ranks, series
 
@@ -73,10 +73,6 @@ def _is_same_in_samples(key: str, ranks: _Series, own: _Series, growth: int) -> 
     if key == "lr" and ranks[0][0] and own[0][0]:
         factors += [ranks[0][0] / own[0][0]]
     return growth > 1 and any(map(follows, factors))
-
-
-def _numbers(value: Any) -> tuple[float, ...]:
-    return tuple(x for x in (value if isinstance(value, list) else [value]) if isinstance(x, float))
 
 
 def _are_close(a: tuple[float, ...], b: tuple[float, ...]) -> bool:

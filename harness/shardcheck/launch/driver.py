@@ -40,9 +40,10 @@ class Driver:
 
     def run(self, what: str, side: RunConfig, request: RunScript, follower: Follower) -> ScriptRun:
         def hear(rank: int, message: Message) -> Message | None:
-            is_a_step = isinstance(message, Stepped) and not (rank or message.optimizer)
-            if is_a_step and (message.step <= _ALL_SHOWN or not message.step % _THEN_EVERY):  # type: ignore[attr-defined]
-                self.say(f"{what}: step {message.step}")  # type: ignore[attr-defined]
+            match message:
+                case Stepped(optimizer=0, step=step) if not rank:
+                    if step <= _ALL_SHOWN or not step % _THEN_EVERY:
+                        self.say(f"{what}: step {step}")
             return follower.hear(rank, message)
 
         self.say(f"{what}: starting")

@@ -152,3 +152,9 @@ class Evidence:
     def fact(self, name: Fact) -> Any:
         """From the first rank that has it."""
         return next((rank.facts[name] for rank in self.ranks if rank.facts.get(name)), None)
+
+
+def numbers_in(setting: Any) -> tuple[float, ...]:
+    """Of one of an optimizer's settings. Most have one, and `betas` has two."""
+    values = setting if isinstance(setting, list) else [setting]
+    return tuple(each for each in values if isinstance(each, float))

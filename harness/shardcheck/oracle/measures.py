@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardcheck.oracle import shards
-from shardcheck.oracle.findings import Difference, Findings, Measure
+from shardcheck.oracle.findings import Difference, Findings, Measure, numbers_in
 from shardcheck.oracle.inputs import measure_inputs
 from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.locating import Place, joined, locate, ordinary, runs_of
@@ -263,15 +263,11 @@ def _settings(reference: Reference, record: Record) -> _Measures:
     wanted = reference.merged("settings")
     for name, own in record.settings.items():
         for key in (key for key in own if key in wanted.get(name, ())):
-            for ours, theirs in zip(*map(_numbers, (own[key], wanted[name][key])), strict=False):
+            for ours, theirs in zip(*map(numbers_in, (own[key], wanted[name][key])), strict=False):
                 if key == "lr" or not math.isclose(ours, theirs, rel_tol=1e-6):
                     found = _number(Kind.SETTING, name, ours, theirs, 1e-6, "float32")
                     found.key = key
                     yield _named(found, f"the {setting_name(key)} of {name}", name)
-
-
-def _numbers(value: Any) -> list[float]:
-    return [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, float)]
 
 
 def activations(

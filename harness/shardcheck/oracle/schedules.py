@@ -27,12 +27,6 @@ def forecast(scheduler: LRScheduler) -> list[list[float]]:
     return rates
 
 
-def inner(scheduler: LRScheduler) -> list[LRScheduler]:
-    """Those that it steps itself, as `SequentialLR` does."""
-    values = (v if isinstance(v, list | tuple) else [v] for v in vars(scheduler).values())
-    return [each for own in values for each in own if isinstance(each, LRScheduler)]
-
-
 def _twin(value: Any, optimizer: object) -> Any:
     """A deep copy would follow a bound method into the whole trainer."""
     if type(value) in (list, tuple):

@@ -62,7 +62,7 @@ def schedules_of(optimizers: Sequence[Any]) -> tuple[list[Schedule], dict[StateK
         s for s in every if id(getattr(vars(s).get("optimizer"), "param_groups", 0)) in groups_of
     ]
     found, counters = [], {}
-    for each in (s for s in own if not any(s in schedules.inner(other) for other in own)):
+    for each in (s for s in own if not any(s in wrapped_by(other, LRScheduler) for other in own)):
         name, groups = type(each).__name__, each.optimizer.param_groups
         if isinstance(each, ReduceLROnPlateau):
             for key in ("best", "num_bad_epochs"):
@@ -72,6 +72,12 @@ def schedules_of(optimizers: Sequence[Any]) -> tuple[list[Schedule], dict[StateK
                 is_last = [*map(float, each.get_last_lr())] == [float(g["lr"]) for g in groups]
                 found.append(Schedule(name, schedules.forecast(each), is_last))
     return found, counters
+
+
+def wrapped_by(wrapper: object, kind: type) -> list[Any]:
+    """The optimizers or schedulers that one holds, as ZeRO's and `SequentialLR` do."""
+    values = (v if isinstance(v, list | tuple) else [v] for v in vars(wrapper).values())
+    return [each for own in values for each in own if isinstance(each, kind)]
 
 
 def _is_dense(value: object) -> bool:

@@ -19,7 +19,7 @@ from shardcheck.oracle.snapshot import Part, StateKey, is_like, is_number
 from shardcheck.protocol.resume import NextStep, RecordResume, RecordStep
 from shardcheck.protocol.scripts import Paused
 from shardcheck.resume import generators
-from shardcheck.resume.extra_state import ExtraState, schedules_of
+from shardcheck.resume.extra_state import ExtraState, schedules_of, wrapped_by
 from shardcheck.resume.inputs import InputRecorder
 from shardcheck.resume.record import StepRecord
 from shardcheck.resume.saving import SaveDetector
@@ -171,9 +171,7 @@ class ResumeRecorder(Recorder):
 
 def _state_holders(optimizer: Optimizer) -> list[Optimizer]:
     """A wrapper, such as ZeRO's or a list of optimizers, has those with the state inside."""
-    values = (v if isinstance(v, list | tuple) else [v] for v in vars(optimizer).values())
-    inner = [each for own in values for each in own if isinstance(each, Optimizer)]
-    inner = [each for each in inner if each is not optimizer]
+    inner = [each for each in wrapped_by(optimizer, Optimizer) if each is not optimizer]
     return [holder for each in inner for holder in _state_holders(each)] or [optimizer]
 
 
