@@ -39,6 +39,11 @@ class Sim(Accelerator):
         if races := self.module.take_races():
             raise Race(races)
 
+    def is_as_on_cuda(self, error: BaseException) -> bool:
+        from shardcheck_sim.refusals import is_refusal
+
+        return is_refusal(error)
+
     def start_dry_run(self, *arguments: Any) -> Any:
         from shardcheck_sim.dry_run import DryRun
 

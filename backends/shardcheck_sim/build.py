@@ -15,19 +15,6 @@ from filelock import FileLock
 from shardcheck import Unavailable
 
 SOURCES = Path(__file__).parent / "csrc"
-_PARTS = (
-    "order",
-    "lines",
-    "memory",
-    "device",
-    "generator",
-    "kernels",
-    "transfers",
-    "collectives",
-    "attention",
-    "shapes",
-    "dry_run",
-)
 
 
 def library() -> Path:
@@ -54,7 +41,8 @@ def _default_cache() -> Path:
 def _fingerprint() -> str:
     build = (torch.version.git_version, torch.__config__.show(), sys.implementation.cache_tag)
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
-    return hashlib.sha256(repr((build, torch.__file__, sources)).encode()).hexdigest()[:16]
+    flags = os.environ.get("SHARDCHECK_CXXFLAGS")
+    return hashlib.sha256(repr((build, torch.__file__, sources, flags)).encode()).hexdigest()[:16]
 
 
 def _command() -> list[str]:
@@ -68,10 +56,15 @@ def _command() -> list[str]:
     homes = Path(torch.__file__).parent, Path(sys.prefix)  # conda uses the latter.
     return [
         *compiler,
-        *("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+        *("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wall"),
+        *shlex.split(os.environ.get("SHARDCHECK_CXXFLAGS", "")),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *(f"-I{home}/include{sub}" for home in homes for sub in ("", "/torch/csrc/api/include")),
-        *(f"-I{SOURCES}", "-x", "c++", "-"),
+        *(
+            f"-isystem{home}/include{sub}"
+            for home in homes
+            for sub in ("", "/torch/csrc/api/include")
+        ),
+        *(f"-iquote{SOURCES}", "-x", "c++", "-"),
         *(f"-L{home}/lib" for home in homes),
         *("-lc10", "-ltorch_cpu"),
         *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
@@ -85,7 +78,8 @@ def _compile(command: list[str], path: Path) -> None:
         [*command, "-o", str(draft)], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as compiler:
         # One translation unit, because torch's headers take most of the time.
-        source: str | None = "".join(f'#include "{part}.cpp"\n' for part in _PARTS)
+        parts = sorted(SOURCES.glob("*.cpp"))
+        source: str | None = "".join(f'#include "{part.name}"\n' for part in parts)
         while True:
             try:
                 errors = compiler.communicate(source, timeout=10)[1]

@@ -5,11 +5,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-__all__ = ["tree_map_only"]  # Its public twin needs the package optree.
-
-AUTOCAST = torch._C._dispatch_key_parse("AutocastPrivateUse1")
+_AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
+_AUTOCAST = _AUTOCAST.add(torch._C.DispatchKey.AutocastCPU)
 
 
 def outside_device() -> str | None:
@@ -23,7 +21,17 @@ def register_device_module(name: str, module: ModuleType) -> None:
 
 
 def without_autocast() -> AbstractContextManager[Any]:
-    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(AUTOCAST))
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+def operator(namespace: str, name: str) -> Any:
+    """`name` may have an overload, as "mm.dtype" has."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
 
 
 def signature_of(op: Any) -> str:
@@ -36,7 +44,3 @@ def assume_masks_select_everything() -> None:
     from torch.fx.experimental import _config
 
     _config.meta_nonzero_assume_all_nonzero = True
-
-
-def autocast_has_fallback() -> bool:
-    return torch._C._dispatch_has_backend_fallback(AUTOCAST)

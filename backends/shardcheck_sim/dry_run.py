@@ -18,7 +18,7 @@ _FIELDS = ("size", "stream", "line", "allocated", "released", "is_refill")
 _ROW = numpy.dtype([(name, numpy.int64) for name in _FIELDS])
 _COUNTS = ("aten::all", "aten::sum", "aten::count_nonzero")
 """They give 1, or True: a script asserts the first, and divides by the others."""
-_HISTOGRAMS = ("sim::histc", "aten::bincount")
+_HISTOGRAMS = ("aten::histc", "aten::bincount")
 _COUNTED_AS = {"addmm_": "addmm", "baddbmm_": "baddbmm", "_int_mm": "mm"}
 """Products for which torch has no formula of their own."""
 _MOST_ENUMERATED = 2**21
@@ -55,7 +55,8 @@ class DryRun:
         aten.impl("bincount", _bincount, "Meta", allow_override=True)
         for name in ("sim_flops", "sim_memory_events", "sim_allocation_at", "sim_allocations"):
             getattr(library, name).restype = ctypes.c_int64
-        library.sim_start_dry_run(ctypes.c_int64(capacity))
+        library.sim_set_capacity(ctypes.c_int64(capacity))
+        library.sim_start_dry_run()
 
     def values(self, tensor: Tensor) -> str:
         return ("computed", "assumed", "none")[torch.ops.sim.values(tensor)]

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from shardcheck_sim import build
 
 library = ctypes.CDLL(str(build.library()))
-library.sim_take_races.restype = library.sim_timeline.restype = ctypes.c_char_p
+for _function in (library.sim_take_races, library.sim_timeline, library.sim_last_refusal):
+    _function.restype = ctypes.c_char_p
 library.sim_memory.restype = ctypes.c_int64
 library.sim_generator_state.restype = ctypes.POINTER(ctypes.c_uint64 * 2)
 _generator = library.sim_generator_state().contents  # The seed and the offset.
@@ -72,11 +74,15 @@ class Stream(torch.Stream):
             return super().__new__(cls, **identity)
         return super().__new__(cls, device or "sim", priority=priority)  # type: ignore[call-arg]
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
 
 class Event(torch.Event):
     """An event of the current `sim` device."""
 
-    def __new__(cls, enable_timing: bool = False, **_: Any) -> "Event":
+    def __new__(cls, enable_timing: bool = False, *_: bool, **__: Any) -> "Event":
         return super().__new__(cls, "sim", enable_timing=enable_timing)  # type: ignore[call-arg]
 
 
@@ -135,7 +141,8 @@ memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated  #
 def memory_stats(device: Any = None) -> dict[str, int]:
     values = {"current": memory_allocated(), "peak": max_memory_allocated()}
     kinds = ("active", "allocated", "requested", "reserved")
-    return {f"{kind}_bytes.all.{when}": size for kind in kinds for when, size in values.items()}
+    sizes = {f"{kind}_bytes.all.{when}": size for kind in kinds for when, size in values.items()}
+    return defaultdict(int, sizes)  # CUDA has more keys, such as its number of retries.
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
@@ -148,7 +155,8 @@ def _sleep(cycles: int) -> None:
 
 
 def empty_cache() -> None:
-    """Nothing is cached."""
+    """Nothing is cached, but a dry run's model of CUDA's allocator is told."""
+    library.sim_empty_cache()
 
 
 def return_at_once() -> None:

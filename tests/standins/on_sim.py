@@ -117,17 +117,47 @@ def test_saving_and_loading():
     assert (loaded.device.type, loaded.tolist()) == ("sim", [3] * 4)
 
 
-@pytest.mark.parametrize(
-    ("run", "name"),
-    [
-        (lambda: ones().to_sparse(), "to_sparse"),
-        (lambda: nn.LSTM(4, 4).to("sim")(ones(1, 4)), "lstm_cell"),
-    ],
-    ids=["sparse", "lstm"],
-)
-def test_an_op_that_it_cannot_run_is_named(run, name):
-    with pytest.raises(NotImplementedError, match=f"sim cannot run aten::.*{name}"):
-        run()
+def test_an_op_that_it_cannot_run_is_named():
+    with pytest.raises(NotImplementedError, match=r"sim cannot run aten::_to_sparse_csr"):
+        ones(2, 2).to_sparse_csr()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_equal_the_hosts(kind):
+    layer, x = kind(3, 5, 2, bidirectional=True).double(), torch.randn(4, 2, 3).double()
+
+    def results(device):
+        output = layer.to(device)(x.to(device))[0]
+        return output, *torch.autograd.grad(output.square().sum(), [*layer.parameters()])
+
+    torch.testing.assert_close(results("cpu"), results("sim"), check_device=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["efficient", "cudnn"])
+def test_the_backward_of_attention_has_the_dropout_of_its_forward(dtype):
+    """With an identity for values, the output is the weights that were kept."""
+    query = torch.randn(1, 1, 8, 8, device="sim", dtype=dtype)
+    value = torch.eye(8, device="sim", dtype=dtype)[None, None].requires_grad_()
+
+    kept = nn.functional.scaled_dot_product_attention(query, query, value, dropout_p=0.5)
+    kept.backward(value.detach())
+
+    assert "ScaledDotProduct" in kept.grad_fn.name() and 16 < (kept == 0).sum() < 48
+    torch.testing.assert_close(value.grad, kept.detach().mT)
+
+
+@pytest.mark.world(size=2)
+def test_sends_and_receives_leave_nothing_behind(world):
+    """Clocks with a stream for each call, and sends that were kept, made pipelines quadratic."""
+    before, peer = torch.sim.memory_allocated(), 1 - world.rank
+    with world.backend.timeline() as operations:
+        for _ in range(200):
+            dist.isend(ones(), peer) if world.rank else dist.recv(ones(), peer)
+            future = dist.all_reduce(ones(), async_op=True).get_future()
+            future.then(lambda done: done.value()[0].neg()).wait()
+
+    assert len({operation.stream for operation in operations}) < 40
+    assert torch.sim.memory_allocated() - before < 10 * ones().nbytes
 
 
 def test_memory_is_counted_starts_as_nan_and_cannot_be_used_once_freed():
@@ -273,7 +303,7 @@ def test_dropout_is_replayed_and_the_devices_own_draws_are_named(world):
 def test_what_nccl_refuses_is_refused(world):
     with pytest.raises(RuntimeError, match="NCCL refuses to receive from any source"):
         dist.recv(ones())
-    with pytest.raises(RuntimeError, match="NCCL refuses bitwise reductions"):
+    with pytest.raises(ValueError, match="Cannot use a bitwise ReduceOp with NCCL"):
         dist.all_reduce(ones().int(), dist.ReduceOp.BOR)
     for group in (world.group, world.mesh(a=2, b=1).get_group("a")):
         dist.all_reduce(ones(), group=group)

@@ -1,274 +1,290 @@
-// Collectives run over gloo on host aliases, and are ordered on streams as NCCL's are.
-#include <ATen/ops/cat.h>
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include "collectives.h"
 
-#include <deque>
-#include <numeric>
+#include <torch/library.h>
 
-#include "sim.h"
+#include <future>
+#include <list>
+#include <thread>
+
+#include "executor.h"
+#include "kernels.h"
+#include "python.h"
+#include "transport.h"
 
 namespace sim {
 namespace {
 
 bool waits_return_at_once = false;
-struct Collective;
-auto& in_flight = *new std::vector<c10::intrusive_ptr<Collective>>;
 
-struct Collective final : c10d::Work {
-  c10::intrusive_ptr<c10d::Work> gloo;  // None between a rank and itself.
-  std::vector<at::Tensor> held, outputs;  // Kept from reuse until someone waits, as NCCL does.
-  std::set<const Block*> blocks;
-  std::shared_ptr<Operation> operation;
-  Clock done;
-  bool pairwise = false, moved = false, has_future = false, is_awaited = false;
-  std::function<void()> unpack = [] {};
-  std::exception_ptr error;
-  std::mutex moving;
+class Collective;
+// Holds a collective, and so its tensors, until it is waited for, as NCCL's group does.
+auto& in_flight = *new std::list<c10::intrusive_ptr<Collective>>;
+
+class Collective final : public c10d::Work {
+ public:
+  Collective(const Request& request, std::shared_ptr<Operation> operation, Transport transport,
+             bool is_ours)
+      : is_pairwise(request.is_pairwise()),
+        operation(std::move(operation)),
+        transport_(std::move(transport)),
+        is_ours_(is_ours),
+        is_barrier_(request.is(Pattern::kBarrier)),
+        is_send_(request.is(Pattern::kSend)),
+        done_(clock_of(this->operation->stream)),
+        outputs_(request.outputs) {}
+
+  ~Collective() override {
+    if (is_ours_ && is_send_ && !has_moved_ && !polled_.valid() && transport_.work)
+      abandon(std::move(transport_.work));
+  }
+
+  // NCCL keeps a send's tensor from reuse by `record_stream`, and all others by holding them.
+  void start(const Request& request, c10::DataPtr staging) {
+    Lock lock(mutex);
+    if (is_send_) return record_stream(request.inputs[0].storage().data_ptr(), operation->stream);
+    staging_ = std::move(staging);
+    held_ = request.inputs;
+    held_.insert(held_.end(), outputs_.begin(), outputs_.end());
+    auto wait = [weak = c10::weak_intrusive_ptr<Collective>(self())] {
+      if (auto collective = weak.lock()) collective->move_data();
+    };
+    for (const at::Tensor& output : outputs_)
+      if (Block* block = block_of(output); block && output.numel()) {
+        block->arrivals.push_back({span_of(output), this, wait});
+        awaiting_.push_back(block);
+      }
+    place_ = in_flight.insert(in_flight.end(), self());
+  }
 
   void move_data(std::chrono::milliseconds timeout = kNoTimeout) {
     WithoutGil released;
     {
-      std::lock_guard<std::mutex> only(moving);
+      std::lock_guard<std::mutex> only(moving_);
       try {
-        if (!std::exchange(moved, true) && gloo) gloo->wait(timeout), unpack();
+        if (!has_moved_ && transport_.work) {
+          polled_.valid() ? polled_.get() : void(transport_.work->wait(timeout));
+          transport_.unpack();
+        }
       } catch (...) {
         error = std::current_exception();
       }
+      has_moved_ = true;
+      transport_.unpack = nullptr;
     }
     {
       Lock lock(mutex);
-      blocks.clear();
+      for (Block* block : std::exchange(awaiting_, {}))
+        std::erase_if(block->arrivals,
+                      [&](const Arrival& each) { return each.collective == this; });
     }
-    if (has_future) let_go();  // Nobody may wait for it. NCCL's watchdog lets go once it has ended.
+    if (has_future_)
+      let_go();  // Nobody may wait for it. NCCL's watchdog lets go once it has ended.
   }
 
   void let_go() {
-    std::vector<at::Tensor> tensors;  // Released after the lock is.
+    auto kept = self();  // These are released after the lock is.
+    std::vector<at::Tensor> tensors;
+    c10::DataPtr staging;
     Lock lock(mutex);
-    tensors.swap(held);
-    auto is_this = [&](const auto& other) { return other.get() == this; };
-    in_flight.erase(std::remove_if(in_flight.begin(), in_flight.end(), is_this), in_flight.end());
+    tensors.swap(held_);
+    staging = std::move(staging_);
+    if (auto place = std::exchange(place_, {})) in_flight.erase(*place);
+  }
+
+  // Nobody can wait for it any more, and it has ended.
+  bool is_left_over() const {
+    return is_ours_ && !is_pairwise && !is_awaited && transport_.work->isCompleted();
+  }
+
+  void keep_memory_from_reuse() {
+    Lock lock(mutex);
+    for (const auto& tensor : held_) record_stream(tensor.storage().data_ptr(), operation->stream);
   }
 
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override {
-    bool is_barrier = operation->name == "c10d::barrier";
-    if (waits_return_at_once && timeout == kNoTimeout && !is_barrier && !moved) {
+    if (waits_return_at_once && timeout == kNoTimeout && !is_barrier_ && !has_moved_) {
+      Lock lock(mutex);
       is_awaited = true;
-      stream_waits(current_stream, done);
+      if (!place_) place_ = in_flight.insert(in_flight.end(), self());
+      stream_waits(current_stream, done_);
       return true;
     }
     move_data(timeout);
-    stream_waits(current_stream, done);
-    if (is_barrier) host_waits(done);
+    stream_waits(current_stream, done_);
+    if (is_barrier_) host_waits(done_);
     let_go();
     if (error) std::rethrow_exception(error);
     return true;
   }
-  bool isCompleted() override {  // As polling an event does, it orders the host after the work.
-    if (pairwise && !moved) return false;
+
+  // As polling an event does, it orders the host after the work.
+  bool isCompleted() override {
+    if (!has_moved_ && transport_.work && !has_arrived()) return false;
     move_data();
-    return host_waits(done), true;
+    host_waits(done_);
+    return true;
   }
-  int sourceRank() const override { return gloo ? gloo->sourceRank() : rank_; }
-  std::vector<at::Tensor> result() override { return outputs; }
+
+  int sourceRank() const override {
+    return transport_.work ? transport_.work->sourceRank() : rank_;
+  }
+  std::vector<at::Tensor> result() override { return outputs_; }
+
   // As NCCL's, it is complete at once, and orders only those who wait for it or are called back.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    {
-      Lock lock(mutex);
-      has_future = true;
-      for (const auto& tensor : held)
-        if (Block* block = block_of(tensor)) block->recorded.insert(operation->stream);
-    }
+    has_future_ = true;
+    keep_memory_from_reuse();
     std::set<c10::DeviceIndex> indices;
-    for (const auto& tensor : outputs) indices.insert(tensor.device().index());
+    for (const auto& tensor : outputs_) indices.insert(tensor.device().index());
     std::vector<c10::Device> devices;
     for (auto index : indices) devices.emplace_back(kDevice, index);
     auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
-    StreamId outer = std::exchange(current_stream, new_stream());
-    stream_waits(current_stream, done);
-    future->markCompleted(c10::IValue(outputs));
+    static thread_local StreamId scratch = new_stream();  // The future records its event there.
+    set_clock(scratch, done_);
+    StreamId outer = std::exchange(current_stream, scratch);
+    future->markCompleted(c10::IValue(outputs_));
     current_stream = outer;
     return future;
   }
+
+  const bool is_pairwise;
+  const std::shared_ptr<Operation> operation;
+  std::atomic<bool> is_awaited = false;
+  std::exception_ptr error;
+
+ private:
+  c10::intrusive_ptr<Collective> self() {
+    return c10::intrusive_ptr<Collective>::reclaim_copy(this);
+  }
+
+  // gloo's send and receive end only in a wait, so a thread waits for those that are polled.
+  bool has_arrived() {
+    WithoutGil released;
+    if (!is_ours_ || !is_pairwise) return transport_.work->isCompleted();
+    std::lock_guard<std::mutex> only(moving_);
+    if (polled_.valid() || has_moved_)
+      return has_moved_ || polled_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    std::packaged_task<void()> waiting([work = transport_.work] { work->wait(); });
+    polled_ = waiting.get_future().share();
+    std::thread(std::move(waiting)).detach();
+    return polled_.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready;
+  }
+
+  Transport transport_;
+  const bool is_ours_, is_barrier_, is_send_;
+  const Clock done_;
+  std::vector<at::Tensor> outputs_, held_;
+  c10::DataPtr staging_;
+  std::vector<Block*> awaiting_;
+  std::optional<std::list<c10::intrusive_ptr<Collective>>::iterator> place_;
+  std::atomic<bool> has_moved_ = false, has_future_ = false;
+  std::shared_future<void> polled_;
+  std::mutex moving_;
 };
 
-void refuse_what_nccl_does(const std::string& name, const c10::IValue* reduce_op) {
-  TORCH_CHECK(name != "c10d::recv_any_source_",
-              "NCCL refuses to receive from any source, and so does sim; name the sender");
-  if (reduce_op == nullptr) return;
-  auto op = reduce_op->toCustomClass<c10d::ReduceOp>()->op_;
-  TORCH_CHECK(op != c10d::ReduceOp::BAND && op != c10d::ReduceOp::BOR && op != c10d::ReduceOp::BXOR,
-              "NCCL refuses bitwise reductions, and so does sim");
-}
-
-// The user's group has no library for host tensors, as NCCL's has none. This twin of it does.
-c10::intrusive_ptr<c10d::ProcessGroup> host_twin(c10d::ProcessGroup& group) {
-  auto twin = c10::make_intrusive<c10d::ProcessGroup>(group.getRank(), group.getSize());
-  twin->setBackend(c10::kCPU, c10d::ProcessGroup::GLOO, group.getBackend(kDevice));
-  return twin;
-}
-
-// gloo has no PREMUL_SUM: multiply the contribution, and sum.
-// Before torch 2.9 its reduce-scatter sums when asked for AVG, so that goes the same way.
-void premultiply(c10::IValue& reduce_op, c10::IValue& contribution, bool in_place, int ranks) {
-  auto op = reduce_op.toCustomClass<c10d::ReduceOp>();
-  constexpr bool averages = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 9;
-  double value = 1.0 / ranks;
-  if (op->op_ == c10d::ReduceOp::PREMUL_SUM) {
-    auto* factor = static_cast<c10d::NCCLPreMulSumSupplement*>(op->supplement_.get());
-    value = factor->tensor_factor.defined() ? factor->tensor_factor.item<double>()
-                                            : factor->double_factor;
-  } else if (op->op_ != c10d::ReduceOp::AVG || averages) {
-    return;
-  }
-  contribution = map_tensors(contribution, [&](const at::Tensor& tensor) {
-    return in_place ? tensor.mul_(value) : tensor.mul(value);
-  });
-  reduce_op = c10::make_intrusive<c10d::ReduceOp>(c10d::ReduceOp::SUM);
-}
-
-// NCCL lets a rank send to itself, and gloo has no connection for that.
-void pass_to_self(const std::string& group, bool sends, const at::Tensor& tensor) {
-  static auto& unmatched = *new std::map<std::string, std::array<std::deque<at::Tensor>, 2>>;
-  auto& [sent, receivers] = unmatched[group];
-  sends ? sent.push_back(on_host(tensor, "send").flatten().clone()) : receivers.push_back(tensor);
-  if (sent.empty() || receivers.empty()) return;
-  on_host(receivers.front(), "recv").view(-1).copy_(sent.front());
-  sent.pop_front(), receivers.pop_front();
-}
-
-// NCCL exchanges lists of unequal tensors, and gloo only unequal parts of one.
-void exchange_lists(c10d::ProcessGroup& group, std::vector<at::Tensor> outputs,
-                    const std::vector<at::Tensor>& inputs, Collective& work) {
-  std::vector<int64_t> sends, receives;
-  std::vector<at::Tensor> parts;
-  for (const auto& input : inputs) parts.push_back(input.flatten()), sends.push_back(input.nbytes());
-  for (const auto& output : outputs) receives.push_back(output.nbytes());
-  at::Tensor sent = at::cat(parts).view(at::kByte);
-  at::Tensor received = sent.new_empty(std::accumulate(receives.begin(), receives.end(), int64_t(0)));
-  work.unpack = [=] {
-    c10::impl::ExcludeDispatchKeyGuard plain(c10::python_ks);
-    auto pieces = received.split_with_sizes(receives);
-    for (size_t i = 0; i < outputs.size(); ++i)
-      if (receives[i]) outputs[i].copy_(pieces[i].view(outputs[i].scalar_type()).view_as(outputs[i]));
-  };
-  work.gloo = group.getBackend(kDevice)->alltoall_base(received, sent, receives, sends);
-}
-
-void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  WithoutGil released;
-  const auto& schema = op.schema();
-  const std::string& name = schema.name();
-  size_t first = stack->size() - schema.arguments().size();
-  auto argument = [&](const char* called) -> c10::IValue* {
-    auto index = schema.argumentIndexWithName(called);
-    return index ? &(*stack)[first + *index] : nullptr;
-  };
-  auto group = argument("process_group")->toCustomClass<c10d::ProcessGroup>();
-  refuse_what_nccl_does(name, argument("reduce_op"));
-  if (c10::IValue* tag = argument("tag")) *tag = 0;  // NCCL ignores tags, and matches in order.
-  if (!is_dry) *argument("process_group") = host_twin(*group);  // A dry run has its own host kernels.
-
-  auto work = c10::make_intrusive<Collective>();
-  work->pairwise = argument("tag") != nullptr;
-  StreamId stream = current_stream;
-  if (work->pairwise || !argument("async_op") || argument("async_op")->toBool()) {
-    static std::map<std::string, StreamId> streams_of_groups;
-    Lock lock(mutex);
-    stream = work->pairwise ? new_stream()
-                            : streams_of_groups.try_emplace(group->getGroupName(), new_stream()).first->second;
-    stream_waits(stream, clock_of(current_stream));
-  }
-  work->operation = launch(name, stream);
-
-  // The first argument is the output, and a second one that holds tensors is the input.
-  bool only_reads = name == "c10d::send" || name == "c10d::barrier" ||
-                    (name == "c10d::broadcast_" && argument("root_rank")->toInt() == group->getRank());
-  // NCCL only counts their elements, and gloo cuts them along the first dimension.
-  bool takes_any_shape = name == "c10d::_allgather_base_" || name == "c10d::_reduce_scatter_base_" ||
-                         name.ends_with("_tensor_coalesced_");
-  c10::IValue output = (*stack)[first];
-  size_t tensor_arguments = *schema.argumentIndexWithName("process_group");
-  for (size_t i = 0; i < tensor_arguments; ++i)
-    (*stack)[first + i] = map_tensors((*stack)[first + i], [&](const at::Tensor& tensor) {
-      TORCH_CHECK(is_ours(tensor), "Expected all tensors to be on the same device, but ", name,
-                  " got one on ", tensor.device(), " beside those on sim");
-      at::Tensor alias = on_host(tensor, name);
-      touch(work->operation, tensor, i == 0 && !only_reads);
-      work->held.push_back(tensor);
-      work->blocks.insert(block_of(tensor));
-      if (i == 0) work->outputs.push_back(tensor);
-      if (at::isFloat8Type(alias.scalar_type()) && !argument("reduce_op"))  // gloo has none.
-        alias = alias.view(at::kByte);
-      return takes_any_shape && alias.is_contiguous() ? alias.view(-1) : alias;
-    });
-  if (c10::IValue* reduce_op = argument("reduce_op"); reduce_op && !is_dry)
-    premultiply(*reduce_op, (*stack)[first + tensor_arguments - 1], tensor_arguments == 1,
-                group->getSize());
-
-  c10::IValue* peer = work->pairwise ? argument(name == "c10d::send" ? "dst" : "src") : nullptr;
-  if (!is_dry && peer && peer->toInt() == group->getRank()) {
-    pass_to_self(group->getGroupName(), only_reads, work->held.front());
-    stack->resize(first + 1);
-  } else if (!is_dry && name == "c10d::alltoall_" && work->held.size() == 2 * size_t(group->getSize()) &&
-             work->outputs.size() == size_t(group->getSize())) {
-    exchange_lists(*group, (*stack)[first].toTensorVector(), (*stack)[first + 1].toTensorVector(), *work);
-    stack->resize(first + 2);
-  } else {
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-    if (schema.returns().empty()) return;
-    work->gloo = stack->back().toCustomClass<c10d::Work>();
-  }
-  work->done = clock_of(stream);
-  if (schema.returns().size() == 2) (*stack)[first] = output;
-  stack->back() = c10::intrusive_ptr<c10d::Work>(work);
-  Lock lock(mutex);
-  in_flight.push_back(work);
-}
-
-void finish(const std::function<bool(const Collective&)>& is_due, bool lets_go) {
+void finish(const std::function<bool(const c10::intrusive_ptr<Collective>&)>& is_due,
+            bool is_unwaited = false) {
   std::vector<c10::intrusive_ptr<Collective>> due;
   {
     Lock lock(mutex);
-    for (const auto& work : in_flight)
-      if (is_due(*work)) due.push_back(work);
+    std::copy_if(in_flight.begin(), in_flight.end(), std::back_inserter(due), is_due);
   }
   for (const auto& work : due) {
+    if (is_unwaited) work->keep_memory_from_reuse();
     work->move_data();
-    if (lets_go || work->is_awaited) work->let_go();
+    work->let_go();
     if (work->is_awaited && work->error) std::rethrow_exception(work->error);
   }
 }
 
+// NCCL's watchdog lets go of what has ended. Looking only as the list doubles keeps the cost flat.
+void finish_left_over() {
+  static std::atomic<size_t> threshold = 16;
+  if (Lock lock(mutex); in_flight.size() < threshold) return;
+  finish([](const auto& work) { return work.use_count() == 1 && work->is_left_over(); }, true);
+  Lock lock(mutex);
+  threshold = 2 * in_flight.size() + 16;
+}
+
+// An asynchronous collective runs on its group's stream. Sends and receives have one for each peer.
+StreamId stream_for(const Request& request, const Arguments& arguments) {
+  c10::IValue* is_async = arguments.find("async_op");
+  if (is_async && !is_async->toBool()) return current_stream;
+  static auto& streams = *new std::map<std::pair<std::string, int64_t>, StreamId>;
+  Lock lock(mutex);
+  auto [entry, is_new] = streams.try_emplace(
+      {request.group->getGroupName(), request.is_pairwise() ? request.peer : -1});
+  if (is_new) entry->second = new_stream();
+  stream_waits(entry->second, clock_of(current_stream));
+  return entry->second;
+}
+
+// For a library other than gloo, or an executor that has its own. Either takes host tensors.
+Transport run_on_the_host(const c10::OperatorHandle& op, const Request& request,
+                          torch::jit::Stack stack) {
+  Arguments arguments(op.schema(), stack);
+  for (size_t i = 0; !arguments[i].isCustomClass(); ++i)
+    arguments[i] = map_tensors(arguments[i], [&](auto& t) { return on_host(t, request.name); });
+  if (c10::IValue* tag = arguments.find("tag")) *tag = 0;
+  if (!executor->has_own_collectives()) {  // The group may have no library for host tensors.
+    auto twin = c10::make_intrusive<c10d::ProcessGroup>(request.rank, request.size);
+    twin->setBackend(c10::kCPU, c10d::ProcessGroup::CUSTOM, request.backend);
+    *arguments.find("process_group") = twin;
+  }
+  op.redispatchBoxed(kHostKeys, &stack);
+  return {op.schema().returns().empty() ? nullptr : stack.back().toCustomClass<c10d::Work>()};
+}
+
+void communicate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  WithoutGil released;
+  Arguments arguments(op.schema(), *stack);
+  Request request(arguments);
+  bool is_nccl = request.stands_for_nccl();
+  if (is_nccl) request.refuse_what_nccl_does();
+  finish_left_over();
+
+  c10::DataPtr staging = acquire(is_nccl ? request.staging_bytes() : 0, kOnDevice);
+  auto operation = launch(request.name, stream_for(request, arguments));
+  for (const at::Tensor& input : request.inputs) touch(operation, input, false);
+  for (const at::Tensor& output : request.outputs) touch(operation, output, !request.only_reads());
+
+  size_t results = op.schema().returns().size();
+  bool is_ours =
+      results && !executor->has_own_collectives() && request.backend->getBackendName() == "gloo";
+  Transport transport = is_ours ? start_transport(request) : run_on_the_host(op, request, *stack);
+  auto work = c10::make_intrusive<Collective>(request, operation, std::move(transport), is_ours);
+  work->start(request, std::move(staging));
+  stack->resize(arguments.first + (results == 2));  // Some return their first argument too.
+  results ? stack->push_back(c10::intrusive_ptr<c10d::Work>(work)) : void(work->wait());
+}
+
 }  // namespace
 
-void finish_collectives(const Block* block) {
-  // A receive may wait for a send that comes much later.
-  auto is_due = [&](const Collective& work) {
-    return block ? work.blocks.count(block) > 0 : !work.pairwise || work.is_awaited;
-  };
-  finish(is_due, block == nullptr);
+// A receive may wait for a send that comes much later.
+void finish_collectives() {
+  finish([](const auto& work) { return !work->is_pairwise || work->is_awaited; });
 }
 
 void finish_awaited_collectives(const Clock& clock) {
   if (!waits_return_at_once) return;
-  finish([&](const Collective& work) { return work.is_awaited && has_run(*work.operation, clock); }, true);
+  finish([&](const auto& work) { return work->is_awaited && has_run(*work->operation, clock); });
 }
 
 SIM_API void sim_return_at_once() { waits_return_at_once = true; }
 
-TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) {
+void register_collectives(torch::Library& library) {
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}  // That these replace torch's own kernels.
   } silence;
   c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const auto& name : dispatcher.getAllOpNames()) {
-    auto op = dispatcher.findSchema(name);
-    if (op && name.getNamespace() == "c10d" && op->schema().argumentIndexWithName("process_group"))
-      library.impl(c10::toString(name).c_str(),
+  for_each_operator("c10d", [&](const c10::OperatorHandle& op) {
+    if (op.schema().argumentIndexWithName("process_group"))
+      library.impl(c10::toString(op.operator_name()).c_str(),
                    torch::CppFunction::makeFromBoxedFunction<&communicate>());
-  }
+  });
 }
+
+TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) { register_collectives(library); }
+TORCH_LIBRARY_IMPL(c10d, SparsePrivateUse1, library) { register_collectives(library); }
 
 }  // namespace sim

@@ -1,10 +1,13 @@
 // What torch asks of any accelerator: devices, streams and events.
+#include "device.h"
+
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <chrono>
 
-#include "sim.h"
+#include "executor.h"
+#include "generator.h"
 
 namespace sim {
 namespace {
@@ -41,10 +44,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
   c10::Stream getNewStream(c10::Device device, int) const override {
-    return stream_on(device, new_stream());
+    static auto& pool = *new StreamPool(256);  // CUDA has 32, which would hide more races.
+    return stream_on(device, pool.next());
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
-    return stream_on(device, new_stream());
+    static auto& pool = *new StreamPool(32);
+    return stream_on(device, pool.next());
   }
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
     return stream_on(stream.device(), std::exchange(current_stream, stream.id()));
@@ -54,7 +59,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(const c10::DeviceIndex) const override { host_waits_for_all(); }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
-    allocator.recordStream(data, stream);
+    record_stream(data, stream.id());
   }
 
   void record(void** event, const c10::Stream& stream, const c10::DeviceIndex,
@@ -77,9 +82,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   // Polling must end, and a host that has been told "done" is ordered after the work.
-  bool queryEvent(void* event) const override { return synchronizeEvent(event), true; }
+  bool queryEvent(void* event) const override {
+    synchronizeEvent(event);
+    return true;
+  }
   bool queryStream(const c10::Stream& stream) const override {
-    return synchronizeStream(stream), true;
+    synchronizeStream(stream);
+    return true;
   }
 };
 
@@ -89,8 +98,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::DeviceIndex deviceCount() const override { return kDeviceCount; }
   c10::DeviceIndex getCurrentDevice() const override { return current_device; }
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
-    return default_generator(index);
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {
+    return default_generator();
   }
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
     return new_generator(index);
@@ -101,17 +110,26 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
     bool was_freed = storage.nbytes() == 0;
     resize_storage(storage, size);
-    Lock lock(mutex);
-    if (Block* block = block_at(storage.data()); was_freed && block && block->entry >= 0)
-      allocations[block->entry].is_refill = true;
+    if (Block* block = block_at(storage.data()); was_freed && block) executor->refilled(*block);
   }
 };
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
-const bool hooked = (at::RegisterPrivateUse1HooksInterface(new Hooks), true);
+const struct Registration {
+  Registration() { at::RegisterPrivateUse1HooksInterface(new Hooks); }
+} registration;
+
+auto& last_refusal = *new std::string;
 
 }  // namespace
 
+std::string remember_refusal(std::string message) {
+  Lock lock(mutex);
+  return last_refusal = std::move(message);
+}
+
+SIM_API void sim_refuse(const char* message) { remember_refusal(message); }
+SIM_API const char* sim_last_refusal() { return last_refusal.c_str(); }
 SIM_API void sim_synchronize() { host_waits_for_all(); }
 SIM_API int sim_device_count() { return kDeviceCount; }
 

@@ -1,11 +1,12 @@
-// A generator with CUDA's state, a seed and an offset, which is what DTensor expects.
+#include "generator.h"
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <c10/util/ScopeExit.h>
 
 #include <cstring>
 
-#include "sim.h"
+#include "device.h"
 
 namespace sim {
 namespace {
@@ -15,7 +16,10 @@ struct Generator final : c10::GeneratorImpl {
 
   explicit Generator(c10::DeviceIndex index)
       : GeneratorImpl({kDevice, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
-  void set_current_seed(uint64_t seed) override { state[0] = seed, state[1] = 0; }
+  void set_current_seed(uint64_t seed) override {
+    state[0] = seed;
+    state[1] = 0;
+  }
   uint64_t current_seed() const override { return state[0]; }
   void set_offset(uint64_t offset) override { state[1] = offset; }
   uint64_t get_offset() const override { return state[1]; }
@@ -52,16 +56,17 @@ at::Generator new_generator(c10::DeviceIndex index) {
   return at::make_generator<Generator>(index < 0 ? current_device : index);
 }
 
-const at::Generator& default_generator(c10::DeviceIndex) {
+const at::Generator& default_generator() {
   static auto& generator = *new at::Generator(new_generator(-1));
   return generator;
 }
 
 // Some kernels take no generator, so the host's own is lent to the kernel and then put back.
 void draw(std::optional<at::Generator> given, const std::function<void()>& kernel) {
-  at::Generator ours = given && given->defined() ? *given : default_generator(-1);
-  TORCH_CHECK(ours.device().type() == kDevice, "Expected a 'sim' device type for generator but ",
-              "found '", ours.device().type(), "'");
+  at::Generator ours = given && given->defined() ? *given : default_generator();
+  SIM_REQUIRE(Error, ours.device().type() == kDevice,
+              "Expected a 'sim' device type for generator but ", "found '", ours.device().type(),
+              "'");
   at::Generator host = at::detail::getDefaultCPUGenerator();
   at::Tensor saved = host.get_state();
   auto restore = c10::make_scope_exit([&] { host.set_state(saved); });
@@ -71,7 +76,7 @@ void draw(std::optional<at::Generator> given, const std::function<void()>& kerne
 }
 
 SIM_API uint64_t* sim_generator_state() {
-  return static_cast<Generator*>(default_generator(-1).unsafeGetGeneratorImpl())->state;
+  return static_cast<Generator*>(default_generator().unsafeGetGeneratorImpl())->state;
 }
 
 }  // namespace sim

@@ -1,9 +1,15 @@
-// What is ordered before what, by vector clocks, and the races that follow.
-// Kernels run at once; only the order that real streams would guarantee is tracked.
-#include "sim.h"
+#include "order.h"
+
+#include "collectives.h"
+#include "memory.h"
+#include "python.h"
+#include "transfers.h"
 
 namespace sim {
 namespace {
+
+// Forgetting a block's oldest accesses can only hide a race, and keeps the cost of each one flat.
+constexpr size_t kMostAccesses = 512;
 
 Tick now = 0, settled = 0;  // Every operation up to `settled` has run.
 StreamId last_stream = 0;
@@ -18,12 +24,23 @@ void merge(Clock& into, const Clock& other) {
     if (tick > settled) into[stream] = std::max(into[stream], tick);
 }
 
+bool covers(const Span& a, const Span& b) {
+  if (a.period == 0) return a.begin <= b.begin && b.end <= a.end;
+  return a.begin == b.begin && a.end == b.end && a.period == b.period && a.width == b.width;
+}
+
+const char* verb(bool writes) { return writes ? "writes" : "reads"; }
+
+}  // namespace
+
 Span span_of(const at::Tensor& tensor) {
   int64_t item = tensor.element_size(), last = 0, period = 0, rows = 1;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     last += (tensor.size(dim) - 1) * tensor.stride(dim);
-    if (tensor.size(dim) > 1 && tensor.stride(dim) > period)
-      period = tensor.stride(dim), rows = tensor.size(dim);
+    if (tensor.size(dim) > 1 && tensor.stride(dim) > period) {
+      period = tensor.stride(dim);
+      rows = tensor.size(dim);
+    }
   }
   int64_t begin = tensor.storage_offset() * item, width = last + 1 - (rows - 1) * period;
   bool has_gaps = !tensor.is_non_overlapping_and_dense() && period > 0;
@@ -37,14 +54,11 @@ bool overlap(const Span& a, const Span& b) {
   return shift < a.width || shift + b.width > a.period;  // Else they are different columns.
 }
 
-bool covers(const Span& a, const Span& b) {
-  if (a.period == 0) return a.begin <= b.begin && b.end <= a.end;
-  return a.begin == b.begin && a.end == b.end && a.period == b.period && a.width == b.width;
+StreamId StreamPool::next() {
+  Lock lock(mutex);
+  if (streams_.size() < size_) streams_.push_back(new_stream());
+  return streams_[taken_++ % size_];
 }
-
-const char* verb(bool writes) { return writes ? "writes" : "reads"; }
-
-}  // namespace
 
 StreamId new_stream() {
   Lock lock(mutex);
@@ -55,6 +69,11 @@ Clock clock_of(StreamId stream) {
   Lock lock(mutex);
   merge(streams[stream], host);  // Whatever the host has seen finish precedes all later work.
   return streams[stream];
+}
+
+void set_clock(StreamId stream, Clock clock) {
+  Lock lock(mutex);
+  streams[stream] = std::move(clock);
 }
 
 void stream_waits(StreamId stream, const Clock& clock) {
@@ -70,10 +89,12 @@ void host_waits(const Clock& clock) {
 }
 
 void host_waits_for_all() {
-  finish_collectives(nullptr);
+  finish_collectives();
   Lock lock(mutex);
   settled = now;
-  host.clear(), streams.clear(), freed_by_stream.clear();
+  host.clear();
+  streams.clear();
+  freed_by_stream.clear();
   deliver_transfers(host);
 }
 
@@ -120,18 +141,19 @@ void touch(const std::shared_ptr<Operation>& operation, const at::Tensor& tensor
       report_race(c10::str(
           old.freed ? "a freed block was reused while another stream may still use it"
                     : "nothing orders two accesses to the same memory",
-          ":\n  ", verb(old.writes), ": ", describe(*old.operation),
-          "\n  ", verb(writes), ": ", describe(*operation),
-          old.freed ? "\nHint: call record_stream on it, or keep it until that stream is waited for." : ""));
+          ":\n  ", verb(old.writes), ": ", describe(*old.operation), "\n  ", verb(writes), ": ",
+          describe(*operation),
+          old.freed
+              ? "\nHint: call record_stream on it, or keep it until that stream is waited for."
+              : ""));
     bool superseded = ordered && (writes || !old.writes) && covers(access.span, old.span);
     if (!superseded && !has_run(*old.operation, host)) kept.push_back(std::move(old));
   }
+  if (kept.size() >= kMostAccesses) kept.erase(kept.begin(), kept.begin() + kMostAccesses / 2);
   kept.push_back(std::move(access));
   block->accesses = std::move(kept);
 }
 
-// Freeing is no race. A caching allocator gives the memory to its own stream's next allocation,
-// so that is what inherits the other streams' accesses.
 void hand_over(Block& freed) {
   Clock owner = clock_of(freed.stream);
   for (Access& access : freed.accesses)

@@ -1,7 +1,9 @@
-// What an op returns, found by its Meta kernel with no values. Layers repeat, so it is cached.
+#include "shapes.h"
+
 #include <unordered_map>
 
-#include "sim.h"
+#include "aliases.h"
+#include "python.h"
 
 namespace sim {
 namespace {
@@ -17,12 +19,14 @@ at::Tensor on_meta(const at::Tensor& tensor) {
 }
 
 void write_signature(const c10::IValue& value, std::string& text) {
-  auto write = [&](auto number) { text.append(reinterpret_cast<char*>(&number), sizeof number); };
+  auto write = [&](auto... numbers) {
+    (text.append(reinterpret_cast<char*>(&numbers), sizeof numbers), ...);
+  };
   if (value.isTensor() && value.toTensor().defined()) {
     const at::Tensor& tensor = value.toTensor();
-    write(tensor.scalar_type()), write(tensor.dim()), write(tensor.device().type());
+    write(tensor.scalar_type(), tensor.dim(), tensor.device().type());
     write(tensor.unsafeGetTensorImpl()->is_wrapped_number());
-    for (int64_t dim = 0; dim < tensor.dim(); ++dim) write(tensor.size(dim)), write(tensor.stride(dim));
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim) write(tensor.size(dim), tensor.stride(dim));
   } else if (value.isList()) {
     for (const c10::IValue& item : value.toListRef()) write_signature(item, text);
   } else if (value.isInt() || value.isDouble()) {
@@ -34,8 +38,7 @@ void write_signature(const c10::IValue& value, std::string& text) {
 }
 
 Shapes run_on_meta(const Call& call) {
-  c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                           c10::autocast_dispatch_keyset | c10::python_ks);
+  PlainKernels plain;
   Shapes shapes;
   torch::jit::Stack stack = call.values;
   for (c10::IValue& value : stack) {
@@ -43,8 +46,10 @@ Shapes run_on_meta(const Call& call) {
     if (value.isGenerator()) value = c10::IValue();
     value = map_tensors(value, [&](const at::Tensor& tensor) {
       bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-      bool selects = call.is_dynamic && is_mask(tensor) && values_of(tensor) == kComputed;
-      return shapes.arguments.emplace_back(is_number ? tensor : selects ? on_host(tensor, "") : on_meta(tensor));
+      bool selects = call.is_dynamic && is_mask(tensor) && call.values_of(tensor) == kComputed;
+      return shapes.arguments.emplace_back(is_number ? tensor
+                                           : selects ? on_host(tensor, "")
+                                                     : on_meta(tensor));
     });
   }
   c10::impl::GenericList arguments(c10::AnyType::get());
@@ -52,40 +57,40 @@ Shapes run_on_meta(const Call& call) {
     if (!call.op.schema().arguments()[i].kwarg_only()) arguments.push_back(stack[i]);
   call.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
   shapes.results = stack;
-  shapes.flops = call_python("sim::flops", {call.op.schema().name(), arguments, tensors_in(stack)}).toInt();
+  shapes.flops =
+      call_python("sim::flops", {call.op.schema().name(), arguments, tensors_in(stack)}).toInt();
   return shapes;
 }
 
 }  // namespace
 
-std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
-  std::vector<at::Tensor> tensors;
-  for (const c10::IValue& value : values)
-    map_tensors(value, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
-  return tensors;
-}
-
-Call::Call(const c10::OperatorHandle& op, const torch::jit::Stack& stack)
-    : op(op), values(stack.end() - op.schema().arguments().size(), stack.end()) {
+Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack, ValuesOf values_of)
+    : op(op),
+      values_of(values_of),
+      values(stack.end() - op.schema().arguments().size(), stack.end()) {
   bool indexes = op.schema().name() == "aten::index";
-  is_dynamic = op.hasTag(at::Tag::dynamic_output_shape) && !indexes && !op.schema().argumentIndexWithName("output_size");
+  is_dynamic = op.hasTag(at::Tag::dynamic_output_shape) && !indexes &&
+               !op.schema().argumentIndexWithName("output_size");
   for (size_t i = 0; i < values.size(); ++i) {
     const auto* alias = op.schema().arguments()[i].alias_info();
     for (const at::Tensor& tensor : tensors_in(values[i])) {
       tensors.push_back(tensor);
       if (alias && alias->isWrite()) written.push_back(tensors.size() - 1);
-      bool is_selector = indexes ? i == 1 && is_mask(tensor) : is_dynamic && (i || op.schema().name() != "aten::masked_select");
+      bool is_selector = indexes ? i == 1 && is_mask(tensor)
+                                 : is_dynamic && (i || op.schema().name() != "aten::masked_select");
       is_dynamic |= is_selector;
       is_bounded |= is_selector && values_of(tensor) != kComputed;
     }
   }
-  if (op.schema().name() == "aten::masked_select" && values_of(tensors[0]) != kNone && values_of(tensors[1]) != kNone)
+  if (op.schema().name() == "aten::masked_select" && values_of(tensors[0]) != kNone &&
+      values_of(tensors[1]) != kNone)
     is_bounded = false;  // Its result is small in any case. Printing a tensor calls it.
 }
 
 std::shared_ptr<const Shapes> shapes_of(const Call& call) {
   if (call.is_dynamic) return std::make_shared<Shapes>(run_on_meta(call));
-  static thread_local auto& cache = *new std::unordered_map<std::string, std::shared_ptr<const Shapes>>;
+  static thread_local auto& cache =
+      *new std::unordered_map<std::string, std::shared_ptr<const Shapes>>;
   std::string signature = c10::toString(call.op.operator_name());
   for (const c10::IValue& value : call.values) write_signature(value, signature);
   if (auto found = cache.find(signature); found != cache.end()) return found->second;

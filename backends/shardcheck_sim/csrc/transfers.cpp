@@ -1,10 +1,13 @@
-// Copies. One that does not block is in flight until the host has waited for it.
+#include "transfers.h"
+
 #include <ATen/ops/empty_like.h>
+#include <torch/library.h>
 
 #include <cstring>
 #include <list>
 
-#include "sim.h"
+#include "aliases.h"
+#include "executor.h"
 
 namespace sim {
 namespace {
@@ -34,8 +37,7 @@ bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   if (to.numel() == 0) return to;
-  c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                           c10::python_ks);
+  PlainKernels plain;
   auto host_view = [](const at::Tensor& t) { return is_ours(t) ? on_host(t, "aten::copy_") : t; };
   at::Tensor source = host_view(from), target = host_view(to);
   auto operation = launch("aten::copy_", current_stream);
@@ -45,8 +47,11 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   bool is_pageable = !is_ours(host) && !is_pinned(host.storage().data());
   bool blocks = !is_ours(host) && (!non_blocking || (is_ours(from) && is_pageable));
   if (blocks) host_waits(clock_of(current_stream));
-  if (is_dry && skips_copy(from, to)) return to;
-  if (blocks || is_ours(host) || is_pageable) return target.copy_(source), to;  // Pageable memory is staged.
+  if (executor->skips_copy(from, to)) return to;
+  if (blocks || is_ours(host) || is_pageable) {  // Pageable memory is staged.
+    target.copy_(source);
+    return to;
+  }
 
   Lock lock(mutex);
   if (is_ours(from)) {
@@ -56,7 +61,8 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
     fill_with_nan(to);
   } else {
     for (Transfer& earlier : transfers)  // The device may read back what it has downloaded.
-      if (earlier.downloads && earlier.pinned.is_alias_of(from)) earlier.pinned.copy_(earlier.values);
+      if (earlier.downloads && earlier.pinned.is_alias_of(from))
+        earlier.pinned.copy_(earlier.values);
     target.copy_(source);
     transfers.push_back({operation, pinned_alias(from), from.clone(), false});
   }
@@ -66,8 +72,7 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
 }  // namespace
 
 void deliver_transfers(const Clock& host) {
-  c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                           c10::python_ks);
+  PlainKernels plain;
   transfers.remove_if([&](const Transfer& transfer) {
     if (!has_run(*transfer.operation, host)) return false;
     if (transfer.downloads)

@@ -242,6 +242,10 @@ class Backend(ABC):
     def raise_faults(self) -> None:  # noqa: B027
         """Raise what is known to have gone wrong so far, without waiting for the device."""
 
+    def is_as_on_cuda(self, error: BaseException) -> bool:
+        """For a simulated device: whether it raised this on purpose, because CUDA or NCCL does."""
+        return False
+
     @abstractmethod
     def stream(self) -> Any:
         """A new stream."""

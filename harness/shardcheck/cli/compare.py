@@ -71,7 +71,9 @@ def run(arguments: list[str]) -> int:
         judged = RunConfig(backend, driver.launcher.node.size, request.arguments)
         reference = RunConfig(other, scripts.size_on(other, options.reference_size), own)
         scripts.say(f"shardcheck: comparing {request.target} on {judged} with {reference}")
-        outcome = (runs := CompareRuns(driver, request, judged, reference)).compare()
+        is_stand_in = backend.simulated and options.backend == "auto"
+        triages = backend.device_type != "cpu" and not is_stand_in
+        outcome = (runs := CompareRuns(driver, request, judged, reference, triages)).compare()
     results = check.results(outcome, runs.judged)
     _add_errors(results, outcome)
     check.writer.write(results)

@@ -98,7 +98,7 @@ def parser_for(command: ModuleType) -> argparse.ArgumentParser:
 
 
 def add_check_options(parser: argparse.ArgumentParser) -> None:
-    about = "as in cuda or sim; default: an accelerator, or else cpu"
+    about = "as in cuda or sim; default: an accelerator, or else sim, or else cpu"
     parser.add_argument("--backend", default="auto", metavar="NAME", help=about)
     about = f"leave out a check of each step: {', '.join(CHECKS)}; may be repeated"
     parser.add_argument("--ignore", action="append", choices=CHECKS, metavar="CHECK", help=about)
@@ -176,6 +176,15 @@ def backends_of(server: "LocalForkServer", *names: str) -> list[BackendInfo]:
     except BackendError as error:
         raise CommandError(str(error)) from None
     best = max(usable, key=lambda info: (not info.simulated, info.device_type != "cpu"))
+    if "auto" in names and best.device_type == "cpu":  # sim is nearer to CUDA than the host is.
+        sim = (
+            found["sim"]
+            if "sim" in names
+            else Probes(server, ["sim"], _say_each_line).found()["sim"]
+        )
+        if sim.problem:
+            say(f"shardcheck: it runs on cpu, as sim is unavailable: {sim.problem}")
+        best = best if sim.problem else sim
     return [best if name == "auto" else found[name] for name in names]
 
 
@@ -319,6 +328,26 @@ def _writer_of(options: argparse.Namespace) -> Writer:
     return Writer(options.results)
 
 
+@contextmanager
+def driving(
+    server: "LocalForkServer",
+    options: argparse.Namespace,
+    backend: BackendInfo,
+    request: RunScript,
+    standard_input: str = os.devnull,
+) -> Iterator["Driver"]:
+    """Its runs are protected, and their output is not shown."""
+    from shardcheck.launch.driver import Driver
+    from shardcheck.protection import scratch
+
+    _keep_to_this_machine(options, backend)
+    with (
+        launching(server, [standard_input, "", ""], options, backend, request) as launcher,
+        scratch.folder() as folder,
+    ):
+        yield Driver(launcher, folder, show_progress)
+
+
 @dataclass
 class Check:
     """A command that runs a script under protection, from its command line to its results file."""
@@ -332,14 +361,9 @@ class Check:
     started: datetime
 
     def driver(self, backend: BackendInfo) -> "Driver":
-        from shardcheck.launch.driver import Driver
-        from shardcheck.protection import scratch
-
-        _keep_to_this_machine(self.options, backend)
-        streams: list[int | str] = [_saved_input(self.server.scratch), "", ""]
-        launcher = launching(self.server, streams, self.options, backend, self.request)
-        entered = self.stack.enter_context(launcher), self.stack.enter_context(scratch.folder())
-        return Driver(*entered, show_progress)
+        given = _saved_input(self.server.scratch)
+        arguments = self.server, self.options, backend, self.request, given
+        return self.stack.enter_context(driving(*arguments))
 
     def results(self, outcome: Outcome, side: RunConfig) -> Run:
         """Print the verdict, and return it as the results file will hold it."""

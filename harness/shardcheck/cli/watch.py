@@ -11,9 +11,11 @@ example:
 import argparse
 import signal
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from shardcheck.cli import scripts
+from shardcheck.cli.common import CommandError
 from shardcheck.oracle.outcome import Status
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import Heading, RunScript
@@ -22,6 +24,7 @@ from shardcheck.verdict.judge import Cause
 
 if TYPE_CHECKING:
     from shardcheck.launch.scripts import ScriptLauncher
+    from shardcheck.watch.run import ScriptRun
 
 _MEETING_TIMEOUT = 600.0
 
@@ -31,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: list[str]) -> int:
+    from shardcheck.launch.control import needs_a_control, try_on_one_rank
     from shardcheck.watch import main
 
     with scripts.serving() as (server, streams):
@@ -49,14 +53,22 @@ def run(arguments: list[str]) -> int:
                 return torchrun.follow(nodes, server, _MEETING_TIMEOUT)
             leader = torchrun.Leader(nodes, server, _MEETING_TIMEOUT) if nodes else None
             launcher.placement = leader.placement.for_each_local_rank() if leader else None
-            status, text = _watch(launcher, backend, request)
+            run, restarts = _watch(launcher, backend, request)
+        if needs_a_control(run) and not launcher.signalled:
+            options.nnodes, options.world_size, options.nproc_per_node = "1", None, "1"
+            with suppress(CommandError), scripts.driving(server, options, backend, request) as one:
+                try_on_one_rank(one, run, request, request.arguments)
+        status, text = _conclude(run, restarts, launcher.signalled)
         print(text, end="", flush=True)
         if leader:
             leader.dismiss(status, text)
     return status
 
 
-def _watch(launcher: "ScriptLauncher", backend: BackendInfo, request: RunScript) -> tuple[int, str]:
+def _watch(
+    launcher: "ScriptLauncher", backend: BackendInfo, request: RunScript
+) -> tuple["ScriptRun", list[str]]:
+    """The last attempt, and why each earlier one failed."""
     restarts: list[str] = []
     for attempt in range(launcher.node.config.max_restarts + 1):
         run = launcher.run(backend, launcher.node.size, request, attempt=attempt)
@@ -67,9 +79,15 @@ def _watch(launcher: "ScriptLauncher", backend: BackendInfo, request: RunScript)
         ):
             break
         restarts.append(f"attempt {attempt + 1} failed: {first_line(run.fault)}")
+    return run, restarts
+
+
+def _conclude(
+    run: "ScriptRun", restarts: list[str], signalled: tuple[int, float] | None
+) -> tuple[int, str]:
     outcome = run.outcome()
-    if launcher.signalled:
-        number = launcher.signalled[0]
+    if signalled:
+        number = signalled[0]
         warnings = "".join(f"shardcheck: warning: {text}\n" for text in outcome[Heading.WARNING])
         return 128 + number, f"\nshardcheck: stopped by {signal.Signals(number).name}\n{warnings}"
     if outcome.status == Status.PASSED:

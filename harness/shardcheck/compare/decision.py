@@ -69,6 +69,8 @@ def _without_a_reference(known: Known) -> Outcome | None:
     if run.verdict.outcome == "skipped" or not known.taken or is_void:
         text = f"the script never steps: it updates no parameter{run.last_output()}"
         return run.ending() or cannot_tell(Kind.NEVER_STEPS, text)
+    if run.kept_to_host and reference.backend.device_type == "cpu":
+        judged = replace(judged, backend=reference.backend)
     if judged == reference:
         why = "the reference is this very run"
     elif not run.collectives and replace(judged, size=0) == replace(reference, size=0):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from shardcheck.compare import comparison, weighing
 from shardcheck.compare.decision import decide
 from shardcheck.compare.trials import Fit, Known, Mean, ReferenceRun, Trial
+from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver, Follower
 from shardcheck.oracle.outcome import Outcome, Status
 from shardcheck.protocol.compare import RANKS, RecordComparison, Replay, TakesTurns
@@ -37,6 +38,8 @@ class CompareRuns:
     request: RunScript
     judged: RunConfig
     reference: RunConfig
+    triages: bool
+    """Whether a failure may be the device's."""
     _records: dict[Replay | None, comparison.Run] = field(default_factory=dict)
     """Of each run of the reference, and under None of the ranks."""
 
@@ -55,13 +58,15 @@ class CompareRuns:
         self._request = replace(request, ignored=[*request.ignored, *ignored])
         recorded = replace(self._request, observes=RecordComparison(folder))
         run = self.driver.run("the ranks", self.judged, recorded, Follower())
+        try_on_one_rank(self.driver, run, self._request, self.reference.arguments)
         self.judged, records = replace(self.judged, size=run.size), self._store.steps(RANKS)
         records = [step for step in records if not run.fault or len(step) == len(records[0])]
         self._records = {None: records}
+        self._is_on_a_device = run.backend.device_type != "cpu" and not run.kept_to_host
         known = Known(request, self.judged, self.reference, run, len(records))
         while not isinstance(decided := decide(known), Outcome):
             known.results[decided] = self._try(decided)
-        if decided.status == Status.FAILED and self.judged.backend.device_type != "cpu":
+        if decided.status == Status.FAILED and self.triages:
             self._triage(decided, run)
         return decided
 
@@ -90,6 +95,7 @@ class CompareRuns:
             self._request,
             observes=RecordComparison(str(self._store.folder), name, replay),
             compiles=False,
+            casts_as_cuda=self._is_on_a_device,
             seed=self._store.load("seed")[0],
             devices=replay.devices or self._request.devices,
             keeps_to_one_rank=self.reference.size == 1,

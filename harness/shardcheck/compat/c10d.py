@@ -5,7 +5,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from enum import Enum, auto
 from itertools import islice
 from typing import Any
@@ -170,3 +170,16 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> float:
         return float(group._get_backend(device).options._timeout.total_seconds())
     except (AttributeError, RuntimeError):
         return math.inf
+
+
+def give_every_work_a_future() -> None:
+    """NCCL has one for each call. Some of gloo's have none, and get one that is complete."""
+
+    def get_future(original: Callable[..., Any], work: Any) -> Any:
+        with suppress(RuntimeError):
+            return original(work)
+        work.wait()
+        (future := torch.futures.Future[Any]()).set_result([])
+        return future
+
+    patches.wrap(Reason.CUDA, dist.Work, "get_future", get_future)

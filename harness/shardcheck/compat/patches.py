@@ -5,7 +5,6 @@ removed the owner gets back exactly what it had. docs/patches.md lists them.
 """
 
 import ctypes
-import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -17,6 +16,8 @@ from typing import Any
 
 _ABSENT = object()
 _IMMUTABLE = 1 << 8
+_FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
+"""Of `tp_flags`, in a type object."""
 _originals: dict[int, tuple[Any, Any]] = {}
 """By a wrapper's id: the wrapper, which is thus kept alive, and what it wraps."""
 
@@ -96,8 +97,12 @@ class _Patch:
 
 def _assign(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE:  # As `torch.device` is.
-        gc.get_referents(vars(owner))[0][name] = value
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+        flags = ctypes.c_ulong.from_address(id(owner) + _FLAGS_OFFSET)
+        if flags.value != owner.__flags__:
+            raise NotImplementedError(f"{owner} cannot be patched in this build of Python")
+        flags.value &= ~_IMMUTABLE  # Only `setattr` also updates a slot such as `__str__`.
+        setattr(owner, name, value)
+        flags.value |= _IMMUTABLE
     else:
         setattr(owner, name, value)
 

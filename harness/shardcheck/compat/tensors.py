@@ -89,3 +89,13 @@ def print_freed_tensors_safely() -> None:
         return str(describe(tensor, **options))
 
     patches.wrap(Reason.FREED, torch._tensor_str, "_str", describe_safely)
+
+
+def can_use_attention(kernel: Any, call: Any, debug: bool = False) -> bool:
+    """Whether the tensors' own device would run this call of attention with that fused kernel."""
+    tensors = call.query, call.key, call.value, call.attn_mask
+    with torch.nn.attention.sdpa_kernel(kernel), suppress(RuntimeError):
+        options = {"enable_gqa": call.enable_gqa}
+        torch._fused_sdp_choice(*tensors, call.dropout, call.is_causal, **options)
+        return True
+    return False

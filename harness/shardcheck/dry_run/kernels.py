@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from wrapt import register_post_import_hook
 
 from shardcheck.backend.interface import DryDevice
 from shardcheck.compat import patches
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import efficient_attention, plain_parts, tree_leaves
 

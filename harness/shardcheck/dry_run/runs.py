@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from shardcheck.dry_run.branches import depends_on_a_read
 from shardcheck.dry_run.report import DryRunResult, conclude
 from shardcheck.dry_run.roles import Roles
+from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver, Follower
 from shardcheck.launch.limits import available_memory
 from shardcheck.oracle.outcome import Outcome, Status
@@ -78,6 +79,9 @@ class DryRuns(Follower):
             return Outcome(
                 Status.NOT_CHECKED, f"{cause}, so this may be no fault: {run.verdict.text}"
             )
+        request = replace(self.request, observes=RecordUsage(None, may_ask=False))
+        driver = self.driver.with_launcher(choose_ranks=self._choose)
+        try_on_one_rank(driver, run, request, self.side.arguments)
         if ending := run.ending():
             return ending
         layout = run.size, self._local_size(run.size)

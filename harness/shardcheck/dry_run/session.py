@@ -4,7 +4,6 @@ from shardcheck.dry_run.rank import UsageRecorder
 from shardcheck.protocol.dry_run import RecordUsage
 from shardcheck.scripts.hooks import Listener
 from shardcheck.scripts.session import Session
-from shardcheck.translation.tensors import answer_to_cuda
 
 _REFUSAL = "a dry run cannot"
 """How the errors of the device's C++ begin. They reach Python with no class of their own."""
@@ -20,8 +19,6 @@ class DrySession(Session):
         assert isinstance(order, RecordUsage)
         self._order, self.devices.card, self.devices.memory = order, "H100", order.capacity
         super().set_up_devices()
-        # The job will run on CUDA. A library would go on to its own kernels.
-        answer_to_cuda(self.devices, in_libraries=False)
 
     def listeners(self) -> list[Listener]:
         return [*super().listeners(), UsageRecorder(self.spec, self.reporter, self._order)]

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from wrapt import register_post_import_hook
 
 from shardcheck.backend.interface import DryDevice
 from shardcheck.compat import patches
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import plain_parts, tree_leaves
 

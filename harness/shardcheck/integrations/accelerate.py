@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from wrapt import register_post_import_hook
-
 from shardcheck.compat import patches
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
 from shardcheck.integrations.interface import Integration
 

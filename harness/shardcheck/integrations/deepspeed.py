@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from wrapt import register_post_import_hook
-
 from shardcheck.compat import patches
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
 from shardcheck.integrations.interface import Integration, Master
 

@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wrapt import register_post_import_hook
-
 from shardcheck.compat import patches
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
 
 _TRACKIOS_TARGETS = ("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url")

@@ -29,6 +29,8 @@ from shardcheck.protocol.messages import (
 from shardcheck.protocol.scripts import (
     Epoch,
     Heading,
+    KeptToHost,
+    MayBeOurs,
     MeansToTrain,
     Noted,
     Paused,
@@ -125,7 +127,7 @@ class _RunMonitor:
     _asked: Resize | Spawn | None = None
 
     def run(self) -> ScriptRun:
-        launcher = self.launcher
+        launcher, began = self.launcher, time.monotonic()
         placement = launcher.placement or Placement.on(
             launcher.server, self.size, launcher.local_size
         )
@@ -166,6 +168,7 @@ class _RunMonitor:
                 run.allow_unmatched_collectives()
             if run.verdict.outcome != "passed" and self._ran_out_of_room():
                 run.verdict = Verdict("skipped", no_room())
+        run.seconds = time.monotonic() - began
         run.collectives += pool.matcher.completed
         run.output = next(filter(None, ("".join(r.output.values()) for r in phase.ranks)), "")
         self._end(pool, set(phase.reports()), is_done=not (phase.working() or phase.failed_ranks))
@@ -198,6 +201,10 @@ class _RunMonitor:
                 self._finished |= {rank} if message.step == self.request.steps else set()
             case MeansToTrain():
                 run.means_to_train = True
+            case MayBeOurs():
+                run.in_doubt.add(rank)
+            case KeptToHost():
+                run.kept_to_host = True
             case Paused(None):
                 self._limits[rank] += 1
                 self._waiting.add(rank)

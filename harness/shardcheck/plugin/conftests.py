@@ -6,9 +6,8 @@ That world is on the host, and no test runs in it.
 import os
 from pathlib import Path
 
-from wrapt import register_post_import_hook
-
 from shardcheck.adoption.under_torchrun import expects_torchrun_to_load
+from shardcheck.compat.imports import register_post_import_hook
 
 _VARIABLES = {
     **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "MASTER_PORT"), "0"),

@@ -13,9 +13,8 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from wrapt import register_post_import_hook
-
 from shardcheck.compat import patches
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
 from shardcheck.protection import guard, refusals
 from shardcheck.protection.endpoints import Address, Job, Peer

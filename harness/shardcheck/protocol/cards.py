@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardcheck.protocol.wording import unknown
 
-CUDA, NCCL = "12.8", (2, 27, 5)
+CUDA, NCCL, CUDNN = "12.8", (2, 27, 5), 91002
 
 
 class Card(NamedTuple):

@@ -71,6 +71,8 @@ class RunScript(Message):
     """As the probe found. Asking the device would start it before the script can set it up."""
     spawned: str = ""
     """The file with what to run in the script's place, for a rank that the script has asked for."""
+    casts_as_cuda: bool = False
+    """Whether the host's autocast is to have CUDA's lists, even if the script never names CUDA."""
     keeps_to_one_rank: bool = False
     """Whether to turn a number of ranks that the script names itself into 1."""
 
@@ -96,8 +98,18 @@ class Proceed(Message):
 
 
 @dataclass
+class KeptToHost(Message):
+    """The rank has ended, and never used its backend's device."""
+
+
+@dataclass
 class MeansToTrain(Message):
     """The rank has ended with an optimizer or a gradient, and no step was seen."""
+
+
+@dataclass
+class MayBeOurs(Message):
+    """The error that the rank is about to report may come from what stands in for CUDA."""
 
 
 @dataclass

@@ -7,6 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver
 from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.kinds import Kind
@@ -55,6 +56,8 @@ class ResumeRuns:
         self._store, self._names = Store(str(self.driver.folder)), numbers()
         controller = UntilSaved(self.side.size, self.steps, self.most_steps, self.driver.folder)
         run, name = self._run("the first run", controller, self.side, self.request)
+        if not controller.save:
+            try_on_one_rank(self.driver, run, self.request, self.side.arguments)
         self._started, self.side, save = (
             self.side,
             replace(self.side, size=run.size),

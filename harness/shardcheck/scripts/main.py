@@ -12,15 +12,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from wrapt import register_post_import_hook
-
 from shardcheck.compat import python
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.integrations import INTEGRATIONS
 from shardcheck.protection import inside
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.messages import MayExit, RankSpec, Report
 from shardcheck.protocol.role import AUTOLOAD
-from shardcheck.protocol.scripts import RunScript
+from shardcheck.protocol.scripts import MayBeOurs, RunScript
 from shardcheck.rank import process
 from shardcheck.scripts import spawning
 from shardcheck.scripts.reporter import Reporter
@@ -40,6 +39,8 @@ def run_script(endpoints: Endpoints, spec: RankSpec, new_session: Callable[..., 
         os.environ.pop(AUTOLOAD, None)
         sessions.append(new_session(endpoints, spec, request, reporter))
 
+    folder = os.getcwd() if request.is_module else Path(request.target).resolve().parent
+    sys.path[0] = str(folder)
     call = request.spawned and spawning.prepare(request.spawned, spec.rank)
     os.environ[AUTOLOAD] = "0"  # The backend loads its vendor, and another's may be broken.
     inside.start()
@@ -49,6 +50,8 @@ def run_script(endpoints: Endpoints, spec: RankSpec, new_session: Callable[..., 
         call() if call else _run(request)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (0, None)):
+            if any(session.may_be_ours(error) for session in sessions):
+                reporter.send(MayBeOurs())
             reporter.end(_report(error, sessions))
             sys.exit(1)
         left_at = stacks.describe(traceback.TracebackException.from_exception(error))[1]
@@ -65,10 +68,9 @@ def _run(request: RunScript) -> None:
     sys.argv[:] = [request.target, *request.arguments]
     sys.modules["__main__"] = module = ModuleType("__main__")
     if request.is_module:
-        sys.path[0] = os.getcwd()
         return python.run_module_as_main(request.target)
     path = os.path.abspath(request.target)
-    sys.path[0], loader = str(Path(path).resolve().parent), SourceFileLoader("__main__", path)
+    loader = SourceFileLoader("__main__", path)
     vars(module).update(__file__=path, __cached__=None, __loader__=loader)
     exec(loader.source_to_code(loader.get_data(path), path), vars(module))
 

@@ -14,7 +14,7 @@ from shardcheck.compat.tensors import print_freed_tensors_safely
 from shardcheck.protocol.channel import Endpoints
 from shardcheck.protocol.journal import Call
 from shardcheck.protocol.messages import RankSpec, Report
-from shardcheck.protocol.scripts import MeansToTrain, Paused, RunScript
+from shardcheck.protocol.scripts import KeptToHost, MeansToTrain, Paused, RunScript
 from shardcheck.rank.hints import hints_for
 from shardcheck.scripts.hand_written import means_to_train
 from shardcheck.scripts.hooks import Listener, TrainingHooks
@@ -45,6 +45,7 @@ class Session:
         card = "A100" if backend.has("bf16") else "V100"
         self.devices = Devices(backend, backend.unbound(index), count, card)
         self.devices.memory = psutil.virtual_memory().total
+        self.devices.stands_for_a_gpu |= request.casts_as_cuda
         self._compile_only_where_it_can()
         self.set_up_devices()
         keep_to_our_ranks(spec, request, reporter, endpoints.folder)
@@ -109,6 +110,7 @@ class Session:
         if not self._training.has_stepped and means_to_train():
             self.reporter.send(MeansToTrain())
         if not (devices.is_host or devices.touched or self.request.spawned):
+            self.reporter.send(KeptToHost())
             self.reporter.note(f"anything on {self._backend}, as the script kept to the host")
         for change in self.translations():
             self.reporter.changed(change)
@@ -126,6 +128,9 @@ class Session:
     def unsupported_reason(self, error: BaseException, text: str) -> str:
         """Why the error is no fault of the script's, if it is none."""
         return self.devices.lack_behind(text)
+
+    def may_be_ours(self, error: BaseException) -> bool:
+        return self.devices.has_stood_in() and not self._backend.is_as_on_cuda(error)
 
     def hints(self, error: BaseException, message: str) -> list[str]:
         return hints_for(error, message, {})

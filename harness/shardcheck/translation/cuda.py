@@ -1,17 +1,18 @@
 """What users' code gets from `torch.cuda`, and the count that every device module gives it."""
 
 import inspect
-import sys
+import pkgutil
+import secrets
 from collections.abc import Callable
 from functools import partial, wraps
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 
 from shardcheck.compat import builtins, patches
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
-from shardcheck.protocol import cards
 from shardcheck.translation import host
 from shardcheck.translation.devices import Devices
 from shardcheck.translation.wrapping import overlay, vendors
@@ -21,7 +22,7 @@ _OF_THE_CARD = ("get_device_capability", "get_device_properties", "is_bf16_suppo
 _PLAIN_ANSWERS: dict[str, Any] = {
     "init": lambda: None,
     **builtins.STARTED,
-    "is_available": lambda: True,
+    "is_available": lambda *_: True,
     "is_initialized": lambda: True,
     "is_current_stream_capturing": lambda: False,
 }
@@ -47,7 +48,7 @@ def answer_for_cuda(devices: Devices, stand_ins: dict[str, Any], is_script: bool
     lacking = {name: answer for name, answer in extra.items() if name not in vars(module)}
     overlay(module, lacking | counted | {"set_device": choose})
     shared = {name: answer for name, answer in lacking.items() if name in vars(torch.accelerator)}
-    overlay(torch.accelerator, shared | counted | _accelerator(devices, choose))
+    overlay(torch.accelerator, shared | counted | _accelerator(devices, answers, choose))
     if devices.is_shared:
         builtins.convert_device_indices(devices.translate)
     if devices.type == "cuda":
@@ -55,16 +56,39 @@ def answer_for_cuda(devices: Devices, stand_ins: dict[str, Any], is_script: bool
             overlay(module, {"default_generators": _Generators(devices)})
         return
     answers |= {name: stand_ins[name] for name in _OF_THE_CARD}
-    if not is_script:  # A script takes it as leave to load CUDA's extensions.
-        overlay(torch.version, {"cuda": torch.version.cuda or cards.CUDA})
+    answers |= _built_on(answers, devices)
     if "get_rng_state" in counterparts:  # Megatron switches generators through this list.
         own = SimpleNamespace(
             get_state=counterparts["get_rng_state"], set_state=counterparts["set_rng_state"]
         )
         overlay(torch.cuda, {"default_generators": (own,) * devices.count})
-    for name, part in list(sys.modules.items()):
-        if f"{name}.".startswith("torch.cuda.") and not name.startswith("torch.cuda.amp"):
-            overlay(part, dict(_answers_of(part, answers, devices)))
+
+    def answer_for(part: ModuleType) -> None:
+        overlay(part, dict(_answers_of(part, answers, devices)))
+
+    answer_for(torch.cuda)
+    overlay(torch.cuda, {"has_magma": True})
+    for part in pkgutil.iter_modules(torch.cuda.__path__):
+        if part.name != "amp":  # That only calls `torch.amp`.
+            register_post_import_hook(answer_for, f"torch.cuda.{part.name}")
+
+
+def _built_on(answers: dict[str, Any], devices: Devices) -> dict[str, Any]:
+    """The names that torch itself defines by others, and those with parts that can be answered."""
+
+    def seed() -> None:
+        answers["manual_seed"](secrets.randbits(63))
+
+    runtime: Any = missing("torch.cuda.cudart()", devices)
+    runtime.cudaProfilerStart = runtime.cudaProfilerStop = lambda: 0
+    return {
+        "seed": seed,
+        "seed_all": seed,
+        "StreamContext": answers["stream"],
+        "device_of": lambda tensor: answers["device"](tensor.device),
+        "cudart": lambda: runtime,
+        "check_error": lambda code: None,
+    }
 
 
 class _Generators:
@@ -97,16 +121,20 @@ def _translating(function: Callable[..., Any], devices: Devices) -> Callable[...
     return translated
 
 
-def _accelerator(devices: Devices, choose: Callable[[Any], None]) -> dict[str, Any]:
+def _accelerator(
+    devices: Devices, cudas: dict[str, Any], choose: Callable[[Any], None]
+) -> dict[str, Any]:
     answers: dict[str, Any] = {"set_device_index": choose, "set_device_idx": choose}
+    if devices.computes_on_host:
+        answers |= {"empty_host_cache": lambda: None, "get_memory_info": cudas["mem_get_info"]}
     if devices.is_host:
         answers |= {
             "is_available": lambda: True,
             "current_accelerator": lambda check_available=False: devices.own,
-            "current_device_index": host.FUNCTIONS["current_device"],
-            **{name: host.FUNCTIONS[name] for name in ("current_stream", "synchronize")},
+            **dict.fromkeys(("current_device_index", "current_device_idx"), cudas["current_device"]),
+            **{name: cudas[name] for name in ("current_stream", "set_stream", "synchronize")},
         }
-    return answers
+    return {name: answer for name, answer in answers.items() if hasattr(torch.accelerator, name)}
 
 
 def _generators(counterparts: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 
 from shardcheck.backend.interface import Backend
 from shardcheck.protocol.journal import Call
+from shardcheck.translation.wrapping import CudaAlias, answered
 from shardcheck.world.journal import caller
 
 _Device = torch.device  # Before a stand-in takes that name.
@@ -24,6 +25,7 @@ _NOT_INSTALLED = re.compile(
     rf"'({_CUDAS_PACKAGES}|nvidia-smi|nvcc)[.']"
 )
 _BEYOND_THE_HOST = {
+    "a call that starts CUDA": re.compile(r"^\w+: (Torch not compiled with CUDA|Found no NVIDIA)"),
     "a Triton kernel": re.compile(r"^RuntimeError: 0 active drivers"),
     "histc of integers": re.compile(r"^\w+: \"histogram_cpu\" not implemented for '(Long|Int)'"),
     "a scale for each row": re.compile(r"^RuntimeError: .*per-tensor scaling for CPU"),
@@ -47,6 +49,8 @@ class Devices:
         self.type = own.type
         self.is_host = own.type == "cpu"
         self.computes_on_host = self.is_host or backend.simulated
+        self.stands_for_a_gpu = backend.simulated
+        """Whether the code is meant for another device, as it is if it has named "cuda"."""
         self.touched = False
         """Whether a tensor was made on the device, or moved to it."""
         self.lacked = ""
@@ -75,6 +79,11 @@ class Devices:
             if device != self.own and device not in self.other_devices and made.numel():
                 self.other_devices[device] = self.loaded.get(device) or caller()
 
+    def has_stood_in(self) -> bool:
+        """Whether the code has got anything of ours in the place of a GPU."""
+        is_simulated = self.backend.simulated and self.touched
+        return self.computes_on_host and bool(is_simulated or self.changes or answered)
+
     def is_capturing(self) -> bool:
         """Whether work goes into a CUDA graph, and so has no results yet."""
         return self.type == "cuda" and self.touched and torch.cuda.is_current_stream_capturing()
@@ -94,9 +103,14 @@ class Devices:
     def _name(self, kind: str, index: int | None) -> str:
         if kind == "cuda" != self.type:
             self.changes[f'"cuda" meant {self.type}'] = None
+            self.stands_for_a_gpu = self.computes_on_host
         if kind in ("cuda", self.type):
             kind, index = self.type, None if self.is_host else index and index % self._real_count
         return kind if index is None else f"{kind}:{index}"
+
+    def alias(self, own: str, cudas: str) -> CudaAlias:
+        """Code may know a real device by its own name, and knows a simulated one only as CUDA."""
+        return CudaAlias(cudas, own) if self.backend.simulated else CudaAlias(own, cudas)
 
     def refuse_what_is_lacking(self, call: Call) -> None:
         """gloo would raise on some of these, and give a wrong result for others."""

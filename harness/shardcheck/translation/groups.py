@@ -1,19 +1,20 @@
 """Process groups and meshes: "nccl" becomes the backend's library. Any other name is kept."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d, rpc
-from wrapt import register_post_import_hook
 
 from shardcheck.compat import c10d, patches
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
 from shardcheck.translation.cuda import missing
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import CudaAlias, is_read_by_a_user, overlay
+from shardcheck.translation.wrapping import is_read_by_a_user, overlay
 
 _FLAT_BUFFERS = {
     **dict.fromkeys(
@@ -43,12 +44,21 @@ class _AsyncSaves:
         return self._groups[dist.group.WORLD]
 
 
+class _NcclOptions:
+    """They only tune NCCL, so another library's group is made without them."""
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
+
+
 def translate_groups(devices: Devices, is_script: bool) -> None:
-    _translate_arguments(devices)
+    _translate_arguments(devices, is_script)
+    if devices.is_host:
+        c10d.give_every_work_a_future()
     _answer_for_nccl(devices, is_script)
 
 
-def _translate_arguments(devices: Devices) -> None:
+def _translate_arguments(devices: Devices, is_script: bool) -> None:
     backend, saves = devices.backend, _AsyncSaves()
 
     def is_replaced(name: str) -> bool:
@@ -75,12 +85,17 @@ def _translate_arguments(devices: Devices) -> None:
         """Left to itself, torch takes the library of the accelerator that it was built for."""
         if len({pair.partition(":")[2] for pair in str(name).split(",")}) > 1:
             saves.has_a_library_for_the_host = True
+        if name is None and is_script and backend.simulated:  # It may be meant for the host.
+            return f"cpu:gloo,{backend.group_backend()}"
         built_for = torch.accelerator.current_accelerator() or torch.device("cpu")
         usual = dist.Backend.default_device_backend_map.get(built_for.type)
         return library("nccl" if name is None and usual != backend.collectives else name)
 
     def bound(device: Any) -> Any:
         return None if devices.is_host else devices.translate(device)
+
+    def tuning(options: Any) -> Any:
+        return None if isinstance(options, _NcclOptions) else options
 
     def flat(tensor: Any) -> Any:
         return tensor.view(-1) if tensor.ndim != 1 and tensor.is_contiguous() else tensor
@@ -89,8 +104,8 @@ def _translate_arguments(devices: Devices) -> None:
         return None if devices.is_host else given and list(map(devices.translate, given))
 
     for name, converters in (
-        ("init_process_group", {"backend": own_library, "device_id": bound}),
-        ("new_group", {"backend": library, "device_id": bound}),
+        ("init_process_group", {"backend": own_library, "device_id": bound, "pg_options": tuning}),
+        ("new_group", {"backend": library, "device_id": bound, "pg_options": tuning}),
         ("barrier", {"device_ids": indices}),
     ):
         c10d.convert_everywhere(Reason.CUDA, name, **converters)
@@ -107,27 +122,33 @@ def _translate_arguments(devices: Devices) -> None:
 
 
 def _answer_for_nccl(devices: Devices, is_script: bool) -> None:
-    backend = devices.backend
-    answers: dict[str, Any] = {"is_nccl_available": lambda: True}
+    backend, is_available = devices.backend, dist.is_backend_available
+    answers: dict[str, Any] = {
+        "is_nccl_available": lambda: True,
+        "is_backend_available": lambda name: name.lower() == "nccl" or is_available(name),
+    }
     if backend.collectives != "nccl":
         answers["ProcessGroupNCCL"] = missing("torch.distributed.ProcessGroupNCCL", devices)
-    if backend.collectives != "nccl" and not (is_script or devices.is_host):
-        answers["get_backend"] = _answer_to_nccl(backend.group_backend())
+        answers["ProcessGroupNCCL"].Options = _NcclOptions
+    if backend.simulated or (backend.collectives != "nccl" and not (is_script or devices.is_host)):
+        answers["get_backend"] = _answer_to_nccl(devices)
     for module in (dist, distributed_c10d):
         overlay(module, answers)
 
 
-def _answer_to_nccl(own: str) -> Callable[..., str]:
+def _answer_to_nccl(devices: Devices) -> Callable[..., str]:
     """Code chooses by a group's library whether its tensors go to the device."""
-    get_backend, get_name = dist.get_backend, dist.ProcessGroup.name
+    get_backend, get_name, backend = dist.get_backend, dist.ProcessGroup.name, devices.backend
+    own, pair = backend.group_backend(), f"{devices.type}:{backend.collectives}"
 
     def library(group: Any = None) -> str:
         found = str(get_backend(group))
-        return CudaAlias(found, "nccl") if found == own else found
+        cudas = "nccl" if found == own else found.replace(pair, "cuda:nccl")
+        return found if found == cudas else devices.alias(found, cudas)
 
     def name(group: Any) -> str:
         is_own = is_read_by_a_user() and group in c10d.groups() and get_backend(group) == own
-        return CudaAlias(get_name(group), "nccl") if is_own else get_name(group)
+        return devices.alias(get_name(group), "nccl") if is_own else get_name(group)
 
     patches.replace(Reason.CUDA, dist.ProcessGroup, "name", name)
     return library

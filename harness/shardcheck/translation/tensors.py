@@ -1,6 +1,5 @@
 """Everything that takes a device: factories, `to`, `torch.device` and a few classes."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from shardcheck.compat import builtins, host_kernels, patches
 from shardcheck.compat.patches import Reason, stand_in
 from shardcheck.translation import host
 from shardcheck.translation.devices import Devices
-from shardcheck.translation.wrapping import CudaAlias, is_read_by_a_user
+from shardcheck.translation.wrapping import is_read_by_a_user
 from shardcheck.world.journal import caller
 
 _FILLED = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
@@ -56,27 +55,33 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
     if devices.type != "cuda":
         _replace(torch.Tensor, "is_cuda", property(is_cuda))
         _wrap(torch.Tensor, "type", type_name)
-        if not is_script:
-            answer_to_cuda(devices)
+        if devices.backend.simulated or not is_script:
+            _answer_to_cuda(devices)
     if devices.is_host:
         _translate_for_the_host()
     if not devices.backend.has("pinned_memory"):
         _replace(torch.Tensor, "pin_memory", pin_memory)
 
 
-def answer_to_cuda(devices: Devices, in_libraries: bool = True) -> None:
+def _answer_to_cuda(devices: Devices) -> None:
     """So that `x.device.type == "cuda"` is true where `x.is_cuda` is."""
-    kind, both = type(devices.own), CudaAlias(devices.type, "cuda")
-    real, own = vars(kind)["type"].__get__, devices.type
+    kind, own, alias = type(devices.own), devices.type, devices.alias(devices.type, "cuda")
+    real_type = vars(kind)["type"].__get__
 
-    def read(device: torch.device) -> str:
-        found: str = real(device)
-        if found != own or not is_read_by_a_user():
-            return found
-        is_told = in_libraries or "-packages" not in sys._getframe(1).f_code.co_filename
-        return both if is_told else found
+    def read_type(device: torch.device) -> str:
+        found: str = real_type(device)
+        return alias if found == own and is_read_by_a_user() else found
 
-    _replace(kind, "type", property(read))
+    def spelling(real: Callable[[torch.device], str]) -> Callable[[torch.device], str]:
+        def spell(device: torch.device) -> str:
+            is_told = real_type(device) == own and is_read_by_a_user()
+            return real(device).replace(own, "cuda") if is_told else real(device)
+
+        return spell
+
+    _replace(kind, "type", property(read_type))
+    for name in ("__str__", "__repr__") if devices.backend.simulated else ():
+        _replace(kind, name, spelling(vars(kind)[name]))
 
 
 def _translate_functions(devices: Devices) -> None:
@@ -140,8 +145,6 @@ def _translate_classes(devices: Devices) -> None:
     _replace(
         torch, "Generator", stand_in(generator, lambda device="cpu": generator(translate(device)))
     )
-    _convert(torch.autocast, "__init__", device_type=translate)
-    _convert(torch.amp.GradScaler, "__init__", device=translate)
     _wrap(torch.serialization, "default_restore_location", restore)
 
 

@@ -13,6 +13,8 @@ _TORCHS_USERS = ("torch.testing.", "torch.distributed.run.")
 _CHECK_THEIR_BUILD = ("torchvision.extension.", "torchaudio._extension.")
 vendors: list[str] = [*_CHECK_THEIR_BUILD]
 """More packages that must know which device they are on, each with a final dot."""
+answered: set[str] = set()
+"""The names for which users' code has got an answer of ours."""
 
 
 def is_read_by_a_user() -> bool:
@@ -27,6 +29,7 @@ def _overlaid(module: ModuleType, name: str, value: Any) -> property:
 
     def read(_: object) -> Any:
         if real.get(name) is original and is_read_by_a_user():
+            answered.add(name)
             return value
         if name not in real:
             raise AttributeError(name)
@@ -42,12 +45,12 @@ def overlay(module: ModuleType, values: Mapping[str, Any]) -> None:
 
 
 class CudaAlias(str):
-    """A name that equals CUDA's or NCCL's too. It keeps the spelling by which torch knows it."""
+    """A name that equals another too. Hashing, `in` and formatting go by its own spelling."""
 
     other: str
 
-    def __new__(cls, own: str, other: str) -> "CudaAlias":
-        (name := super().__new__(cls, own)).other = other
+    def __new__(cls, spelling: str, other: str) -> "CudaAlias":
+        (name := super().__new__(cls, spelling)).other = other
         return name
 
     def __eq__(self, given: object) -> bool:

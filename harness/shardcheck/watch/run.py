@@ -24,6 +24,10 @@ class ScriptRun:
     collectives: int = 0
     means_to_train: bool = False
     """Whether a rank that took no step had an optimizer or a gradient."""
+    kept_to_host: bool = False
+    in_doubt: set[int] = field(default_factory=set)
+    """The ranks whose errors may come from what stands in for CUDA."""
+    seconds: float = 0.0
     output: str = ""
     """That of one rank, unless it was shown as it came."""
 

@@ -60,6 +60,9 @@ def describe(
         compared = flatten(arguments.get(equal, tensors))
         agreed = [tensor.numel() for tensor in compared]
         call.layouts = [list(tensor.shape) for tensor in compared]
+    if op in ("send", "recv") and not (tensors[0].is_cpu or tensors[0].is_contiguous()):
+        # NCCL moves memory as it lies, so both sides must order their dimensions alike.
+        options.append(f"strides={tensors[0].stride()}")
     call.contract = f"{'pair' if op in ('send', 'recv') else name} {dtype} {agreed} {options}"
 
     if "tag" in arguments:

@@ -15,10 +15,9 @@ from importlib import import_module
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from wrapt import register_post_import_hook
-
 from shardcheck.adoption.children.log import Log
 from shardcheck.compat import patches, processes, python
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
 from shardcheck.protocol.channel import decode, encode
 from shardcheck.protocol.children import SETTINGS, Blocked, ExitCodeRead, Started, TaskStarted

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 import pytest
-from wrapt import register_post_import_hook
 
 from shardcheck.adoption.adapters.adapter import Adapter, Requirements
 from shardcheck.adoption.adapters.launcher import HarnessLauncher
 from shardcheck.adoption.adapters.pytorch.devices import choose_the_device
+from shardcheck.compat.imports import register_post_import_hook
 
 PACKAGE = "torch.testing._internal"
 DISTRIBUTED = f"{PACKAGE}.common_distributed"

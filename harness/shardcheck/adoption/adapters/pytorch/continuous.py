@@ -11,12 +11,12 @@ from types import MethodType
 from typing import Any
 
 import pytest
-from wrapt import register_post_import_hook
 
 from shardcheck.adoption.adapters.adapter import Requirements, patch
 from shardcheck.adoption.adapters.launcher import HarnessLauncher, Launch
 from shardcheck.adoption.adapters.pytorch import cases
 from shardcheck.adoption.adapters.pytorch.exits import reading_exit_code
+from shardcheck.compat.imports import register_post_import_hook
 
 _NAMES = ("MultiProcContinuousTest", "MultiProcContinousTest")  # As torch 2.8 spells it.
 _UNSET = -2

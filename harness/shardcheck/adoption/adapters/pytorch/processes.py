@@ -10,12 +10,12 @@ from typing import Any
 
 import pytest
 import torch
-from wrapt import register_post_import_hook
 
 from shardcheck.adoption.adapters.adapter import Requirements, patch
 from shardcheck.adoption.adapters.launcher import HarnessLauncher, Launch
 from shardcheck.adoption.adapters.pytorch import cases
 from shardcheck.adoption.adapters.pytorch.exits import reading_exit_code
+from shardcheck.compat.imports import register_post_import_hook
 
 
 class MultiProcess(cases.PyTorchAdapter):

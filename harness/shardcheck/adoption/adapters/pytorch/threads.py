@@ -8,12 +8,12 @@ from types import TracebackType
 from typing import Any
 
 import pytest
-from wrapt import register_post_import_hook
 
 from shardcheck.adoption.adapters.adapter import Requirements, patch
 from shardcheck.adoption.adapters.launcher import SKIPS, HarnessLauncher
 from shardcheck.adoption.adapters.pytorch import cases
 from shardcheck.adoption.adapters.pytorch.exits import reading_exit_code
+from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.protocol.wording import name_ranks
 
 _GROUPS = f"{cases.PACKAGE}.distributed.multi_threaded_pg"

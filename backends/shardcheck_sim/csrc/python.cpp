@@ -1,5 +1,8 @@
-// What needs Python: the line that launched an operation, and the GIL.
-#include "sim.h"
+#include "python.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "aliases.h"
 
 // Declared here, so that building needs no Python headers.
 extern "C" {
@@ -30,7 +33,8 @@ std::string file_of(void* frame) {
   const char* text = name ? PyUnicode_AsUTF8(name) : nullptr;
   if (text == nullptr) PyErr_Clear();
   std::string file = text ? text : "";
-  Py_DecRef(name), Py_DecRef(code);
+  Py_DecRef(name);
+  Py_DecRef(code);
   return file;
 }
 
@@ -39,7 +43,8 @@ bool is_telling(const std::string& file) {
   auto has = [&](const char* part) { return file.find(part) != std::string::npos; };
   if (has("/torch/distributed/fsdp/")) return true;
   return !has("/torch/") && !has("/shardcheck/world/") && !has("/shardcheck/translation/") &&
-         !has("/shardcheck/compat/") && !has("/shardcheck/adoption/children/") && !has("/shardcheck_sim/");
+         !has("/shardcheck/compat/") && !has("/shardcheck/adoption/children/") &&
+         !has("/shardcheck_sim/");
 }
 
 }  // namespace
@@ -49,6 +54,12 @@ WithoutGil::WithoutGil()
 
 WithoutGil::~WithoutGil() {
   if (thread_ != nullptr) PyEval_RestoreThread(thread_);
+}
+
+c10::IValue call_python(const char* op, torch::jit::Stack stack) {
+  c10::impl::ExcludeDispatchKeyGuard plain(c10::python_ks);
+  c10::Dispatcher::singleton().findSchemaOrThrow(op, "").redispatchBoxed(kHostKeys, &stack);
+  return stack.empty() ? c10::IValue() : stack.back();
 }
 
 std::string python_line() {

@@ -1,0 +1,103 @@
+"""What a script gets in CUDA's place, and whose fault it is when that script raises."""
+
+import re
+from importlib.util import find_spec
+
+import pytest
+
+from paths import TESTS
+
+START = """
+import torch, torch.distributed as dist
+dist.init_process_group("nccl")
+rank, size = dist.get_rank(), dist.get_world_size()
+torch.cuda.set_device(rank)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).cuda())
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+x = torch.full((2, 4), rank + 1.0).cuda()
+"""
+TRAIN = """
+for step in range(3):
+    model(x + step).square().mean().backward()
+    optimizer.step(), optimizer.zero_grad()
+"""
+
+
+def run(project, command, source, *options):
+    project.write("train.py", source)
+    return project.command(command, *options, "train.py")
+
+
+@pytest.mark.parametrize("backend", ["sim", "cpu"])
+def test_each_public_name_of_cudas_is_answered_or_refused(project, backend):
+    script = TESTS / "scripts/cuda_names.py"
+
+    done = project.command("watch", f"--backend={backend}", "--world-size=1", script)
+
+    done.assert_says(0, r"\d{3} names were answered")
+
+
+def test_a_name_is_the_same_however_it_is_read(project):
+    checks = """
+for name, cudas in (x.device.type, "cuda"), (dist.get_backend(), "nccl"):
+    assert name == cudas and cudas in name and name in {cudas} and f"{name}" == cudas
+assert str(x.device) == f"{x.device}" == f"cuda:{rank}" and x.to(str(x.device)) is x
+with torch.autocast(x.device.type):
+    assert torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.float16
+with torch.random.fork_rng(device_type="cuda"):
+    assert torch.version.cuda
+"""
+    run(project, "watch", START + checks + TRAIN).assert_says(0, "2 ranks of sim")
+
+
+@pytest.mark.parametrize("command", ["watch", "compare", "resume", "dry-run"])
+def test_an_error_that_one_rank_has_too_is_not_blamed_on_distribution(project, command):
+    done = run(project, command, START + "torch.cuda.current_stream().cuda_stream" + TRAIN)
+
+    done.assert_says(2, "at the same line on a single rank", "train.py:8", "shardcheck_stubs.py")
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("x.view(size * 4, 2)[:, 0].view(2, 2)", "on a single rank, the script does not fail"),
+        ("dist.all_reduce(x.t())", "Tensors must be contiguous"),
+        ("x.long() @ x.long().t()", "not implemented for 'Long'"),
+    ],
+    ids=["by-size", "as-nccl", "as-cuda"],
+)
+def test_an_error_that_a_gpu_would_have_is_a_fault(project, line, says):
+    run(project, "watch", START + line + TRAIN).assert_says(1, re.escape(says))
+
+
+def test_a_stub_supplies_what_is_lacking(project):
+    source = START + "torch.cuda.current_blas_handle()" + TRAIN
+    run(project, "compare", source).assert_says(2, "current_blas_handle has no counterpart")
+    project.write("shardcheck_stubs.py", "import torch\ntorch.cuda.current_blas_handle = int")
+
+    run(project, "compare", source).assert_says(0, "shardcheck_stubs.py supplied stubs")
+
+
+def test_the_reference_casts_as_cuda_does_and_has_futures(project):
+    loop = """
+for step in range(3):
+    with torch.autocast("cuda"):
+        y = model(x + step)
+        dtypes = y.dtype, y.softmax(0).dtype, torch.nn.functional.pad(y, (1, 1), "reflect").dtype
+        assert dtypes == (torch.float16, torch.float32, torch.float16)
+    y.float().square().mean().backward()
+    dist.reduce_scatter_tensor(x.new_empty(8 // size), x, async_op=True).get_future().wait()
+    optimizer.step(), optimizer.zero_grad()
+"""
+    run(project, "compare", START + loop).assert_says(0)
+
+
+@pytest.mark.skipif(not find_spec("lightning"), reason="lightning is not installed")
+def test_a_library_may_be_imported_before_torch(project):
+    run(project, "watch", "import lightning, torch", "--world-size=1").assert_says(0)
+
+
+def test_scripts_run_on_cpu_where_sim_cannot_be_built(project):
+    project.environment |= {"CXX": "none", "SHARDCHECK_CACHE": str(project.folder / "cache")}
+
+    run(project, "watch", START + TRAIN).assert_says(0, "sim is unavailable", "2 ranks of cpu")
