@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from shardcheck_sim import compat
+from shardcheck_sim import compat, cudnn_rnn, recurrent
 from shardcheck_sim.module import library
+from shardcheck_sim.temporaries import temporaries
 
-_FIELDS = ("size", "stream", "line", "allocated", "released", "is_refill")
+_FIELDS = ("size", "place", "stream", "line", "allocated", "released", "reusable", "purpose")
 _ROW = numpy.dtype([(name, numpy.int64) for name in _FIELDS])
 _COUNTS = ("aten::all", "aten::sum", "aten::count_nonzero")
 """They give 1, or True: a script asserts the first, and divides by the others."""
@@ -29,7 +31,6 @@ class DryRun:
 
     def __init__(
         self,
-        capacity: int,
         number_line: Callable[[], int],
         on_read: Callable[[], None],
         on_bound: Callable[[str], None],
@@ -47,15 +48,18 @@ class DryRun:
             "finish(int number) -> ()": lambda number: self._deferred.pop(number)(),
             "answer(str op, Tensor[] results, int[] input) -> ()": _answer,
             "flops(str op, Any[] arguments, Tensor[] results) -> int": _flops,
+            "temporaries(str op, Any[] arguments, Tensor[] results) -> int[]": temporaries,
         }
         for schema, callback in callbacks.items():
-            own.impl(own.define(schema), callback, "CPU")
+            own.impl(own.define(schema), torch.compiler.disable(callback), "CPU")
         compat.assume_masks_select_everything()
         aten.impl("masked_select", _masked_select, "Meta")
         aten.impl("bincount", _bincount, "Meta", allow_override=True)
+        for name in recurrent.LAYERS:
+            aten.impl(name, cudnn_rnn.fused(name), "AutogradPrivateUse1", allow_override=True)
         for name in ("sim_flops", "sim_memory_events", "sim_allocation_at", "sim_allocations"):
             getattr(library, name).restype = ctypes.c_int64
-        library.sim_set_capacity(ctypes.c_int64(capacity))
+        library.sim_mute_log.restype = ctypes.c_bool
         library.sim_start_dry_run()
 
     def values(self, tensor: Tensor) -> str:
@@ -81,12 +85,27 @@ class DryRun:
         return int(library.sim_memory_events())
 
     def allocation_of(self, tensor: Tensor) -> int:
-        return int(library.sim_allocation_at(ctypes.c_void_p(tensor.untyped_storage().data_ptr())))
+        return int(library.sim_allocation_at(_address(tensor)))
+
+    @contextmanager
+    def unlogged(self) -> Iterator[None]:
+        was_muted = library.sim_mute_log(True)
+        try:
+            yield
+        finally:
+            library.sim_mute_log(was_muted)
+
+    def hand_over(self, logged: Tensor, unlogged: Tensor) -> None:
+        library.sim_hand_row_over(_address(logged), _address(unlogged))
 
     def allocations(self) -> numpy.ndarray:
         rows = numpy.empty(library.sim_allocations(None, ctypes.c_int64(0)), _ROW)
         library.sim_allocations(ctypes.c_void_p(rows.ctypes.data), ctypes.c_int64(len(rows)))
         return rows
+
+
+def _address(tensor: Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(tensor.untyped_storage().data_ptr())
 
 
 def _answer(op: str, results: list[Tensor], shape: list[int]) -> None:

@@ -16,6 +16,7 @@
 #include "kernels.h"
 #include "python.h"
 #include "shapes.h"
+#include "special_cases.h"
 
 namespace sim {
 namespace {
@@ -24,6 +25,9 @@ namespace {
 constexpr int64_t kMostFloats = 1 << 16, kMostIntegers = 1 << 21, kMostBytes = 1 << 27;
 // The host prepares data, so it computes more.
 constexpr int64_t kMostFloatsOnHost = 1 << 22;
+
+// As aten/src/ATen/cuda/CublasHandlePool.cpp has it for Hopper.
+constexpr size_t kCublasWorkspace = 32 << 20;
 
 std::atomic<int64_t> flops;
 
@@ -91,6 +95,22 @@ void give_answers(const std::string& op, const std::vector<at::Tensor>& results,
   if (!aliases.empty()) call_python("sim::answer", {op, aliases, input});
 }
 
+c10::DataPtr acquire_for(Purpose purpose, size_t size) {
+  c10::DataPtr data = acquire(size, kOnDevice);
+  log_purpose(*block_at(data.get()), purpose);
+  return data;
+}
+
+// torch takes it from its own allocator, and never gives it back.
+void reserve_workspace() {
+  static thread_local std::set<StreamId> served;
+  if (served.count(current_stream)) return;
+  served.insert(current_stream);
+  bool was_muted = sim_mute_log(false);
+  acquire_for(kWorkspace, kCublasWorkspace).release_context();
+  sim_mute_log(was_muted);
+}
+
 void make_results(const Call& call, const Shapes& shapes, bool on_device,
                   torch::jit::Stack* stack) {
   auto operation = on_device ? launch_only(call.op, call.values) : nullptr;
@@ -120,6 +140,9 @@ void make_results(const Call& call, const Shapes& shapes, bool on_device,
       if (on_device) touch(operation, made, true);
       return made;
     }));
+  std::vector<c10::DataPtr> temporaries;
+  for (int64_t size : on_device ? shapes.temporaries : std::vector<int64_t>())
+    temporaries.push_back(acquire_for(kTemporary, size));
   give_answers(call.op.schema().name(), unanswered,
                call.tensors.empty() ? c10::IntArrayRef() : call.tensors[0].sizes());
 }
@@ -253,6 +276,7 @@ class DryExecutor final : public Executor {
  public:
   void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) override {
     run_dry(op, stack, true, [&] { compute(op, stack); });
+    if (special_case(op.schema().name()).uses_cublas) reserve_workspace();
   }
   bool skips_copy(const at::Tensor& from, const at::Tensor& to) override {
     return copies_no_values(from, to);
@@ -267,13 +291,15 @@ class DryExecutor final : public Executor {
                                 " bytes of address space");
     block.data = static_cast<char*>(data);
     block.is_mapped = is_mapped(block);
-    if (block.place == kOnDevice) log_allocation(block);
+    log_allocation(block);
   }
   void release(Block& block) override {
     log_release(block);
     block.is_mapped ? void(munmap(block.data, block.size)) : c10::free_cpu(block.data);
   }
-  void refilled(Block& block) override { log_refill(block); }
+  void refilled(Block& block) override { log_purpose(block, kRefill); }
+  void empty_cache() override { log_empty_cache(); }
+  void host_has_waited() override { log_synchronization(); }
 
  private:
   static bool is_mapped(const Block& block) { return block.size > (1 << 17); }

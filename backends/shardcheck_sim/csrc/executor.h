@@ -25,6 +25,7 @@ class Executor {
   // A storage whose memory was freed has got this block, as when FSDP gathers a parameter.
   virtual void refilled(Block& /*block*/) {}
   virtual void empty_cache() {}
+  virtual void host_has_waited() {}
 };
 
 inline Executor* executor = new Executor;

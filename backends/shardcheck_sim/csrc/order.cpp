@@ -1,7 +1,7 @@
 #include "order.h"
 
 #include "collectives.h"
-#include "memory.h"
+#include "executor.h"
 #include "python.h"
 #include "transfers.h"
 
@@ -85,6 +85,7 @@ void host_waits(const Clock& clock) {
   finish_awaited_collectives(clock);
   Lock lock(mutex);
   merge(host, clock);
+  executor->host_has_waited();
   deliver_transfers(host);
 }
 
@@ -92,6 +93,7 @@ void host_waits_for_all() {
   finish_collectives();
   Lock lock(mutex);
   settled = now;
+  executor->host_has_waited();
   host.clear();
   streams.clear();
   freed_by_stream.clear();

@@ -57,8 +57,9 @@ Shapes run_on_meta(const Call& call) {
     if (!call.op.schema().arguments()[i].kwarg_only()) arguments.push_back(stack[i]);
   call.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
   shapes.results = stack;
-  shapes.flops =
-      call_python("sim::flops", {call.op.schema().name(), arguments, tensors_in(stack)}).toInt();
+  torch::jit::Stack described{call.op.schema().name(), arguments, tensors_in(stack)};
+  shapes.temporaries = call_python("sim::temporaries", described).toIntVector();
+  shapes.flops = call_python("sim::flops", described).toInt();
   return shapes;
 }
 

@@ -27,6 +27,7 @@ struct Shapes {
   std::vector<at::Tensor> arguments;
   torch::jit::Stack results;
   int64_t flops = 0;
+  std::vector<int64_t> temporaries;  // In bytes, as CUDA's kernel allocates them.
 };
 
 // Layers repeat, so the answer is cached.

@@ -110,7 +110,8 @@ constexpr std::pair<const char*, SpecialCase> kRows[] = {
     {"native_batch_norm", {.updates_statistics = true}},
     {"native_layer_norm native_group_norm", {.check = check_parameters_match_input}},
 
-    // Products that cuBLAS has for some shapes only.
+    // Products. cuBLAS has the last two for some shapes only.
+    {"mm addmm bmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm", {.uses_cublas = true}},
     {"_int_mm", {.check = check_int8_product}},
     {"_scaled_mm", {.check = check_float8_product}},
 
@@ -157,6 +158,7 @@ std::unordered_map<std::string, SpecialCase> by_name() {
       own.normalizes |= row.normalizes;
       own.updates_statistics |= row.updates_statistics;
       own.refuses_host_scalars |= row.refuses_host_scalars;
+      own.uses_cublas |= row.uses_cublas;
       own.runs_whole |= row.runs_whole;
       if (row.is_nondeterministic) own.is_nondeterministic = row.is_nondeterministic;
       if (row.check) own.check = row.check;

@@ -22,6 +22,8 @@ struct SpecialCase {
   bool refuses_host_scalars = false;
   // The host runs it whole, although torch has a composite kernel for other devices.
   bool runs_whole = false;
+  // It calls cuBLAS, which keeps a workspace for each thread and stream.
+  bool uses_cublas = false;
   // Whether this call raises under `torch.use_deterministic_algorithms`.
   bool (*is_nondeterministic)(const Arguments&) = nullptr;
   // Raises what else CUDA raises.

@@ -61,7 +61,15 @@ class DryDevice(Protocol):
         """Its row in `allocations`, or -1."""
 
     def allocations(self) -> "numpy.ndarray":
-        """Rows with `size`, `stream`, `line`, `allocated`, `released` and `is_refill`."""
+        """Rows with `size`, `place`, `stream`, `line`, `purpose`, and the times `allocated`,
+        `released` and `reusable`. One with no size is a call of `empty_cache`.
+        """
+
+    def unlogged(self) -> AbstractContextManager[None]:
+        """What this thread allocates in the block gets no row."""
+
+    def hand_over(self, logged: "torch.Tensor", unlogged: "torch.Tensor") -> None:
+        """From now on the first tensor's row is the second's."""
 
 
 class Backend(ABC):
@@ -279,14 +287,13 @@ class Backend(ABC):
 
     def start_dry_run(
         self,
-        capacity: int,
         number_line: Callable[[], int],
         on_read: Callable[[], None],
         on_bound: Callable[[str], None],
     ) -> DryDevice:
-        """For the life of the process. `number_line` is asked at each large allocation, and at the
-        one that passes `capacity`. The others are told of each read of an assumed value, and of
-        each operator whose result gets the largest shape that it can have.
+        """For the life of the process. `number_line` is asked at each large allocation. The others
+        are told of each read of an assumed value, and of each operator whose result gets the
+        largest shape that it can have.
         """
         raise NotImplementedError(f"{self.name} has no dry run")
 

@@ -5,7 +5,7 @@ large tensor. A node has 8 ranks unless you say otherwise. No file is changed. E
 is well, 1 if ranks disagree, fail or run out of memory, and 2 if it could not be checked.
 
 example:
-  shardcheck dry-run --world-size 512 --device-memory 80GiB train.py --model 8b
+  shardcheck dry-run --world-size 512 --device-memory H100 train.py --model 8b
 """
 
 import argparse
@@ -14,7 +14,8 @@ import sys
 
 from shardcheck.cli import scripts
 from shardcheck.cli.common import CommandError
-from shardcheck.protocol.dry_run import KINDS
+from shardcheck.protocol import cards
+from shardcheck.protocol.dry_run import KINDS, RecordUsage
 from shardcheck.protocol.scripts import RunConfig
 from shardcheck.results.files import MemoryUse
 
@@ -25,8 +26,10 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*([KMGT])(I?B)?\s*", re.IGNORECASE)
 def configure(parser: argparse.ArgumentParser) -> None:
     about = "accepted as by the other commands; a dry run is always on sim"
     parser.add_argument("--backend", default="sim", metavar="NAME", help=about)
-    about = "fail if a rank needs more, as in 80GiB or 24GB"
-    parser.add_argument("--device-memory", type=size_in_bytes, metavar="SIZE", help=about)
+    about = "what the card has, as in 79GiB or 24GB, or its name, as in H100 or A100-40GB"
+    parser.add_argument("--device-memory", type=card_or_size, metavar="SIZE", help=about)
+    about = "what a node has, as in 1TiB"
+    parser.add_argument("--host-memory", type=size_in_bytes, metavar="SIZE", help=about)
     about = "optimizer steps to run; default: 3"
     parser.add_argument("--steps", type=scripts.positive, default=3, metavar="K", help=about)
     scripts.add_protection_options(parser, "dry-run")
@@ -37,6 +40,16 @@ def size_in_bytes(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is no size with a unit, such as 80GiB")
     base = 1000 if str(found[3]).upper() == "B" else 1024
     return max(round(float(found[1]) * base ** ("KMGT".index(found[2].upper()) + 1)), 1)
+
+
+def card_or_size(text: str) -> tuple[str, int]:
+    """A size alone is taken for an H100's."""
+    if _SIZE.fullmatch(text) or not re.search("[a-z].*[0-9]", text, re.IGNORECASE):
+        return "H100", size_in_bytes(text)
+    try:
+        return (name := cards.parse(text)), cards.CARDS[name].memory
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def layout_of(options: argparse.Namespace) -> tuple[int, int]:
@@ -82,9 +95,11 @@ def run(arguments: list[str]) -> int:
             request.devices, local_size, size = size, size, 1
         driver = driver.with_launcher(local_size=local_size, may_resize=not is_sized)
         side = RunConfig(backend, size, request.arguments)
-        outcome = (runs := DryRuns(driver, request, side, options.device_memory)).check()
+        card, capacity = options.device_memory or ("H100", None)
+        order = RecordUsage(capacity, may_ask=True, card=card)
+        outcome = (runs := DryRuns(driver, request, side, order, options.host_memory)).check()
     results = check.results(outcome, runs.side)
-    [result], capacity = results.tests, options.device_memory
+    [result] = results.tests
     results.memory = [
         MemoryUse(result.id, result.size, rank, capacity, [*KINDS], usage.timeline)
         for rank, usage in sorted(runs.usages.items(), key=lambda each: (-each[1].peak, each[0]))

@@ -15,7 +15,8 @@ from shardcheck.compat.patches import Reason
 STARTED: dict[str, Any] = {"_lazy_init": lambda: None, "_lazy_call": lambda call, **_: call()}
 """`torch.cuda`'s answers once CUDA has started. Megatron calls these."""
 
-MEMORY_TOOLS = ("_record_memory_history", "_dump_snapshot", "_set_allocator_settings")
+ALLOCATOR_SETTINGS = "_set_allocator_settings"
+MEMORY_TOOLS = ("_record_memory_history", "_dump_snapshot", ALLOCATOR_SETTINGS)
 """They are private, and yet torch's documentation tells users to call them."""
 
 

@@ -99,3 +99,8 @@ def can_use_attention(kernel: Any, call: Any, debug: bool = False) -> bool:
         torch._fused_sdp_choice(*tensors, call.dropout, call.is_causal, **options)
         return True
     return False
+
+
+def backward_id() -> int:
+    """A number for the backward pass that is running, or -1."""
+    return int(torch._C._current_graph_task_id())

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from shardcheck.backend.interface import DryDevice
 from shardcheck.compat import c10d
+from shardcheck.dry_run.roles import doubles_of
 from shardcheck.dry_run.validation import validate
 from shardcheck.protocol.messages import StoreAddress
 from shardcheck.world import signatures
@@ -69,15 +70,6 @@ class _SampledGroup:
     """For each member, the running one whose values stand for its own."""
 
 
-def doubles_of(size: int, running: list[int]) -> list[int]:
-    """The nearest running member, but not the first, which scripts often treat apart."""
-    ordinary = [member for member in running if member] or running
-    return [
-        member if member in running else min(ordinary, key=lambda other: abs(other - member))
-        for member in range(size)
-    ]
-
-
 class SampledCollectives:
     """Takes the place of gloo's kernels, which `sim` calls too."""
 
@@ -100,7 +92,7 @@ class SampledCollectives:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That they replace torch's own.
             for name in filter(partial(hasattr, torch.ops.c10d), signatures.OPS):
-                self._library.impl(name, partial(self._kernel, name), "CPU")
+                self._library.impl(name, torch.compiler.disable(partial(self._kernel, name)), "CPU")
 
     def _kernel(self, name: str, *values: Any) -> Any:
         op, source, _ = signatures.OPS[name]

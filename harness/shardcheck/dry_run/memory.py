@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,23 @@ from shardcheck.protocol.wording import amount
 
 _LARGEST, _POINTS = 5, 400
 _NEVER = numpy.iinfo(numpy.int64).max
+_OF_PURPOSE = {1: "parameters", 2: "cuBLAS's workspaces", 3: "kernels' temporaries"}
+"""The kinds that the device knows by itself. The first is a freed storage that FSDP fills again."""
+
+
+class Place(IntEnum):
+    """Where an allocation is."""
+
+    DEVICE, PINNED, HOST = range(3)
+
+
+def usage_over_time(rows: numpy.ndarray, length: int = 0) -> numpy.ndarray:
+    """The bytes of these rows that are in use at each time."""
+    freed = rows[rows["released"] != _NEVER]
+    last = max(rows["allocated"].max(initial=0), freed["released"].max(initial=0))
+    changes = numpy.zeros(max(length, last + 1), numpy.int64)
+    changes[rows["allocated"]], changes[freed["released"]] = rows["size"], -freed["size"]
+    return changes.cumsum()
 
 
 @dataclass
@@ -28,7 +46,7 @@ class Interval:
 
 @dataclass
 class MemoryLog:
-    """`allocations` has the rows that `DryDevice.allocations` gives."""
+    """`allocations` has the device's rows of `DryDevice.allocations`."""
 
     allocations: numpy.ndarray
     stretches: list[Interval]
@@ -41,18 +59,19 @@ class MemoryLog:
         rows, starts = self.allocations, [stretch.start for stretch in self.stretches]
         usual = numpy.array([KINDS.index(stretch.kind) for stretch in self.stretches])
         kinds = usual[numpy.searchsorted(starts, rows["allocated"], "right") - 1]
-        kinds[rows["is_refill"] == 1] = KINDS.index("parameters")  # As FSDP gathers them.
+        for purpose, kind in _OF_PURPOSE.items():
+            kinds[rows["purpose"] == purpose] = KINDS.index(kind)
         for row, kind in self.known.items():
             if 0 <= row < len(kinds):
                 kinds[row] = KINDS.index(kind)
         return kinds
 
     def _usage(self, rows: numpy.ndarray) -> numpy.ndarray:
-        """The bytes of these rows that are in use at each time."""
-        changes = numpy.zeros(2 * len(self.allocations) + 1, numpy.int64)
-        freed = rows[rows["released"] != _NEVER]
-        changes[rows["allocated"]], changes[freed["released"]] = rows["size"], -freed["size"]
-        return changes.cumsum()
+        return usage_over_time(rows, self._length)
+
+    @cached_property
+    def _length(self) -> int:
+        return max(len(usage_over_time(self.allocations)), self.stretches[-1].start + 1)
 
     @cached_property
     def _total(self) -> numpy.ndarray:
@@ -102,20 +121,23 @@ class MemoryLog:
     def moment(self) -> str:
         return self._when(self._row_at(self._time_of_peak)) if self.peak else ""
 
-    def overflow(self, capacity: int) -> str:
-        if self.peak <= capacity:
-            return ""
-        row = self._row_at(time := int((self._total > capacity).argmax()))
-        size = int(self.allocations[row]["size"])
+    def request(self, row: int) -> str:
+        time, size = (int(self.allocations[row][name]) for name in ("allocated", "size"))
         used = amount(int(self._total[time]) - size)
         return f"{self._when(row)}, which asks for {amount(size)} with {used} in use"
+
+    def made_between(self, start: int, end: int) -> list[int]:
+        """The rows of that time which are still alive, the largest first."""
+        rows = self.allocations
+        is_new = (start <= rows["allocated"]) & (rows["allocated"] < end)
+        alive = numpy.flatnonzero(is_new & (rows["released"] == _NEVER))
+        return sorted(alive.tolist(), key=lambda row: -rows["size"][row])
 
     def timeline(self) -> list[list[int]]:
         """Each point is the fullest moment of its span, so the peak is among them."""
         step = self._step_at(self._time_of_peak)
         start = next(each.start for each in self.stretches if each.step == step)
-        last = len(self.allocations) + int((self.allocations["released"] != _NEVER).sum())
-        end = next((each.start for each in self.stretches if each.step > step), last)
+        end = next((each.start for each in self.stretches if each.step > step), self._length)
         spans = numpy.array_split(numpy.arange(start, end), _POINTS)
         times = [span[self._total[span].argmax()] for span in spans if len(span)]
         kinds = [self._usage(self.allocations[self._kinds == k])[times] for k in range(len(KINDS))]

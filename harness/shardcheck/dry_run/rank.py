@@ -1,43 +1,54 @@
 """The listener of a rank in a dry run. It says what each allocation holds, and counts traffic."""
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardcheck.backend.registry import create
-from shardcheck.compat import c10d, ddp, patches
+from shardcheck.compat import builtins, c10d, ddp, patches
 from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import in_backward, outside_modes, plain_parts, tree_leaves
-from shardcheck.dry_run import allocator, roles
+from shardcheck.dry_run import capacity, roles
+from shardcheck.dry_run.allocator_options import AllocatorOptions, settings_in
+from shardcheck.dry_run.compiled import CompiledGraphs
 from shardcheck.dry_run.exchange import Mailbox, SampledCollectives
+from shardcheck.dry_run.growth import keeping_line
+from shardcheck.dry_run.host import HostMemory
 from shardcheck.dry_run.kernels import fuse_flex_attention, skip_triton_kernels
-from shardcheck.dry_run.memory import Interval, MemoryLog
+from shardcheck.dry_run.memory import Interval, MemoryLog, Place
 from shardcheck.dry_run.traffic import Traffic
 from shardcheck.dry_run.weights import keep_weights_empty
-from shardcheck.protocol.dry_run import KINDS, RecordUsage, StepTaken, Usage
+from shardcheck.protocol.dry_run import KINDS, Growth, RecordUsage, StepTaken, Usage, UsesCompiler
 from shardcheck.protocol.journal import Call
-from shardcheck.protocol.messages import RankSpec, Report
+from shardcheck.protocol.messages import Report
+from shardcheck.protocol.wording import amount, count
 from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
 from shardcheck.scripts.models import LocalParameter
-from shardcheck.scripts.reporter import Reporter
+from shardcheck.scripts.session import Session
 from shardcheck.world.journal import caller
-
-_UNLIMITED = 2**62
 
 
 class UsageRecorder(Listener):
     """Reports the rank's memory, traffic and FLOPs."""
 
-    def __init__(self, spec: RankSpec, reporter: Reporter, order: RecordUsage) -> None:
+    def __init__(self, session: Session, order: RecordUsage) -> None:
+        self._spec, self._reporter = spec, reporter = session.spec, session.reporter
         assert spec.store and spec.running
-        self._spec, self._reporter = spec, reporter
-        self._capacity = capacity = order.capacity or _UNLIMITED
+        self._devices, self._capacity = session.devices, order.capacity
+        self._host, self._communicators = HostMemory(), set[object]()
+        self._settings: str | None = None
+        self._devices.on_start = self._read_settings
+        self._starts: list[tuple[int, int]] = []
+        """Of the steps that have run in full, one after another: the time, and the bytes in use."""
         self._may_ask, self._unanswered = order.may_ask, dict[str, None]()
         self._lines, self._reads, self._bounds = {"": 0}, dict[str, None](), dict[str, None]()
         self._stretches, self._kinds = [Interval(0, 0, "other")], dict[int, str]()
@@ -46,12 +57,15 @@ class UsageRecorder(Listener):
         self._usage: Usage | None = None
         self._traffic, self._flops = Traffic(spec.rank, spec.local_size), 0
         self._device = device = create(spec.backend).start_dry_run(
-            capacity, self._number_line, self._note_read, self._note_bound
+            self._number_line, self._note_read, self._note_bound
         )
         self._exchange = SampledCollectives(
             device, Mailbox(spec.store), spec.running, self._miss_peer
         )
         self._exchange.on_buffers = lambda tensors: self._label(tensors, "communication buffers")
+        self.compiled = CompiledGraphs(
+            session.devices, device, session.request.compiles, lambda: reporter.send(UsesCompiler())
+        )
         keep_weights_empty(device, reporter.changed)
         skip_triton_kernels(device, reporter.changed)
         fuse_flex_attention(reporter.changed)
@@ -71,7 +85,14 @@ class UsageRecorder(Listener):
             self._reporter.abort(Report("failed", text, where))
         self._reporter.refuse(f"{text}, at {where}. A dry run needs the launcher's ranks.")
 
+    def _read_settings(self) -> None:
+        """torch reads the allocator's variable as CUDA starts, and never again."""
+        if self._settings is None:
+            self._settings = settings_in(os.environ)
+
     def _number_line(self) -> int:
+        if self._devices.backend.memory_allocated():
+            self._read_settings()
         line = caller() + (" (backward)" if in_backward() else "")
         return self._lines.setdefault(line, len(self._lines))
 
@@ -108,6 +129,7 @@ class UsageRecorder(Listener):
         self._step, self._flops = step, self._device.flops()
         self._traffic = Traffic(self._spec.rank, self._spec.local_size)
         self._begin("activations")
+        self._starts.append((self._device.now(), self._devices.backend.memory_allocated()))
 
     def found(self, params: list[LocalParameter]) -> None:
         self._label((each.tensor for each in params), "parameters")
@@ -127,6 +149,9 @@ class UsageRecorder(Listener):
                 )
 
     def communicated(self, call: Call) -> None:
+        if len(call.members) > 1 and call.is_on_device:
+            is_alone = call.peer is not None and c10d.batching_of_this_call() is c10d.Batching.NONE
+            self._communicators.add((call.group, call.peer if is_alone else None))
         self._traffic.add(call, getattr(torch, call.dtype or "uint8").itemsize)
 
     def before(self, update: OptimizerStep) -> None:
@@ -141,6 +166,7 @@ class UsageRecorder(Listener):
     def after(self, update: OptimizerStep) -> None:
         self._begin("other")
         self._steps = self._step.number
+        self._host.look_at_workers()
         self._reporter.send(StepTaken(self._steps))
 
     def closed(self) -> None:
@@ -151,20 +177,71 @@ class UsageRecorder(Listener):
         self._reporter.send(replace(self._usage, reads=reads, bounds=bounds, unanswered=unanswered))
 
     def _measure(self) -> Usage:
-        rows = self._device.allocations()
-        log = MemoryLog(rows, self._stretches, self._kinds, list(self._lines))
-        requests = rows[["size", "stream", "allocated", "released"]].tolist()
-        expandable = allocator.has_expandable_segments(os.environ)  # The script may have set it.
-        return Usage(
+        everywhere = self._device.allocations()
+        numbers = numpy.flatnonzero(everywhere["place"] == Place.DEVICE)
+        places = {number: at for at, number in enumerate(numbers.tolist())}
+        kinds = {places[row]: kind for row, kind in self._kinds.items() if row in places}
+        log = MemoryLog(everywhere[numbers], self._stretches, kinds, list(self._lines))
+        usage = Usage(
             steps=self._steps,
             peak=log.peak,
-            reserved=allocator.reserved(requests, expandable),
-            has_expandable_segments=expandable,
+            reserved=0,
             moment=log.moment(),
             at_peak=log.at_peak(),
             largest=log.largest(),
-            overflow=log.overflow(self._capacity),
+            overflow="",
             timeline=log.timeline(),
             traffic=self._traffic.rows(),
             flops=self._device.flops() - self._flops,
+            host=self._host.at_peak(everywhere),
+            unpredicted=list(self.compiled.unpredicted),
         )
+        limit = self._play(log, usage)
+        usage.growth = self._growth(log, numbers, limit - usage.needed)
+        return usage
+
+    def _play(self, log: MemoryLog, usage: Usage) -> float:
+        """Adds what the allocator would do. Returns the bytes that it may have."""
+        given, size = self._devices.given, len(self._communicators)
+        settings = given.get(builtins.ALLOCATOR_SETTINGS, [self._settings or ""])[0]
+        options = AllocatorOptions.parse(settings)
+        usage.has_expandable_segments = options.expandable_segments
+        usage.beside = {
+            "CUDA's context": capacity.CONTEXT,
+            f"NCCL, with {count(size, 'communicator')}": size * capacity.COMMUNICATOR,
+        }
+        card = self._capacity or math.inf
+        share = given.get("set_per_process_memory_fraction", [1.0])[0]
+        limit = min(card - sum(usage.beside.values()), card * share)
+        requests = capacity.Requests(log.allocations, options)
+        usage.reserved = enough = requests.play().allocator.most_reserved
+        too_little = log.peak
+        if enough > limit:
+            tight = requests.play(limit)
+            usage.retries = tight.allocator.retries
+            if tight.failed_row is None:
+                enough = tight.allocator.most_reserved
+            else:
+                too_little, cached = max(too_little, int(limit)), tight.allocator.reserved
+                cached -= tight.allocator.allocated
+                usage.overflow = log.request(tight.failed_row)
+                usage.overflow += f" and {amount(cached)} in pieces between those" * bool(cached)
+        usage.needed = requests.least_limit(too_little, enough)
+        return limit
+
+    @property
+    def growth(self) -> int:
+        """What each of the last two steps has kept, if both have."""
+        sizes = [size for _, size in self._starts[1:][-3:]]
+        steps = [after - before for before, after in pairwise(sizes)]
+        return max(min(steps), 0) if len(steps) == 2 else 0
+
+    def _growth(self, log: MemoryLog, numbers: numpy.ndarray, room: float) -> Growth | None:
+        if not self.growth or not (rows := log.made_between(*(t for t, _ in self._starts[-3:-1]))):
+            return None
+        kept = int(numbers[rows[0]])
+        keeper = keeping_line(lambda tensor: self._device.allocation_of(tensor) == kept)
+        growth = Growth(self.growth, log.lines[log.allocations["line"][rows[0]]], keeper)
+        if room < math.inf:
+            growth.last_step = self._steps + 1 + max(int(room), 0) // self.growth
+        return growth

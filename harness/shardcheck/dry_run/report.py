@@ -1,17 +1,22 @@
 """The verdict of a dry run whose ranks agreed, with its memory and traffic in words."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
+from shardcheck.dry_run.roles import doubles_of
 from shardcheck.oracle.outcome import Outcome, Status
+from shardcheck.protocol.cards import CARDS
 from shardcheck.protocol.dry_run import Usage
 from shardcheck.protocol.scripts import Heading
 from shardcheck.protocol.wording import amount, count, name_ranks, table
 
 _UNCOUNTED = (
-    "CUDA's context and NCCL's own buffers (often 1 to 3 GiB together), and the workspaces of "
-    "cuBLAS, cuDNN and other kernels"
+    "what other processes take of the card, and what libraries other than NCCL allocate outside "
+    "torch. NCCL takes more for each communicator where it uses NVLink's switches or InfiniBand."
 )
+_LONGEST_JOB = 10**6
+"""In steps. Memory that grows more slowly than to run out by then is not worth a word."""
 _MOST_BOUNDS = 5
 _PACKAGES = re.compile(r"\S*/(site|dist)-packages/")
 
@@ -26,14 +31,31 @@ class DryRunResult:
     usages: dict[int, Usage]
     capacity: int | None
     notes: dict[Heading, list[str]]
+    host_capacity: int | None = None
 
     @property
     def fullest(self) -> int:
-        return max(sorted(self.usages), key=lambda rank: self.usages[rank].peak)
+        def fullness(rank: int) -> tuple[bool, int]:
+            return bool(self.usages[rank].overflow), self.usages[rank].peak
+
+        return max(sorted(self.usages), key=fullness)
 
     @property
     def reserved(self) -> int:
         return max(usage.reserved for usage in self.usages.values())
+
+    @property
+    def needed(self) -> int:
+        """Of a card, by the rank that needs most."""
+        return max(usage.needed + sum(usage.beside.values()) for usage in self.usages.values())
+
+    def fullest_node(self) -> tuple[int, Counter[str]]:
+        """Its number, and its ranks' peaks together. One that did not run counts as its double."""
+        doubles, nodes = doubles_of(self.size, sorted(self.usages)), {}
+        for node in {rank // self.local_size for rank in self.usages}:
+            ranks = doubles[node * self.local_size :][: self.local_size]
+            nodes[node] = sum((Counter(self.usages[rank].host) for rank in ranks), Counter[str]())
+        return max(sorted(nodes.items()), key=lambda entry: entry[1].total())
 
 
 def conclude(found: DryRunResult) -> Outcome:
@@ -44,11 +66,16 @@ def conclude(found: DryRunResult) -> Outcome:
     lists = {
         Heading.RANKS_RUN: [_roles(found)],
         Heading.PEAK_MEMORY: [_memory(found)],
+        Heading.DEVICE_MEMORY: [_card(found)] if usage.peak else [],
+        Heading.HOST_MEMORY: [_host(found)],
         Heading.TRAFFIC: [_traffic(found.fullest, usage)],
         Heading.NOT_COUNTED: [_UNCOUNTED],
         Heading.NOTE: _notes(found, bounds),
-        **found.notes,
+        Heading.NOT_CHECKED: [f"compiled memory, as {why}" for why in _unpredicted(found)],
+        Heading.WARNING: [] if usage.overflow else list(filter(None, [_growth(found)])),
     }
+    for heading, texts in found.notes.items():
+        lists[heading] = list(dict.fromkeys([*lists.get(heading, ()), *texts]))
     lists = {heading: [_PACKAGES.sub("", text) for text in each] for heading, each in lists.items()}
     return Outcome(*_verdict(found, bounds), lists=lists)
 
@@ -60,7 +87,15 @@ def _verdict(found: DryRunResult, bounds: list[str]) -> tuple[Status, str]:
         if bounds:
             why = f"The shape of {bounds[0]} depends on values, and was taken at its largest"
             return Status.NOT_CHECKED, f"rank {found.fullest} may run out of {limit}. {why}."
-        return Status.FAILED, f"out of memory: rank {found.fullest} would run out of {limit}"
+        for why in _unpredicted(found):
+            why = f"Compiling might undo that, and {why}"
+            return Status.NOT_CHECKED, f"rank {found.fullest} may run out of {limit}. {why}."
+        text = f"out of memory: rank {found.fullest} would run out of {limit}"
+        return Status.FAILED, "\n".join(filter(None, [text, _growth(found), _advice(found)]))
+    node, host = found.fullest_node()
+    if found.host_capacity and host.total() > found.host_capacity:
+        has = f"{_gibibytes(host.total())} of its {amount(found.host_capacity)}"
+        return Status.FAILED, f"out of host memory: the ranks of node {node} would take {has}"
     if not usage.peak:
         return Status.NOT_CHECKED, "the script put nothing on the device. Does it choose the CPU?"
     steps = max(each.steps for each in found.usages.values())
@@ -73,7 +108,8 @@ def _verdict(found: DryRunResult, bounds: list[str]) -> tuple[Status, str]:
         why = "which did not take the optimizer steps that the others did"
         return Status.NOT_CHECKED, f"the memory of {name_ranks(unmeasured)}, {why}"
     span = f"through {count(steps, 'step')}" if steps else "to the script's end, with no optimizer"
-    fits = f", and their tensors fit in {amount(capacity)}" if capacity else ""
+    spare = amount(max((capacity or 0) - found.needed, 0))
+    fits = f", and they fit in {amount(capacity)} with {spare} to spare" if capacity else ""
     agree = f"the ranks agree on their collectives {span}{fits}"
     return Status.PASSED, f"{agree}. Numbers were not checked, as a dry run does not compute them."
 
@@ -109,9 +145,58 @@ def _memory(found: DryRunResult) -> str:
         peaks.setdefault(amount(other.peak), []).append(rank)
     del peaks[amount(usage.peak)]
     lines += [f"  the peak of {name_ranks(ranks)}: {peak}" for peak, ranks in peaks.items()]
+    return "\n".join([f"{head}, {usage.moment}".rstrip(", "), *lines])
+
+
+def _card(found: DryRunResult) -> str:
+    usage = max(found.usages.values(), key=lambda each: each.needed + sum(each.beside.values()))
+    workspaces = usage.at_peak.get("cuBLAS's workspaces", 0)
+    parts = {
+        "tensors, at the peak": usage.peak - workspaces,
+        "cuBLAS's workspaces": workspaces,
+        "lost between the allocator's blocks": max(usage.needed - usage.peak, 0),
+        **usage.beside,
+    }
+    lines = table([[f"  {name}", amount(size)] for name, size in parts.items()])
     setting = ", with expandable segments" if usage.has_expandable_segments else ""
     lines += [f"  CUDA's caching allocator would reserve up to {amount(found.reserved)}{setting}"]
-    return "\n".join([f"{head}, {usage.moment}".rstrip(", "), *lines])
+    return "\n".join([f"a card must have {_gibibytes(found.needed)}", *lines])
+
+
+def _host(found: DryRunResult) -> str:
+    node, host = found.fullest_node()
+    head = f"{_gibibytes(host.total())} on node {node}, for {count(found.local_size, 'rank')}"
+    return "\n".join([head, *table([[f"  {name}", amount(size)] for name, size in host.items()])])
+
+
+def _unpredicted(found: DryRunResult) -> list[str]:
+    return list(dict.fromkeys(why for each in found.usages.values() for why in each.unpredicted))
+
+
+def _growth(found: DryRunResult) -> str:
+    room = found.capacity or CARDS["H100"].memory
+    for rank in (found.fullest, *sorted(found.usages)):
+        usage = found.usages[rank]
+        if not (growth := usage.growth) or growth.size * _LONGEST_JOB < room:
+            continue
+        text = f"rank {rank}'s memory grows by {amount(growth.size)} in each step"
+        text += f"; it is allocated at {growth.made_at}" * bool(growth.made_at)
+        text += f"; it is kept at {growth.kept_at}" * bool(growth.kept_at)
+        if growth.last_step and not usage.overflow:
+            text += f". If that goes on, it runs out in step {growth.last_step:,}"
+        return text
+    return ""
+
+
+def _advice(found: DryRunResult) -> str:
+    usage = found.usages[found.fullest]
+    tensors_fit = usage.peak + sum(usage.beside.values()) < (found.capacity or 0)
+    if usage.has_expandable_segments or not tensors_fit:
+        return ""
+    return (
+        "Its tensors alone would fit. PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True loses "
+        "less between them."
+    )
 
 
 def _traffic(rank: int, usage: Usage) -> str:
@@ -137,12 +222,7 @@ def _notes(found: DryRunResult, bounds: list[str]) -> list[str]:
     for bound in bounds[:_MOST_BOUNDS]:
         notes.append(f"the peak is an upper bound, as {bound} was given its largest shape")
     usage = found.usages[found.fullest]
-    if found.capacity and usage.peak <= found.capacity < found.reserved:
-        text = "the allocator's cache would not fit, so it would be emptied now and then"
-        if not usage.has_expandable_segments:
-            text += (
-                ", or run out by fragmentation. "
-                "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True reduces that."
-            )
-        notes.append(text)
+    if usage.retries and not usage.overflow:
+        times = count(usage.retries, "time")
+        notes.append(f"the allocator would release its cache {times} to make room, which is slow")
     return notes

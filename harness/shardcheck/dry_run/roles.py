@@ -65,6 +65,15 @@ class Roles:
         return set(self.reasons) != before
 
 
+def doubles_of(size: int, running: list[int]) -> list[int]:
+    """The nearest running member, but not the first, which scripts often treat apart."""
+    ordinary = [member for member in running if member] or running
+    return [
+        member if member in running else min(ordinary, key=lambda other: abs(other - member))
+        for member in range(size)
+    ]
+
+
 def needs_for(op: str, rank: int, peer: int, members: list[int]) -> NeedsRanks:
     """A send or receive is taken for a pipeline's, whose other stages would be asked for next."""
     if op not in ("send", "recv"):

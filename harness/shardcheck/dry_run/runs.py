@@ -10,11 +10,11 @@ from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver, Follower
 from shardcheck.launch.limits import available_memory
 from shardcheck.oracle.outcome import Outcome, Status
-from shardcheck.protocol.dry_run import NeedsRanks, RecordUsage, StepTaken, Usage
+from shardcheck.protocol.dry_run import NeedsRanks, RecordUsage, StepTaken, Usage, UsesCompiler
 from shardcheck.protocol.messages import Message
-from shardcheck.protocol.scripts import RunConfig, RunScript
+from shardcheck.protocol.scripts import Heading, RunConfig, RunScript
 from shardcheck.protocol.sources import project_sources
-from shardcheck.protocol.wording import name_ranks
+from shardcheck.protocol.wording import first_line, name_ranks
 from shardcheck.verdict.judge import WRONG_CALLS, Cause
 from shardcheck.verdict.stacks import short_path
 from shardcheck.watch.run import ScriptRun
@@ -30,19 +30,29 @@ class DryRuns(Follower):
     driver: Driver
     request: RunScript
     side: RunConfig
-    capacity: int | None
+    order: RecordUsage
+    host_capacity: int | None
     usages: dict[int, Usage] = field(default_factory=dict)
     _roles: dict[int, Roles] = field(default_factory=dict)
     """By size, since a script may start a number of ranks of its own."""
+    _uses_compiler: bool = False
 
     def check(self) -> Outcome:
+        run = self._run_enough_ranks()
+        if self._uses_compiler and run.verdict.kind in (Cause.EXCEPTION, Cause.UNSUPPORTED):
+            self.request = replace(self.request, compiles=False)  # Tracing may be what failed.
+            why, run = first_line(run.verdict.message)[:300], self._run_enough_ranks()
+            run.notes.setdefault(Heading.NOTE, []).append(f"with torch.compile on, {why}")
+        return self._conclude(run)
+
+    def _run_enough_ranks(self) -> ScriptRun:
         for _ in range(_MOST_RESTARTS):
             run = self._run(may_ask=True)
             if not self._needs:
-                return self._conclude(run)
+                return run
             if not self._roles[run.size].extend(self._needs):
                 break
-        return self._conclude(self._run(may_ask=False))
+        return self._run(may_ask=False)
 
     def _local_size(self, size: int) -> int:
         return min(self.driver.launcher.local_size or size, size)
@@ -61,6 +71,8 @@ class DryRuns(Follower):
         match message:
             case NeedsRanks():
                 self._needs[rank] = message
+            case UsesCompiler():
+                self._uses_compiler = True
             case Usage():
                 self.usages[rank] = message
             case StepTaken(number) if self._step < number <= (self.request.steps or 0):
@@ -69,7 +81,7 @@ class DryRuns(Follower):
 
     def _run(self, may_ask: bool) -> ScriptRun:
         self._needs: dict[int, NeedsRanks] = {}
-        request = replace(self.request, observes=RecordUsage(self.capacity, may_ask))
+        request = replace(self.request, observes=replace(self.order, may_ask=may_ask))
         driver = self.driver.with_launcher(choose_ranks=self._choose)
         return driver.run("the dry run", self.side, request, self)
 
@@ -79,13 +91,14 @@ class DryRuns(Follower):
             return Outcome(
                 Status.NOT_CHECKED, f"{cause}, so this may be no fault: {run.verdict.text}"
             )
-        request = replace(self.request, observes=RecordUsage(None, may_ask=False))
+        request = replace(self.request, observes=replace(self.order, may_ask=False))
         driver = self.driver.with_launcher(choose_ranks=self._choose)
         try_on_one_rank(driver, run, request, self.side.arguments)
         if ending := run.ending():
             return ending
         layout = run.size, self._local_size(run.size)
-        return conclude(DryRunResult(*layout, reasons, self.usages, self.capacity, run.notes))
+        found = DryRunResult(*layout, reasons, self.usages, self.order.capacity, run.notes)
+        return conclude(replace(found, host_capacity=self.host_capacity))
 
     def _our_part_in(self, run: ScriptRun) -> str:
         """What the dry run made up, if that may have caused the failure."""

@@ -1,6 +1,7 @@
 """A rank of a dry run. Large tensors have no values, so no check may read them."""
 
 from shardcheck.dry_run.rank import UsageRecorder
+from shardcheck.dry_run.waste import RepeatedReductions
 from shardcheck.protocol.dry_run import RecordUsage
 from shardcheck.scripts.hooks import Listener
 from shardcheck.scripts.session import Session
@@ -10,18 +11,22 @@ _REFUSAL = "a dry run cannot"
 
 
 class DrySession(Session):
-    """Stands for a rank on an H100."""
+    """Stands for a rank on a card of CUDA's."""
 
     stops_at_once = False
 
     def set_up_devices(self) -> None:
         order = self.request.observes
         assert isinstance(order, RecordUsage)
-        self._order, self.devices.card, self.devices.memory = order, "H100", order.capacity
+        self._order, self.devices.card, self.devices.memory = order, order.card, order.capacity
         super().set_up_devices()
 
     def listeners(self) -> list[Listener]:
-        return [*super().listeners(), UsageRecorder(self.spec, self.reporter, self._order)]
+        self._usage = UsageRecorder(self, self._order)
+        return [*super().listeners(), self._usage, RepeatedReductions(self.reporter)]
+
+    def set_up_compiler(self) -> None:
+        """The recorder has put its planner in Inductor's place."""
 
     def on_device_fault(self, text: str) -> None:
         """A race changes neither memory nor collectives."""

@@ -30,7 +30,11 @@ def keep_weights_empty(device: DryDevice, note: Callable[[str], object]) -> None
 
     def load(original: Callable[..., Any], f: Any, *args: Any, **options: Any) -> Any:
         can_map = isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f)
-        return original(f, *args, **options | ({"mmap": True} if can_map else {}))
+        loaded = original(f, *args, **options | ({"mmap": True} if can_map else {}))
+        for value in () if options.get("mmap") else filter(is_empty, tree_leaves(loaded)):
+            if type(value) is torch.Tensor and value.is_cpu:  # The job reads it into its memory.
+                device.free_on_host(value)
+        return loaded
 
     def save(original: Callable[..., Any], obj: Any, f: Any, *args: Any, **options: Any) -> None:
         if not any(map(is_empty, tree_leaves(obj))):

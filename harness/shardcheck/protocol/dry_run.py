@@ -12,6 +12,8 @@ KINDS = (
     "activations",
     "communication buffers",
     "optimizer temporaries",
+    "kernels' temporaries",
+    "cuBLAS's workspaces",
     "other",
 )
 """Of device memory."""
@@ -23,6 +25,7 @@ class RecordUsage(Message):
 
     capacity: int | None
     may_ask: bool
+    card: str = "H100"
 
 
 @dataclass
@@ -34,10 +37,26 @@ class NeedsRanks(Message):
 
 
 @dataclass
+class UsesCompiler(Message):
+    """The script has called `torch.compile`."""
+
+
+@dataclass
 class StepTaken(Message):
     """An optimizer has stepped."""
 
     number: int
+
+
+@dataclass
+class Growth(Message):
+    """Device memory that each step keeps."""
+
+    size: int
+    made_at: str
+    kept_at: str
+    last_step: int | None = None
+    """The one in which it would run out, if the capacity is known."""
 
 
 @dataclass
@@ -54,7 +73,7 @@ class Usage(Message):
     largest: list[list[Any]]
     """At the peak: the size, the number of allocations, their kind and their line."""
     overflow: str
-    """The first allocation past the device's memory, in words. Empty if there is none."""
+    """The first allocation that does not fit, in words. Empty if there is none."""
     timeline: list[list[int]]
     """Through the step with the peak: the size of each of `KINDS`."""
     traffic: list[list[Any]]
@@ -63,6 +82,16 @@ class Usage(Message):
     flops: int
     """In the last step."""
     has_expandable_segments: bool = False
+    needed: int = 0
+    """The least that the allocator could do with, by releasing its cache."""
+    retries: int = 0
+    """How often it had to release its cache, within the capacity."""
+    beside: dict[str, int] = field(default_factory=dict)
+    """What the process takes of the device outside torch's allocator."""
+    host: dict[str, int] = field(default_factory=dict)
+    growth: Growth | None = None
+    unpredicted: list[str] = field(default_factory=list)
+    """Why some compiled code was not counted as Inductor's."""
     reads: list[str] = field(default_factory=list)
     """The lines that read a value which was not computed."""
     bounds: list[str] = field(default_factory=list)

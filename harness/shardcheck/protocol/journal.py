@@ -45,6 +45,7 @@ class Call:
     """The capability that this form of the call takes, if not every library has it."""
     after: list[int] | None = None
     """On a device, the rank's earlier calls that must end before it can start."""
+    is_on_device: bool = False
 
     def __str__(self) -> str:
         tensors = self.dtype + "".join(map(str, self.shapes))

@@ -21,6 +21,8 @@ class Heading(Choice):
 
     RANKS_RUN = "ranks run"
     PEAK_MEMORY = "peak memory"
+    DEVICE_MEMORY = "device memory"
+    HOST_MEMORY = "host memory"
     TRAFFIC = "traffic"
     NOT_COUNTED = "not counted"
     COMPARED = "compared"

@@ -46,7 +46,8 @@ class Session:
         self.devices = Devices(backend, backend.unbound(index), count, card)
         self.devices.memory = psutil.virtual_memory().total
         self.devices.stands_for_a_gpu |= request.casts_as_cuda
-        self._compile_only_where_it_can()
+        self.set_up_compiler()
+        warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
         self.set_up_devices()
         keep_to_our_ranks(spec, request, reporter, endpoints.folder)
         print_freed_tensors_safely()
@@ -70,7 +71,7 @@ class Session:
     def listeners(self) -> list[Listener]:
         return [SumReductions(self._backend, self.reporter)]
 
-    def _compile_only_where_it_can(self) -> None:
+    def set_up_compiler(self) -> None:
         def noted(disable: bool) -> bool:
             if not disable and self.request.compiles:
                 self.reporter.changed(f"torch.compile was off, as {self._backend} has no compiler")
@@ -78,7 +79,6 @@ class Session:
 
         if not (self.request.compiles and self._backend.has("codegen")):
             patches.convert(Reason.COMPILE, torch, "compile", disable=noted)
-        warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
 
     def _seed(self) -> None:
         """Forked ranks would start with the same generators, and torchrun's do not."""

@@ -39,7 +39,13 @@ def answer_for_cuda(devices: Devices, stand_ins: dict[str, Any], is_script: bool
             name: _translating(value, devices) if inspect.isfunction(value) else value
             for name, value in vars(module).items()
         }
-        choose = counterparts["set_device"]
+        set_device = counterparts["set_device"]
+
+        def choose(device: Any) -> None:
+            devices.on_start()
+            set_device(device)
+
+        counterparts["set_device"] = choose
     if devices.backend.simulated:  # FSDP1 takes it for the number of ranks on one machine.
         patches.replace(Reason.CUDA, module, "device_count", counted["device_count"])
     # A script may ask the device's own module, as `getattr(torch, device.type)`.
@@ -131,7 +137,9 @@ def _accelerator(
         answers |= {
             "is_available": lambda: True,
             "current_accelerator": lambda check_available=False: devices.own,
-            **dict.fromkeys(("current_device_index", "current_device_idx"), cudas["current_device"]),
+            **dict.fromkeys(
+                ("current_device_index", "current_device_idx"), cudas["current_device"]
+            ),
             **{name: cudas[name] for name in ("current_stream", "set_stream", "synchronize")},
         }
     return {name: answer for name, answer in answers.items() if hasattr(torch.accelerator, name)}

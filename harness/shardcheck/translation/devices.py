@@ -57,6 +57,10 @@ class Devices:
         """The message of the last `NoCounterpart`, which other code may have wrapped."""
         self.changes: dict[str, None] = {}
         """What the code got in the place of what it asked for, in words."""
+        self.given: dict[str, list[Any]] = {}
+        """The last arguments of each function that got a stand-in answer."""
+        self.on_start: Callable[[], object] = lambda: None
+        """It is called whenever the code chooses a device, which starts CUDA."""
         self.other_devices: dict[torch.device, str] = {}
         """The other devices on which tensors were put, each with the first line that did."""
         self.loaded: dict[torch.device, str] = {}

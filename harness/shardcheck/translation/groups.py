@@ -119,6 +119,9 @@ def _translate_arguments(devices: Devices, is_script: bool) -> None:
         patches.replace(
             Reason.CUDA, rpc.TensorPipeRpcBackendOptions, "set_device_map", lambda *_: None
         )
+    elif devices.is_shared and rpc.is_available():
+        refusal = missing("RPC's map between two cards", devices)
+        patches.replace(Reason.CUDA, rpc.TensorPipeRpcBackendOptions, "set_device_map", refusal)
 
 
 def _answer_for_nccl(devices: Devices, is_script: bool) -> None:

@@ -61,7 +61,7 @@ def _properties(name: str, card: cards.Card, memory: int) -> SimpleNamespace:
 def stand_in_answers(devices: Devices, is_script: bool) -> dict[str, Any]:
     """A test might assert on a count of memory, so there it has no counterpart."""
     card, name = cards.CARDS[devices.card], f"NVIDIA {devices.card}"
-    memory = devices.memory or card.gibibytes * 2**30  # A script may size its batches by that.
+    memory = devices.memory or card.memory  # A script may size its batches by that.
     if is_script and not devices.backend.simulated:
         name = devices.backend.device_name()
     (major, minor), has_bf16 = card.capability, devices.backend.has("bf16")
@@ -86,7 +86,8 @@ def stand_in_answers(devices: Devices, is_script: bool) -> dict[str, Any]:
         answers |= {name: defaultdict[str, int](int) for name in _STATISTICS}
         answers |= {"memory_summary": "", "memory_snapshot": []}
 
-    def stand_in(name: str, *_: Any, **__: Any) -> Any:
+    def stand_in(name: str, *args: Any, **options: Any) -> Any:
+        devices.given[name] = [*args, *options.values()]
         devices.changes[f"torch.cuda.{name}() got a stand-in answer"] = None
         return answers[name]
 

@@ -176,13 +176,13 @@ def _origin() -> tuple[str, str]:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "", unit
 
 
-def _is_a_caller(path: str) -> bool:
+def is_a_caller(path: str) -> bool:
     return not path.startswith(_NOT_THE_CALLER) or path.startswith(_TORCHS_TESTS)
 
 
 def _caller(frame: FrameType | None) -> tuple[FrameType | None, str]:
     unit = ""
-    while frame and not _is_a_caller((code := frame.f_code).co_filename):
+    while frame and not is_a_caller((code := frame.f_code).co_filename):
         if not unit and code.co_name in fsdp.UNIT_METHODS:
             unit = fsdp.unit_of_frame(frame)
         frame = frame.f_back

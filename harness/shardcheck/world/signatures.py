@@ -40,6 +40,7 @@ def describe(
     tensors = flatten(arguments.get(source, []))
     dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
     call = Call(op, group.group_name, members, dtype, [list(tensor.shape) for tensor in tensors])
+    call.is_on_device = any(not tensor.is_cpu for tensor in tensors)
     call.needs = "coalesced_gather" if op == "all_gather" and "coalesced" in name else ""
     if (milliseconds := arguments.get("timeout", -1)) > 0:
         call.timeout = milliseconds / 1000

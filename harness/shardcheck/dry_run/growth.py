@@ -1,0 +1,61 @@
+"""Finds the line of the user's code that keeps a tensor from being freed."""
+
+import ast
+import gc
+import linecache
+import sys
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from shardcheck.verdict.stacks import short_path
+from shardcheck.world.journal import is_a_caller
+
+_CONTAINERS = (list, tuple, dict, set, deque)
+_DEPTH = 3
+_ADDING = ("append", "appendleft", "extend", "add", "insert", "update", "setdefault")
+
+
+def keeping_line(is_kept: Callable[[torch.Tensor], bool]) -> str:
+    """The statement that adds to a named container which holds such a tensor, if there is one."""
+    level: list[Any] = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    level = list(filter(is_kept, level))[:1]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame in frames if is_a_caller(frame.f_code.co_filename)]
+    scopes = [frame.f_locals for frame in frames] + [vars(sys.modules["__main__"])]
+    files = {str(scope.get("__file__")) for scope in scopes}
+    files |= {frame.f_code.co_filename for frame in frames}
+    for _ in range(_DEPTH):
+        holders = [each for each in gc.get_referrers(*level) if each is not level]
+        level = [each for each in holders if isinstance(each, _CONTAINERS)]
+        owners = [getattr(each, "__dict__", each) for each in gc.get_referrers(*level)]
+        names = {
+            name
+            for scope in (*scopes, *(owner for owner in owners if isinstance(owner, dict)))
+            for name, value in scope.items()
+            if any(value is container for container in level)
+        }
+        for path in sorted(files):
+            for line in _lines_that_add_to(names, path):
+                return f"{short_path(path)}:{line}"
+    return ""
+
+
+def _lines_that_add_to(names: set[str], path: str) -> Iterator[int]:
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(path)))):
+            match node:
+                case ast.Call(ast.Attribute(target, method)) if method in _ADDING:
+                    pass
+                case ast.Assign([ast.Subscript(target)]) | ast.AugAssign(target):
+                    pass
+                case _:
+                    continue
+            while isinstance(target, ast.Subscript):
+                target = target.value
+            if getattr(target, "id", getattr(target, "attr", None)) in names:
+                yield node.lineno
