@@ -136,6 +136,9 @@ def _flops(op: str, arguments: list[Any], results: list[Tensor]) -> int:
         query = arguments[first := int(name.endswith("backward"))]
         for at in (first + 1, first + 2):
             arguments[at] = query.new_empty(*query.shape[:-2], *arguments[at].shape[-2:])
+    elif name == "convolution_backward":  # The formula finds each gradient by its place.
+        given = iter(results)
+        results = [next(given) if wanted else arguments[0] for wanted in arguments[-1]]
     formula = flop_registry.get(packet)
     return (
         int(formula(*arguments, out_val=results if results[1:] else results[0])) if formula else 0

@@ -1,6 +1,6 @@
 """On a card: the peak of one of the jobs as its rank 0, and the temporaries of its operators.
 
-python benchmarks/memory/measure.py NAME      # Prints lines of JSON.
+python benchmarks/memory/measure.py NAME [LIMIT]      # Prints lines of JSON. LIMIT is in bytes.
 """
 
 import json
@@ -42,19 +42,21 @@ class Temporaries(TorchDispatchMode):
         return result
 
 
-def main(name):
+def main(name, limit=None):
     job = JOBS[name]
     torch.cuda.set_device(0)
+    if limit:
+        torch.cuda.set_per_process_memory_fraction(int(limit) / torch.cuda.mem_get_info()[1])
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=job.ranks)
     step = prepare(job)
     for _ in range(3):
         step()
     peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     print(json.dumps(["peak", name, job.ranks, *peaks]), flush=True)
-    if not job.compile:
+    if not (job.compile or limit):
         with Temporaries():
             step()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -125,6 +125,6 @@ class Groups(TwoRanks):
 
         self.assertEqual(model.module.weight.grad.item(), 1)
 
-    def test_skipped_nccls_options(self):
+    def test_skipped_nccls_own_group(self):
         self.join()
-        dist.ProcessGroupNCCL.Options()
+        dist.ProcessGroupNCCL(None, 0, 1)

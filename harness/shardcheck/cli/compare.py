@@ -1,6 +1,7 @@
-"""Check a training script's first steps against one process, and name the first wrong tensor.
+"""Check a training script against one process, and name the first wrong tensor.
 
-The reference is the same script on one CPU rank, given what the ranks read. No file is changed.
+The reference is the same script on one CPU rank, given what the ranks read. Steps that only repeat
+are skipped, so that it reaches each evaluation and save, and the exit. No file is changed.
 Exits with 0 if the two agree, 1 on a fault, and 2 if they could not be compared.
 
 example:
@@ -20,12 +21,8 @@ from shardcheck.results.files import Errors, Run
 def configure(parser: argparse.ArgumentParser) -> None:
     scripts.add_check_options(parser)
     add = parser.add_argument
-    add(
-        "--steps",
-        type=scripts.positive,
-        default=3,
-        metavar="K",
-        help="steps to compare; default: 3",
+    scripts.add_length_options(
+        parser, "compare the first K steps and no more; default: the whole job"
     )
     add(
         "--reference-size",
@@ -60,7 +57,7 @@ def run(arguments: list[str]) -> int:
         given, sys.modules[__name__], main, "shardcheck.compare.session"
     ) as check:
         options, request = check.options, check.request
-        request.steps, request.seed = options.steps, options.seed
+        request.seed = options.seed
         own = _reference_arguments(request.arguments, options.reference_args)
         backend, other = scripts.backends_of(
             check.server, options.backend, options.reference_backend
@@ -71,8 +68,7 @@ def run(arguments: list[str]) -> int:
         judged = RunConfig(backend, driver.launcher.node.size, request.arguments)
         reference = RunConfig(other, scripts.size_on(other, options.reference_size), own)
         scripts.say(f"shardcheck: comparing {request.target} on {judged} with {reference}")
-        is_stand_in = backend.simulated and options.backend == "auto"
-        triages = backend.device_type != "cpu" and not is_stand_in
+        triages = not (backend.simulated and options.backend == "auto")
         outcome = (runs := CompareRuns(driver, request, judged, reference, triages)).compare()
     results = check.results(outcome, runs.judged)
     _add_errors(results, outcome)

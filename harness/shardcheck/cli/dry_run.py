@@ -30,8 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device-memory", type=card_or_size, metavar="SIZE", help=about)
     about = "what a node has, as in 1TiB"
     parser.add_argument("--host-memory", type=size_in_bytes, metavar="SIZE", help=about)
-    about = "optimizer steps to run; default: 3"
-    parser.add_argument("--steps", type=scripts.positive, default=3, metavar="K", help=about)
+    scripts.add_length_options(parser, "run the first K steps and no more; default: the whole job")
     scripts.add_protection_options(parser, "dry-run")
 
 
@@ -88,7 +87,7 @@ def run(arguments: list[str]) -> int:
             scripts.say(f"shardcheck: a dry run is always on sim, in {options.backend}'s place")
         [backend] = scripts.backends_of(check.server, "sim")
         options.nnodes, options.world_size, options.nproc_per_node = "1", None, "2"
-        driver, request.steps = check.driver(backend), options.steps
+        driver = check.driver(backend)
         from shardcheck.dry_run.runs import DryRuns
 
         if request.devices:  # It starts its own ranks, and sees them all on one node.

@@ -29,6 +29,7 @@ from shardcheck.protocol.capabilities import backend_for, why_devices_do_not_fit
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.role import AUTOLOAD
 from shardcheck.protocol.scripts import CHECKS, RunConfig, RunScript
+from shardcheck.protocol.whole_job import WholeJob
 from shardcheck.protocol.wording import first_line
 from shardcheck.results.files import Result, Run, Writer
 from shardcheck.results.output import is_stream
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from shardcheck.launch.fork_server import LocalForkServer
     from shardcheck.launch.scripts import ScriptLauncher
 
-_DEFAULT_SIZE, _MOST_INPUT = 2, 2**30
+_DEFAULT_SIZE, _MOST_INPUT, _FIRST_STEPS = 2, 2**30, 3
 _OBEYED = "SHARDCHECK_PYTHON_EXEC"
 _SPAWNS = re.compile(rb"\b(mp|multiprocessing)\.(spawn|start_processes)\(")
 _TORCHRUNS_HELP = {
@@ -322,6 +323,12 @@ def add_protection_options(parser: argparse.ArgumentParser, command: str) -> Non
     parser.add_argument("--allow-writes", action="store_true", help=about)
 
 
+def add_length_options(parser: argparse.ArgumentParser, steps: str) -> None:
+    parser.add_argument("--steps", type=positive, metavar="K", help=steps)
+    about = "how long to follow the job past its first steps; default: %(default)s"
+    parser.add_argument("--budget", type=positive, default=60, metavar="SECONDS", help=about)
+
+
 def _writer_of(options: argparse.Namespace) -> Writer:
     if options.results.suffix != ".json" and not is_stream(options.results):
         raise CommandError(f"--results: {options.results} must end in .json")
@@ -402,4 +409,6 @@ def checking(
     ):
         options = parse(arguments, command)
         request, writer = request_of(options, entry), _writer_of(options)
+        request.steps = options.steps or _FIRST_STEPS
+        request.whole_job = None if options.steps else WholeJob(options.budget, _FIRST_STEPS)
         yield Check(name_of(command), server, options, request, writer, stack, started)

@@ -10,9 +10,10 @@ import pickle
 import random
 import sys
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from enum import Enum
+from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -32,6 +33,9 @@ from shardcheck.scripts.store import Store
 
 _MOST_ELEMENTS, _MOST_BYTES = 2**26, 2**32
 """Of one tensor, and of all that a rank keeps, as an evaluation may read much before step 1."""
+_STEPS_AHEAD = 1
+"""A loader may fetch a batch so many steps before the one that trains on it."""
+_Recent = tuple["Source", int, str, Any, Any]
 _OURS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 
 
@@ -56,8 +60,8 @@ class CapturedValue(NamedTuple):
 
     stack: str
     digest: str
-    value: bytes
-    """Pickled. Empty at a loader's end."""
+    value: bytes | None
+    """Pickled. Empty at a loader's end, and None if its step is not compared."""
     generators: tuple[Any, Any, torch.Tensor]
     """Python's, numpy's and torch's, just after."""
     is_bare: bool = False
@@ -163,10 +167,37 @@ class DataCapture(DataHooks):
         super().__init__(recorder, session)
         self._store, self._room = store, _MOST_BYTES
         self.taken: dict[Source, list[CapturedValue]] = {}
+        self._recent: deque[list[_Recent]] = deque(maxlen=_STEPS_AHEAD + 1)
+        """Past the first steps: what has been read since each of the last ones."""
+        self._last_step = 0
+
+    def pass_over(self, step: int) -> None:
+        """What is read from now on is kept only if a step that is compared follows soon."""
+        if step > self._last_step:
+            self._last_step = step
+            self._recent.append([])
+
+    def keep_recent(self) -> None:
+        for source, at, *read in (each for since in self._recent for each in since):
+            self.taken[source][at] = self._captured(*read)
+        self._recent.clear()
 
     def _take(self, source: Source, stack: str, value: Any) -> Any:
-        if tensors.in_backward() or (self._room < 0 and not torch.is_grad_enabled()):
+        if tensors.in_backward():
             return value
+        taken = self.taken.setdefault(source, [])
+        if value is END or not (self._recent or self._room < 0):
+            taken.append(self._captured(stack, value, _generators()))
+            return value
+        if self._recent and torch.is_grad_enabled():
+            self._recent[-1].append((source, len(taken), stack, value, _generators()))
+        is_needed = torch.is_grad_enabled() and not self._recent
+        taken.append(
+            self._captured(stack, value, _generators()) if is_needed else _passed_over(stack)
+        )
+        return value
+
+    def _captured(self, stack: str, value: Any, generators: Any) -> CapturedValue:
         held = list(tensors_in(value))
         self._room -= sum(tensor.numel() * tensor.itemsize for tensor in held)
         try:
@@ -174,10 +205,16 @@ class DataCapture(DataHooks):
         except (pickle.PicklingError, TypeError, AttributeError):
             data, is_bare = self._store.dumps(held), True
         digest = checksum(*held) if held else hashlib.sha256(data).hexdigest()
-        generators = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-        captured = CapturedValue(stack, digest, data, generators, is_bare)
-        self.taken.setdefault(source, []).append(captured)
-        return value
+        return CapturedValue(stack, digest, data, generators, is_bare)
+
+
+def _generators() -> tuple[Any, Any, torch.Tensor]:
+    return random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+
+
+@cache
+def _passed_over(stack: str) -> CapturedValue:
+    return CapturedValue(stack, "", None, _generators())
 
 
 class CapturedData:
@@ -277,6 +314,7 @@ class DataReplay(DataHooks):
         places = self._shares.places.get(source, {})
         held = [shares[places.get(at, at % len(shares))] for at in chosen if shares]
         taken = [each[number] for each in held if number < len(each)]
+        taken = [each for each in taken if each.value is not None]
         if len(taken) < len(chosen):
             self.unmet |= kind == NOISE and torch.is_grad_enabled()
             return own
@@ -291,7 +329,7 @@ class DataReplay(DataHooks):
         is_derived = self._shares.has_loader and (len(chosen) > 1 or self._shares.count == 1)
         if kind == UPLOAD and (len(shares) == 1 or is_derived):
             return own
-        values = [map_tensors(torch.clone, pickle.loads(each.value)) for each in taken]
+        values = [map_tensors(torch.clone, pickle.loads(each.value or b"")) for each in taken]
         if any(each.is_bare for each in taken):
             values = [self._in_place_of(own, list(tensors_in(each))) for each in values]
         if kind not in (LOADER, ENTRY):

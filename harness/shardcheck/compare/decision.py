@@ -98,10 +98,15 @@ class _Judged:
 
 def _judged(known: Known, replay: Replay, findings: list[Findings] | None = None) -> _Judged:
     reference = known.run(replay)
-    chosen = settings.chosen(reference.steps)
+    chosen = {} if known.numbers else settings.chosen(reference.steps)
+
+    def is_forgiven(measure: Measure) -> bool:
+        """By a later step, the ranks' optimizer has taken steps that the reference's has not."""
+        is_optimizers = bool(known.numbers) and measure.kind in (Kind.SETTING, Kind.UPDATE)
+        return is_optimizers or (measure.name, measure.key) in chosen
 
     def forgiven(found: Findings) -> Findings:
-        own = (replace(m, error=0.0) if (m.name, m.key) in chosen else m for m in found.measures)
+        own = (replace(m, error=0.0) if is_forgiven(m) else m for m in found.measures)
         return replace(found, measures=list(own))
 
     findings = reference.findings if findings is None else findings
@@ -158,7 +163,7 @@ def _against_the_mean(known: Known, plain: Replay, whole: _Judged | None) -> Out
     uneven = [weights for weights in averaged if are_unequal(weights, "float32")]
     if module := whole.steps.wrong_module(must_hold_samples=True):
         if uneven and not mean.steps.difference:
-            return _unequal_means(averaged.index(uneven[0]) + 1, uneven[0])
+            return _unequal_means(known, averaged.index(uneven[0]) + 1, uneven[0])
         if mean.steps.difference:  # A loss may be divided by the targets of all ranks.
             weighed = _mean(known, shares, _by_targets(known, shares, only_averaged=False))
             mean = mean if weighed.steps.difference else weighed
@@ -172,7 +177,11 @@ def _against_the_mean(known: Known, plain: Replay, whole: _Judged | None) -> Out
     is_uneven = fit.is_exact and are_unequal(fit.weights, whole.steps.dtype)
     if weights := fit.weights if is_uneven else fit.unequal or (uneven and uneven[0]):
         whole = whole.with_noise(known)
-        return _unequal_means(step, weights) if whole.steps.difference else _verdict(known, whole)
+        return (
+            _unequal_means(known, step, weights)
+            if whole.steps.difference
+            else _verdict(known, whole)
+        )
     if fit.interacts:
         note = f"the samples of a batch interact in the loss, {_MEAN_NOTE}"
         return _verdict(known, mean, Agreement.INTERACTS_IN_THE_LOSS, note)
@@ -211,7 +220,7 @@ def _without_a_joined_step(
     mean, even = _mean(known, shares, weights), [[1 / len(shares)] * len(shares)] * len(weights)
     steps = mean.steps
     if steps.difference and weights != even and not _mean(known, shares, even).steps.difference:
-        return _unequal_means(steps.failed_at, weights[steps.failed_at - 1])
+        return _unequal_means(known, steps.failed_at, weights[steps.failed_at - 1])
     if whole and steps.kind in _OF_THE_BATCH:
         return _verdict(known, whole)
     if steps.kind == Kind.GRADIENT and not known.ranks.fault:
@@ -250,14 +259,14 @@ def _is_one(number: float, dtype: str) -> bool:
     return abs(number - 1) < max(1e-3, 3 * rounding(dtype))
 
 
-def _unequal_means(step: int, weights: list[float]) -> Outcome:
+def _unequal_means(known: Known, step: int, weights: list[float]) -> Outcome:
     text = (
         "the gradient is a mean of unequal means: each rank's loss counts equally, but one "
         f"process would weigh them {_listed(weights)}, as when they have unequal numbers of "
         "tokens; a mean of their means is not the mean over all"
     )
     found = Difference(Kind.UNEQUAL_MEANS, text)
-    return Outcome(Status.FAILED, report(found, when=f"step {step}"), [found.kind])
+    return Outcome(Status.FAILED, report(found, when=f"step {known.number_of(step)}"), [found.kind])
 
 
 def _verdict(
@@ -274,15 +283,16 @@ def _verdict(
         if (is_known or not found.is_fault) and (ending := run.ending()):
             return ending
         steps.evidence.try_microbatches = partial(_microbatches, known, judged.replay, steps)
-        text = report(found, steps.evidence, f"step {steps.failed_at}")
+        text = report(found, steps.evidence, f"step {known.number_of(steps.failed_at)}")
         if not found.is_fault:
             return Outcome(Status.NOT_CHECKED, text, [found.kind])
         if own.fault and (found.kind not in NOISY or own.kind == Kind.SAME_BATCH):
             text += f"\n\n{own.fault}"
         return Outcome(Status.FAILED, text, [found.kind], rows=steps.rows())
+    most = 0 if known.request.whole_job else known.request.steps or 0
     if other := run.ending() or _other_length(known, reference):
         return other
-    if (outcome := steps.conclusion(known.request.steps or 0)).status == Status.PASSED:
+    if (outcome := steps.conclusion(most)).status == Status.PASSED:
         outcome.found = [agreement]
         notes = {key: text for (_, key), text in reversed(settings.chosen(reference.steps).items())}
         told = (
@@ -294,7 +304,7 @@ def _verdict(
 
 
 def _other_length(known: Known, reference: ReferenceRun) -> Outcome | None:
-    most, taken = known.request.steps or 0, known.taken
+    most, taken = len(known.numbers) or known.request.steps or 0, known.taken
     wanted = min(len(reference.steps), most)
     # Its own loader would have had more.
     if taken == wanted or (taken < wanted and reference.steps[-1].has_ended):

@@ -29,6 +29,8 @@ from shardcheck.scripts.session import Session
 from shardcheck.watch.rank import facts_of
 
 _MOST_SKIPS = 50
+_LATER_ELEMENTS = 400_000_000
+"""The later steps that are recorded have at most so many parameters together."""
 
 
 class CompareRecorder(Recorder):
@@ -88,8 +90,18 @@ class CompareRecorder(Recorder):
     def must_skip(self, overflows: bool) -> bool:
         return overflows
 
+    def has_room(self) -> bool:
+        """On disk, for a step after the first ones."""
+        return True
+
+    def skipped(self, number: int) -> None:
+        """What this step draws belongs to no record."""
+        self.recorder.begin(CompareRecord(dtype=self.recorder.record.dtype), None)
+
     def began(self, step: Step) -> None:
-        if self.record is self.recorder.record:  # What came before was only a trial.
+        if self.recorder.record is not self.next:
+            self._prepare(step.number)
+        elif self.record is self.recorder.record:  # What came before was only a trial.
             self._prepare(step.number, self.record.masks)
         if torch_state.turn_tf32_off():
             self.reporter.changed("TF32 was off, as it would hide errors of 0.1%")
@@ -154,7 +166,7 @@ class RankRecorder(CompareRecorder):
 
     def __init__(self, session: Session, order: RecordComparison) -> None:
         super().__init__(session, order)
-        self._steps = session.request.steps or 0
+        self._steps, self._room = session.request.steps or 0, 0
         self.store.save(f"seed-{self.spec.rank}", torch.initial_seed())
         self.sources = self._capturing = DataCapture(self.recorder, session, self.store)
         self._prepare(1)
@@ -162,12 +174,29 @@ class RankRecorder(CompareRecorder):
     def found(self, params: list[LocalParameter]) -> None:
         elements = sum(each.shape.numel() for each in self.step.params())
         free = shutil.disk_usage(self.store.folder).free
-        if self.step.number == 1 and (why := shortage(elements, self._steps, free)):
-            self.reporter.refuse(why)
+        if self.step.number == 1:
+            if why := shortage(elements, self._steps, free):
+                self.reporter.refuse(why)
+            self._room = _LATER_ELEMENTS // max(elements, 1)
         super().found(params)
+
+    def has_room(self) -> bool:
+        """By the model's size, on which all ranks agree, and not by what is free."""
+        self._room -= 1
+        return self._room >= 0
+
+    def began(self, step: Step) -> None:
+        self._capturing.keep_recent()
+        super().began(step)
+
+    def skipped(self, number: int) -> None:
+        self._capturing.pass_over(number)
+        super().skipped(number)
 
     def after(self, update: OptimizerStep) -> None:
         super().after(update)
+        if self.step.number >= self._steps:
+            self._capturing.pass_over(self.step.number)
         is_torchs = type(update.optimizer).__module__.startswith("torch.")
         has_dtensors = any(isinstance(tensor, DTensor) for tensor in update.groups)
         if update.communicated and not (is_torchs or has_dtensors):
@@ -186,7 +215,8 @@ class RankRecorder(CompareRecorder):
         self.closed()
 
     def closed(self) -> None:
-        self.store.save(f"data-{self.spec.rank}", (self._capturing.taken, self.skips))
+        name = "data" if self.step.number <= self._steps else "later-data"
+        self.store.save(f"{name}-{self.spec.rank}", (self._capturing.taken, self.skips))
 
     def _mesh_facts(self) -> Iterator[tuple[Fact, dict[str, int]]]:
         sizes, place = {"the number of ranks": self.spec.size}, {}

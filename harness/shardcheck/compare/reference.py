@@ -39,8 +39,10 @@ class ReferenceRecorder(CompareRecorder):
     def __init__(self, session: Session, order: RecordComparison) -> None:
         super().__init__(session, order)
         assert order.replay
-        self._replay, spec, data = order.replay, self.spec, self.store.load("data")
-        self._last_step, self._replayed = session.request.steps or 0, list[Replayed]()
+        job, self._replay, spec = session.request.whole_job, order.replay, self.spec
+        data = self.store.load("later-data" if job else "data")
+        self._last_step = max(job.plan) if job and job.plan else session.request.steps or 0
+        self._replayed = list[Replayed]()
         torch.set_num_threads(max((os.cpu_count() or 1) // spec.size, 1))
         left_out = None if self._replay.at_entry else SourceKind.ENTRY
         taken = {
@@ -58,7 +60,9 @@ class ReferenceRecorder(CompareRecorder):
         self.sources = self._giving = DataReplay(
             self.recorder, session, shares, chosen, self._replay.in_turn
         )
-        self._load = lru_cache(2)(lambda number: self.store.load(f"{RANKS}{number}"))
+        self._load = lru_cache(2)(
+            lambda number: self.store.load(f"{RANKS}{number}") if number <= self._last_step else {}
+        )
         for loss in ("cross_entropy", "nll_loss"):
             patches.wrap(Reason.RECORD, functional, loss, self._count_targets)
         self._prepare(1)

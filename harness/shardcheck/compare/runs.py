@@ -1,22 +1,33 @@
 """Runs the ranks of a comparison, and then each trial that the decision asks for."""
 
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
 
 from shardcheck.compare import comparison, weighing
 from shardcheck.compare.decision import decide
+from shardcheck.compare.schedule import other_schedule
 from shardcheck.compare.trials import Fit, Known, Mean, ReferenceRun, Trial
 from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver, Follower
-from shardcheck.oracle.outcome import Outcome, Status
+from shardcheck.launch.whole_job import run_until_sure, say_how_far
+from shardcheck.oracle.kinds import Kind
+from shardcheck.oracle.outcome import Outcome, Row, Status
+from shardcheck.oracle.rules import report
 from shardcheck.protocol.compare import RANKS, RecordComparison, Replay, TakesTurns
 from shardcheck.protocol.messages import Message
 from shardcheck.protocol.scripts import Heading, RunConfig, RunScript
 from shardcheck.protocol.triage import Triage
+from shardcheck.protocol.wording import first_line, some
 from shardcheck.scripts.store import Store
 from shardcheck.triage import report as triage
 from shardcheck.watch import main as watch_main
 from shardcheck.watch.run import ScriptRun
+
+_WRONG_RESULTS = {Kind.GRADIENT, Kind.SLOPE, Kind.UNEQUAL_MEANS, Kind.CLIPPING_NORM}
+_SHORTEST = 20
+"""In a job of fewer steps, a step more or less moves a schedule too far to compare it."""
 
 
 class _Listening(Follower):
@@ -38,10 +49,11 @@ class CompareRuns:
     request: RunScript
     judged: RunConfig
     reference: RunConfig
-    triages: bool
+    triages: bool = True
     """Whether a failure may be the device's."""
     _records: dict[Replay | None, comparison.Run] = field(default_factory=dict)
     """Of each run of the reference, and under None of the ranks."""
+    _names: Iterator[int] = field(default_factory=count)
 
     def compare(self) -> Outcome:
         if self.request.seed is None:
@@ -54,21 +66,70 @@ class CompareRuns:
         return outcome.add(Heading.CHANGED, "every rank was seeded, by --seed" * is_passed)
 
     def _compare(self, request: RunScript, ignored: tuple[str, ...] = ()) -> Outcome:
-        self._store = Store(folder := tempfile.mkdtemp(dir=self.driver.folder))
         self._request = replace(request, ignored=[*request.ignored, *ignored])
-        recorded = replace(self._request, observes=RecordComparison(folder))
-        run = self.driver.run("the ranks", self.judged, recorded, Follower())
+        run = run_until_sure(self._run_ranks, self._request)
         try_on_one_rank(self.driver, run, self._request, self.reference.arguments)
-        self.judged, records = replace(self.judged, size=run.size), self._store.steps(RANKS)
-        records = [step for step in records if not run.fault or len(step) == len(records[0])]
-        self._records = {None: records}
+        self.judged = replace(self.judged, size=run.size)
         self._is_on_a_device = run.backend.device_type != "cpu" and not run.kept_to_host
-        known = Known(request, self.judged, self.reference, run, len(records))
+        numbers = self._store.numbers(RANKS)
+        first = [number for number in numbers if number <= (request.steps or 0)]
+        outcome = self._decide(request, run, first)
+        if job := request.whole_job:
+            if outcome.status == Status.PASSED and numbers != first:
+                outcome = self._add_later_steps(outcome, request, run, numbers)
+            if outcome.status == Status.PASSED:
+                outcome = self._add_schedule(outcome, run)
+        if outcome.status == Status.FAILED and self.triages and self._is_on_a_device:
+            self._triage(outcome, run)
+        return say_how_far(outcome, run.reached, job.budget if job else None)
+
+    def _run_ranks(self, request: RunScript) -> ScriptRun:
+        self._store = Store(folder := tempfile.mkdtemp(dir=self.driver.folder))
+        recorded = replace(request, observes=RecordComparison(folder))
+        self._job = request.whole_job
+        return self.driver.run("the ranks", self.judged, recorded, Follower())
+
+    def _decide(self, request: RunScript, run: ScriptRun, numbers: list[int]) -> Outcome:
+        records = [self._store.load(f"{RANKS}{number}") for number in numbers]
+        records = [step for step in records if not run.fault or len(step) == len(records[0])]
+        self._plan = numbers if len(numbers) > (request.steps or 0) else []
+        self._records = {None: records}
+        known = Known(request, self.judged, self.reference, run, len(records), numbers=self._plan)
         while not isinstance(decided := decide(known), Outcome):
             known.results[decided] = self._try(decided)
-        if decided.status == Status.FAILED and self.triages:
-            self._triage(decided, run)
         return decided
+
+    def _add_later_steps(
+        self, first: Outcome, request: RunScript, run: ScriptRun, numbers: list[int]
+    ) -> Outcome:
+        """One process may meet its epochs elsewhere, so only a wrong result counts against them."""
+        later, shown = (
+            self._decide(request, run, numbers),
+            some([*map(str, numbers[request.steps :])]),
+        )
+        if later.status == Status.FAILED and {*later.found} <= _WRONG_RESULTS:
+            later.rows = [Row(numbers[step - 1], measure) for step, measure in later.rows]
+            return later.add(Heading.WARNING, *first[Heading.WARNING])
+        if later.status == Status.PASSED:
+            return first.add(Heading.COMPARED, f"the gradients of the later steps {shown}")
+        why = first_line(later.text)
+        return first.add(Heading.NOT_COMPARED, f"the later steps {shown}, but by replicas: {why}")
+
+    def _add_schedule(self, outcome: Outcome, run: ScriptRun) -> Outcome:
+        """One process runs the job by itself for this, with its own epochs."""
+        if len(run.reached.rates) < 2 or run.reached.has_stopped or run.reached.step < _SHORTEST:
+            return outcome
+        request = replace(self._as_the_reference(), entry=watch_main.__name__, whole_job=self._job)
+        alone = self._run_again(
+            "one process, for its schedule", self.reference, request, Follower()
+        )
+        if alone.reached.has_stopped or alone.verdict.outcome != "passed":
+            return outcome.add(Heading.NOT_COMPARED, "the schedule, as one process did not end")
+        rates = (each.reached.rate_at_each_step() for each in (run, alone))
+        if found := other_schedule(*rates):
+            failed = Outcome(Status.FAILED, report(found), [found.kind])
+            return failed.add(Heading.WARNING, *outcome[Heading.WARNING])
+        return outcome.add(Heading.COMPARED, "the schedule of learning rates, to its end")
 
     def _try(self, trial: Trial) -> object:
         if isinstance(trial, Replay):
@@ -88,21 +149,30 @@ class CompareRuns:
         driver = self.driver.with_launcher(is_fresh=False, may_resize=False)
         return driver.run(what, side, request, heard)
 
-    def _run_reference(self, replay: Replay) -> ReferenceRun:
+    def _as_the_reference(self) -> RunScript:
         """A reference is never compiled, so that the compiler's faults cannot cancel out."""
-        name, heard = f"run{len(self._records)}.", _Listening()
-        request = replace(
+        return replace(
             self._request,
-            observes=RecordComparison(str(self._store.folder), name, replay),
             compiles=False,
             casts_as_cuda=self._is_on_a_device,
             seed=self._store.load("seed")[0],
-            devices=replay.devices or self._request.devices,
             keeps_to_one_rank=self.reference.size == 1,
         )
-        run = self._run_again(_title(replay), self.reference, request, heard)
+
+    def _run_reference(self, replay: Replay) -> ReferenceRun:
+        name, heard, plan = f"run{next(self._names)}.", _Listening(), self._plan
+        request = replace(
+            self._as_the_reference(),
+            observes=RecordComparison(str(self._store.folder), name, replay),
+            devices=replay.devices or self._request.devices,
+            whole_job=replace(self._job, plan=plan) if plan and self._job else None,
+        )
+        what = _title(replay) + ", for the later steps" * bool(plan)
+        run = self._run_again(what, self.reference, request, heard)
         steps = self._store.steps(name)
-        records = self._records[replay] = steps[: request.steps]
+        if plan:
+            steps = list(takewhile(bool, (self._store.load(f"{name}{number}") for number in plan)))
+        records = self._records[replay] = steps[: len(plan) or request.steps]
         self.driver.say("comparing")
         if replay.jitter:
             findings = comparison.against(records, self._records[replace(replay, jitter=0.0)])
@@ -114,7 +184,7 @@ class CompareRuns:
 
     def _triage(self, outcome: Outcome, first: ScriptRun) -> None:
         """The device may be at fault, and not the script."""
-        request = replace(self._request, entry=watch_main.__name__, triage=Triage())
+        request = replace(self._request, entry=watch_main.__name__, triage=Triage(), whole_job=None)
         heard = _Listening()
         what = "the ranks again, with each operator checked"
         run = self._run_again(what, self.judged, request, heard)

@@ -1,5 +1,7 @@
 """A rank of a comparison: one of those that are judged, or one of the reference's."""
 
+from shardcheck.compare.evaluation import PaddedEvaluations
+from shardcheck.compare.later_steps import OnlyCheckedSteps
 from shardcheck.compare.recording import RankRecorder
 from shardcheck.compare.reference import ReferenceRecorder
 from shardcheck.protocol.compare import RecordComparison
@@ -14,7 +16,11 @@ class CompareSession(WatchSession):
         order = self.request.observes
         assert isinstance(order, RecordComparison)
         self._is_reference = bool(order.replay)
-        return [(ReferenceRecorder if order.replay else RankRecorder)(self, order)]
+        recorder = (ReferenceRecorder if order.replay else RankRecorder)(self, order)
+        if not self.skipper:
+            return [recorder]
+        checked = OnlyCheckedSteps(recorder, self.skipper, self.request.steps or 0)
+        return [checked] if order.replay else [checked, PaddedEvaluations(self)]
 
     def translations(self) -> list[str]:
         """That the reference runs on the host goes without saying."""

@@ -98,6 +98,11 @@ class Known:
     ranks: ScriptRun
     taken: int
     results: dict[Trial, Any] = field(default_factory=dict)
+    numbers: list[int] = field(default_factory=list)
+    """If later steps are among those taken: the number that each has in the job."""
+
+    def number_of(self, step: int) -> int:
+        return self.numbers[step - 1] if self.numbers else step
 
     def _result(self, trial: Trial) -> Any:
         if trial not in self.results:

@@ -1,6 +1,6 @@
 """A `DataLoader` has no hook, and its iterators are private classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import ExitStack
 from typing import Any
 
@@ -34,3 +34,10 @@ def source_of(iterator: Any) -> tuple[Any, Any, int]:
         getattr(batches, "sampler", batches),
         getattr(batches, "batch_size", 1),
     )
+
+
+def length_of(iterator: Any) -> int | None:
+    """The number of batches in a pass, if it is known beforehand."""
+    sampler = iterator._index_sampler
+    is_sized = isinstance(getattr(sampler, "sampler", sampler), Sized)
+    return len(sampler) if is_sized and isinstance(sampler, Sized) else None

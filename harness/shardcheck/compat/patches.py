@@ -39,6 +39,7 @@ class Reason(Enum):
     EMPTY = "a verdict must not depend on what new memory held"
     LAUNCH = "a script must start its group on the ranks that there are"
     SAVES = "torch has no hook that says when a script saves"
+    SKIPPING = "a step that only repeats is skipped, to reach the end of the job"
     DRY_RUN = "a dry run has neither the values of large tensors nor most of the ranks"
     COMPILE = "a backend may have no compiler, and a reference uses none"
     UPLOADS = "a check may download, and must send nothing else"

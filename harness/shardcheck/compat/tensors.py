@@ -104,3 +104,7 @@ def can_use_attention(kernel: Any, call: Any, debug: bool = False) -> bool:
 def backward_id() -> int:
     """A number for the backward pass that is running, or -1."""
     return int(torch._C._current_graph_task_id())
+
+
+GRADIENT: Any = torch._C.TensorBase.grad
+"""The descriptor of `Tensor.grad`, for reading it past a patch."""

@@ -1,4 +1,4 @@
-"""Finds the line of the user's code that keeps a tensor from being freed."""
+"""Memory that grows with each step, and the line of the user's code that keeps it."""
 
 import ast
 import gc
@@ -12,12 +12,42 @@ from typing import Any
 
 import torch
 
+from shardcheck.protocol.cards import CARDS
 from shardcheck.verdict.stacks import short_path
 from shardcheck.world.journal import is_a_caller
 
 _CONTAINERS = (list, tuple, dict, set, deque)
 _DEPTH = 3
+_LONGEST_JOB = 10**6
+"""In steps. Memory that grows too slowly to run out by then is not worth a word."""
 _ADDING = ("append", "appendleft", "extend", "add", "insert", "update", "setdefault")
+
+
+class GrowthOfSteps:
+    """`size` is what each of the last two steps kept that ran in full, one after the other."""
+
+    def __init__(self) -> None:
+        self.size, self.times = 0, (0, 0)
+        """The times at which the earlier of the two began and ended."""
+        self._starts = deque[tuple[int, int, int]](maxlen=3)
+        self._first = 0, 0
+
+    def note(self, step: int, time: int, in_use: int) -> None:
+        """At the start of a step. The first makes the optimizer's state, and does not count."""
+        self._starts.append((step, time, in_use))
+        steps, times, sizes = zip(*self._starts, strict=True)
+        if steps == (step - 2, step - 1, step) and step > 3:
+            size = max(min(sizes[1] - sizes[0], sizes[2] - sizes[1]), 0)
+            self._first = self._first if self.size else (steps[0], sizes[0])
+            self.size, self.times = size, times[:2]
+
+    def matters(self, capacity: int | None) -> bool:
+        return self.size * _LONGEST_JOB > (capacity or CARDS["H100"].memory)
+
+    def missed_by(self, last_step: int, in_use: int) -> int:
+        """What skipped steps would have kept by now, had they run."""
+        step, before = self._first
+        return max(self.size * (last_step + 1 - step) - (in_use - before), 0)
 
 
 def keeping_line(is_kept: Callable[[torch.Tensor], bool]) -> str:

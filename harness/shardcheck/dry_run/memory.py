@@ -42,6 +42,8 @@ class Interval:
     step: int
     kind: str
     """Of what is allocated here, unless it is known to be something else."""
+    phase: str = "in"
+    """The words before "step 3", as in "in the evaluation after"."""
 
 
 @dataclass
@@ -105,14 +107,14 @@ class MemoryLog:
                 counts[kind, line] += 1
         return [[size, counts[key], *key] for key, size in sizes.most_common(_LARGEST)]
 
-    def _step_at(self, time: int) -> int:
-        return self.stretches[bisect_right(self.stretches, time, key=lambda s: s.start) - 1].step
+    def _interval_at(self, time: int) -> Interval:
+        return self.stretches[bisect_right(self.stretches, time, key=lambda s: s.start) - 1]
 
     def _when(self, row: int) -> str:
         """An allocation too small to have a line gets that of the last one before it."""
         rows = self.allocations[: row + 1]
-        step, lines = self._step_at(rows[-1]["allocated"]), rows["line"][rows["line"] > 0]
-        when = f"in step {step}" if step else "before the first step"
+        part, lines = self._interval_at(rows[-1]["allocated"]), rows["line"][rows["line"] > 0]
+        when = f"{part.phase} step {part.step:,}" if part.step else "before the first step"
         return f"{when}, at {self.lines[lines[-1]]}" if len(lines) else when
 
     def _row_at(self, time: int) -> int:
@@ -135,7 +137,7 @@ class MemoryLog:
 
     def timeline(self) -> list[list[int]]:
         """Each point is the fullest moment of its span, so the peak is among them."""
-        step = self._step_at(self._time_of_peak)
+        step = self._interval_at(self._time_of_peak).step
         start = next(each.start for each in self.stretches if each.step == step)
         end = next((each.start for each in self.stretches if each.step > step), self._length)
         spans = numpy.array_split(numpy.arange(start, end), _POINTS)

@@ -2,9 +2,9 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy
@@ -21,7 +21,7 @@ from shardcheck.dry_run import capacity, roles
 from shardcheck.dry_run.allocator_options import AllocatorOptions, settings_in
 from shardcheck.dry_run.compiled import CompiledGraphs
 from shardcheck.dry_run.exchange import Mailbox, SampledCollectives
-from shardcheck.dry_run.growth import keeping_line
+from shardcheck.dry_run.growth import GrowthOfSteps, keeping_line
 from shardcheck.dry_run.host import HostMemory
 from shardcheck.dry_run.kernels import fuse_flex_attention, skip_triton_kernels
 from shardcheck.dry_run.memory import Interval, MemoryLog, Place
@@ -30,6 +30,7 @@ from shardcheck.dry_run.weights import keep_weights_empty
 from shardcheck.protocol.dry_run import KINDS, Growth, RecordUsage, StepTaken, Usage, UsesCompiler
 from shardcheck.protocol.journal import Call
 from shardcheck.protocol.messages import Report
+from shardcheck.protocol.whole_job import Event
 from shardcheck.protocol.wording import amount, count
 from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
 from shardcheck.scripts.models import LocalParameter
@@ -47,8 +48,12 @@ class UsageRecorder(Listener):
         self._host, self._communicators = HostMemory(), set[object]()
         self._settings: str | None = None
         self._devices.on_start = self._read_settings
-        self._starts: list[tuple[int, int]] = []
-        """Of the steps that have run in full, one after another: the time, and the bytes in use."""
+        self._growth, self._skipper = GrowthOfSteps(), session.skipper
+        self._patience = time.monotonic() + (
+            job.budget / 2 if (job := session.request.whole_job) else 0
+        )
+        if self._skipper:
+            self._skipper.subscribers.append(self._note_event)
         self._may_ask, self._unanswered = order.may_ask, dict[str, None]()
         self._lines, self._reads, self._bounds = {"": 0}, dict[str, None](), dict[str, None]()
         self._stretches, self._kinds = [Interval(0, 0, "other")], dict[int, str]()
@@ -129,7 +134,28 @@ class UsageRecorder(Listener):
         self._step, self._flops = step, self._device.flops()
         self._traffic = Traffic(self._spec.rank, self._spec.local_size)
         self._begin("activations")
-        self._starts.append((self._device.now(), self._devices.backend.memory_allocated()))
+        self._growth.note(step.number, self._device.now(), self._devices.backend.memory_allocated())
+        if (
+            self._skipper
+            and self._growth.matters(self._capacity)
+            and time.monotonic() < self._patience
+        ):
+            self._skipper.ballots.check_next(1)  # A step that keeps memory is no repeat.
+
+    def skipped(self, number: int) -> None:
+        self._steps = number
+        self._stretches.append(Interval(self._device.now(), number, "other", "after"))
+        self._stop_if_full()
+
+    def _note_event(self, event: Event) -> None:
+        if event in (Event.EVALUATION, Event.SAVE, Event.LOAD):
+            kind = "activations" if event is Event.EVALUATION else "other"
+            phase = f"in the {event} after"
+            self._stretches.append(Interval(self._device.now(), self._steps, kind, phase))
+
+    def _stop_if_full(self) -> None:
+        if self._skipper and self._devices.backend.peak_memory() > (self._capacity or math.inf):
+            self._skipper.ballots.stop_soon()
 
     def found(self, params: list[LocalParameter]) -> None:
         self._label((each.tensor for each in params), "parameters")
@@ -167,6 +193,8 @@ class UsageRecorder(Listener):
         self._begin("other")
         self._steps = self._step.number
         self._host.look_at_workers()
+        if self._steps > 1:
+            self._stop_if_full()
         self._reporter.send(StepTaken(self._steps))
 
     def closed(self) -> None:
@@ -197,7 +225,7 @@ class UsageRecorder(Listener):
             unpredicted=list(self.compiled.unpredicted),
         )
         limit = self._play(log, usage)
-        usage.growth = self._growth(log, numbers, limit - usage.needed)
+        usage.growth = self._describe_growth(log, numbers, limit - usage.needed)
         return usage
 
     def _play(self, log: MemoryLog, usage: Usage) -> float:
@@ -229,19 +257,16 @@ class UsageRecorder(Listener):
         usage.needed = requests.least_limit(too_little, enough)
         return limit
 
-    @property
-    def growth(self) -> int:
-        """What each of the last two steps has kept, if both have."""
-        sizes = [size for _, size in self._starts[1:][-3:]]
-        steps = [after - before for before, after in pairwise(sizes)]
-        return max(min(steps), 0) if len(steps) == 2 else 0
-
-    def _growth(self, log: MemoryLog, numbers: numpy.ndarray, room: float) -> Growth | None:
-        if not self.growth or not (rows := log.made_between(*(t for t, _ in self._starts[-3:-1]))):
+    def _describe_growth(
+        self, log: MemoryLog, numbers: numpy.ndarray, room: float
+    ) -> Growth | None:
+        steps = self._growth
+        if not steps.matters(self._capacity) or not (rows := log.made_between(*steps.times)):
             return None
         kept = int(numbers[rows[0]])
         keeper = keeping_line(lambda tensor: self._device.allocation_of(tensor) == kept)
-        growth = Growth(self.growth, log.lines[log.allocations["line"][rows[0]]], keeper)
+        growth = Growth(steps.size, log.lines[log.allocations["line"][rows[0]]], keeper)
         if room < math.inf:
-            growth.last_step = self._steps + 1 + max(int(room), 0) // self.growth
+            unseen = steps.missed_by(self._steps, self._devices.backend.memory_allocated())
+            growth.last_step = self._steps + 1 + int(room - unseen) // steps.size
         return growth

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from shardcheck.dry_run.roles import doubles_of
 from shardcheck.oracle.outcome import Outcome, Status
-from shardcheck.protocol.cards import CARDS
 from shardcheck.protocol.dry_run import Usage
 from shardcheck.protocol.scripts import Heading
 from shardcheck.protocol.wording import amount, count, name_ranks, table
@@ -15,8 +14,6 @@ _UNCOUNTED = (
     "what other processes take of the card, and what libraries other than NCCL allocate outside "
     "torch. NCCL takes more for each communicator where it uses NVLink's switches or InfiniBand."
 )
-_LONGEST_JOB = 10**6
-"""In steps. Memory that grows more slowly than to run out by then is not worth a word."""
 _MOST_BOUNDS = 5
 _PACKAGES = re.compile(r"\S*/(site|dist)-packages/")
 
@@ -72,12 +69,12 @@ def conclude(found: DryRunResult) -> Outcome:
         Heading.NOT_COUNTED: [_UNCOUNTED],
         Heading.NOTE: _notes(found, bounds),
         Heading.NOT_CHECKED: [f"compiled memory, as {why}" for why in _unpredicted(found)],
-        Heading.WARNING: [] if usage.overflow else list(filter(None, [_growth(found)])),
     }
     for heading, texts in found.notes.items():
         lists[heading] = list(dict.fromkeys([*lists.get(heading, ()), *texts]))
     lists = {heading: [_PACKAGES.sub("", text) for text in each] for heading, each in lists.items()}
-    return Outcome(*_verdict(found, bounds), lists=lists)
+    outcome = Outcome(*_verdict(found, bounds), lists=lists)
+    return outcome.add(Heading.WARNING, _growth(found) * (outcome.status != Status.FAILED))
 
 
 def _verdict(found: DryRunResult, bounds: list[str]) -> tuple[Status, str]:
@@ -92,6 +89,10 @@ def _verdict(found: DryRunResult, bounds: list[str]) -> tuple[Status, str]:
             return Status.NOT_CHECKED, f"rank {found.fullest} may run out of {limit}. {why}."
         text = f"out of memory: rank {found.fullest} would run out of {limit}"
         return Status.FAILED, "\n".join(filter(None, [text, _growth(found), _advice(found)]))
+    for rank, each in sorted(found.usages.items()):
+        if each.growth and each.growth.last_step and each.growth.last_step <= each.steps:
+            text = f"out of memory: rank {rank} would run out in step {each.growth.last_step:,}"
+            return Status.FAILED, f"{text}\n{_growth(found)}"
     node, host = found.fullest_node()
     if found.host_capacity and host.total() > found.host_capacity:
         has = f"{_gibibytes(host.total())} of its {amount(found.host_capacity)}"
@@ -174,15 +175,14 @@ def _unpredicted(found: DryRunResult) -> list[str]:
 
 
 def _growth(found: DryRunResult) -> str:
-    room = found.capacity or CARDS["H100"].memory
     for rank in (found.fullest, *sorted(found.usages)):
         usage = found.usages[rank]
-        if not (growth := usage.growth) or growth.size * _LONGEST_JOB < room:
+        if not (growth := usage.growth):
             continue
         text = f"rank {rank}'s memory grows by {amount(growth.size)} in each step"
         text += f"; it is allocated at {growth.made_at}" * bool(growth.made_at)
         text += f"; it is kept at {growth.kept_at}" * bool(growth.kept_at)
-        if growth.last_step and not usage.overflow:
+        if (growth.last_step or 0) > usage.steps and not usage.overflow:
             text += f". If that goes on, it runs out in step {growth.last_step:,}"
         return text
     return ""

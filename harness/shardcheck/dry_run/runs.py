@@ -9,6 +9,7 @@ from shardcheck.dry_run.roles import Roles
 from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver, Follower
 from shardcheck.launch.limits import available_memory
+from shardcheck.launch.whole_job import run_until_sure, say_how_far
 from shardcheck.oracle.outcome import Outcome, Status
 from shardcheck.protocol.dry_run import NeedsRanks, RecordUsage, StepTaken, Usage, UsesCompiler
 from shardcheck.protocol.messages import Message
@@ -77,13 +78,16 @@ class DryRuns(Follower):
                 self.usages[rank] = message
             case StepTaken(number) if self._step < number <= (self.request.steps or 0):
                 self._step = number
-                self.driver.say(f"step {number} of {self.request.steps}")
+                if not self.request.whole_job:
+                    self.driver.say(f"step {number} of {self.request.steps}")
 
     def _run(self, may_ask: bool) -> ScriptRun:
         self._needs: dict[int, NeedsRanks] = {}
         request = replace(self.request, observes=replace(self.order, may_ask=may_ask))
         driver = self.driver.with_launcher(choose_ranks=self._choose)
-        return driver.run("the dry run", self.side, request, self)
+        return run_until_sure(
+            lambda each: driver.run("the dry run", self.side, each, self), request
+        )
 
     def _conclude(self, run: ScriptRun) -> Outcome:
         self.side, reasons = replace(self.side, size=run.size), self._roles[run.size].reasons
@@ -98,7 +102,11 @@ class DryRuns(Follower):
             return ending
         layout = run.size, self._local_size(run.size)
         found = DryRunResult(*layout, reasons, self.usages, self.order.capacity, run.notes)
-        return conclude(replace(found, host_capacity=self.host_capacity))
+        outcome, job = (
+            conclude(replace(found, host_capacity=self.host_capacity)),
+            self.request.whole_job,
+        )
+        return say_how_far(outcome, run.reached, job.budget if job else None)
 
     def _our_part_in(self, run: ScriptRun) -> str:
         """What the dry run made up, if that may have caused the failure."""

@@ -1,8 +1,9 @@
 """DeepSpeed. It has no public way to say which elements of a parameter its optimizer holds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from shardcheck.compat import patches
 from shardcheck.compat.imports import register_post_import_hook
@@ -34,6 +35,27 @@ class DeepSpeed(Integration):
 
         if devices.computes_on_host:
             register_post_import_hook(adapt, "deepspeed.ops.op_builder.builder")
+
+    def skip_updates(self, is_skipping: Callable[[], bool], stepped: Callable[[Any], Any]) -> None:
+        def backward(original: Any, engine: Any, loss: Any, *args: Any, **options: Any) -> Any:
+            return loss if is_skipping() else original(engine, loss, *args, **options)
+
+        def take_step(original: Any, engine: Any, *args: Any, **options: Any) -> None:
+            if not is_skipping():
+                return original(engine, *args, **options)  # type: ignore[no-any-return]
+            own, idle = engine.optimizer, mock.Mock(overflow=False, _global_grad_norm=0.0)
+            engine.optimizer, idle.param_groups = idle, own.param_groups
+            try:
+                original(engine, *args, **options)  # For its counters and its scheduler.
+            finally:
+                engine.optimizer = own
+            stepped(None)
+
+        def adapt(module: Any) -> None:
+            patches.wrap(Reason.SKIPPING, module.DeepSpeedEngine, "backward", backward)
+            patches.wrap(Reason.SKIPPING, module.DeepSpeedEngine, "_take_model_step", take_step)
+
+        register_post_import_hook(adapt, "deepspeed.runtime.engine")
 
     def masters(self, parameters: Sequence[Any]) -> Iterator[tuple[Any, Master]]:
         for each in parameters:

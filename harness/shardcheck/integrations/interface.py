@@ -36,6 +36,9 @@ class Integration:
     def convert_device_count(self, convert: Callable[[Any], Any]) -> None:
         """Pass the number of devices that the script names for itself through `convert`."""
 
+    def skip_updates(self, is_skipping: Callable[[], bool], stepped: Callable[[Any], Any]) -> None:
+        """In a skipped step, leave out the library's backward and update, and call `stepped`."""
+
     def masters(self, parameters: Sequence[Any]) -> Iterator[tuple["torch.Tensor", Master]]:
         """Each parameter in whose place the library's optimizer steps a copy."""
         return iter(())

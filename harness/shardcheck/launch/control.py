@@ -18,11 +18,13 @@ _ADVICE = (
     "So this is no fault of distribution: it is a plain bug, or something that {} lacks. If the "
     "script runs on a GPU, a shardcheck_stubs.py beside it can supply what is lacking."
 )
+_STALE = " It may also follow from the steps that were skipped, which left the model untrained."
 
 
 def needs_a_control(run: ScriptRun) -> bool:
     has_died = run.verdict.kind == Cause.CRASH and run.backend.simulated
-    has_raised = run.verdict.kind == Cause.EXCEPTION and run.verdict.raising_rank in run.in_doubt
+    is_in_doubt = run.verdict.raising_rank in run.in_doubt or run.reached.first_skipped > 0
+    has_raised = run.verdict.kind == Cause.EXCEPTION and is_in_doubt
     return (has_died or has_raised) and not run.invariants.fault
 
 
@@ -38,6 +40,7 @@ def try_on_one_rank(
         where = ", and at the same line on a single rank" * (run.size > 1)
         head = f"the script fails on {run.backend.name}{where}"
         text = f"{head}: {crash.text}\n{_ADVICE.format(run.backend.name)}"
+        text += _STALE * bool(run.reached.first_skipped)
         run.verdict, run.output = Verdict("skipped", text, kind=Cause.UNSUPPORTED), ""
     elif alone.outcome == "passed":
         crash.evidence.append("on a single rank, the script does not fail there")
@@ -63,5 +66,7 @@ def _control(driver: Driver, run: ScriptRun, request: RunScript, arguments: list
         keeps_to_one_rank=True,
         devices=min(request.devices, 1),
     )
+    if (job := request.whole_job) and run.reached.step < job.first_steps:
+        request = replace(request, whole_job=None)
     side = RunConfig(run.backend, 1, arguments)
     return driver.run("the script again, on one rank", side, request, Follower())

@@ -28,6 +28,7 @@ from shardcheck.protocol.messages import (
 )
 from shardcheck.protocol.scripts import (
     Epoch,
+    Evaluated,
     Heading,
     KeptToHost,
     MayBeOurs,
@@ -41,7 +42,8 @@ from shardcheck.protocol.scripts import (
     Spawned,
     Stepped,
 )
-from shardcheck.protocol.wording import no_room
+from shardcheck.protocol.whole_job import Reached
+from shardcheck.protocol.wording import first_line, no_room
 from shardcheck.verdict import stacks
 from shardcheck.verdict.judge import Cause, Verdict, judge
 from shardcheck.verdict.phase import Phase
@@ -51,6 +53,7 @@ from shardcheck.watch.run import ScriptRun
 
 _PATIENCE = 5.0
 """A script may mean to catch a time-out that is shorter."""
+_PAST_THE_BUDGET = 30.0
 
 
 class _NoConsole:
@@ -125,6 +128,8 @@ class _RunMonitor:
     protection: Protection | None
     attempt: int
     _asked: Resize | Spawn | None = None
+    _deadline: float = math.inf
+    _stepped: float = 0.0
 
     def run(self) -> ScriptRun:
         launcher, began = self.launcher, time.monotonic()
@@ -156,15 +161,22 @@ class _RunMonitor:
             self._end(pool, set(phase.reports()), is_done=False)
             return replace(self, size=asked.size, _asked=None).run()
         if refused := self.protection and self.protection.refused():
-            run.verdict = Verdict("skipped", _why_stopped(refused[0], phase))
-        elif not (launcher.signalled or (run.invariants.fault and request.ends_at_a_fault)):
+            run.verdict = Verdict("skipped", why := _why_stopped(refused[0], phase))
+            if run.reached.is_past_first and not phase.failed_ranks:  # As to upload its result.
+                gap = f"anything after step {run.reached.step:,}: {first_line(why)}"
+                run.notes.setdefault(Heading.NOT_CHECKED, []).append(gap)
+                run.verdict, run.reached.has_stopped = Verdict("passed"), True
+        elif not (launcher.signalled or self._ends_at_its_fault()):
             run.verdict = judge(phase)
             run.invariants.finish()
             if run.verdict.kind == Cause.TIME_OUT and self._is_at_limit():
                 run.verdict = Verdict("passed")
             elif run.verdict.kind == Cause.TIME_OUT:
                 run.verdict.evidence[-1] = "if it is only slow, raise --timeout"
-            if len(self._finished) == self.size:
+            if self._is_long_over_budget():
+                run.take(replace(run.reached, has_stopped=True, is_over_budget=True))
+                run.verdict = run.verdict if phase.failed_ranks else Verdict("passed")
+            if len(self._finished) == self.size or run.reached.has_stopped:
                 run.allow_unmatched_collectives()
             if run.verdict.outcome != "passed" and self._ran_out_of_room():
                 run.verdict = Verdict("skipped", no_room())
@@ -198,7 +210,12 @@ class _RunMonitor:
         match message:
             case Stepped():
                 run.invariants.take(rank, message)
-                self._finished |= {rank} if message.step == self.request.steps else set()
+                if message.step == self.request.steps and not self.request.whole_job:
+                    self._finished.add(rank)
+            case Evaluated():
+                run.invariants.take_evaluation(rank, message)
+            case Reached():
+                self._follow(rank, message)
             case MeansToTrain():
                 run.means_to_train = True
             case MayBeOurs():
@@ -226,10 +243,31 @@ class _RunMonitor:
             launcher.signalled
             and time.monotonic() - launcher.signalled[1] > launcher.shutdown_timeout
         )
-        is_faulty = run.invariants.fault and self.request.ends_at_a_fault and not launcher.signalled
+        is_faulty = self._ends_at_its_fault() and not launcher.signalled
         self._ran_out_of_room()
         is_refused = self.protection and self.protection.refused()
+        is_overdue = is_overdue or self._is_long_over_budget()
         return bool(self._asked or is_overdue or is_faulty or is_refused)
+
+    def _follow(self, rank: int, reached: Reached) -> None:
+        run, now, job = self._run, time.monotonic(), self.request.whole_job
+        if reached.in_full > run.reached.in_full:
+            if reached.step == run.reached.step + 1 > 1:
+                run.seconds_of_a_step = min(run.seconds_of_a_step or math.inf, now - self._stepped)
+            self._stepped = now
+        if job and reached.is_past_first:
+            self._deadline = min(self._deadline, now + job.budget + _PAST_THE_BUDGET)
+        run.take(reached)
+
+    def _is_long_over_budget(self) -> bool:
+        """The ranks stop by themselves, unless the script does something that no hook sees."""
+        return time.monotonic() > self._deadline + 3 * self._run.seconds_of_a_step
+
+    def _ends_at_its_fault(self) -> bool:
+        """A check takes its first steps in any case, as they may show the fault's cause."""
+        run, job = self._run, self.request.whole_job
+        is_later = job and run.reached.step > job.first_steps
+        return bool(run.invariants.fault and (self.request.ends_at_a_fault or is_later))
 
     def _ran_out_of_room(self) -> bool:
         return bool(self.protection and self.protection.ran_out_of_room())

@@ -66,6 +66,9 @@ class Kind(Choice):
     SAME_BATCH = "same batch"
     SAME_ORDER = "same order"
     SAME_WORKERS = "same workers"
+    SKIPPED_MICROBATCH = "skipped microbatch"
+    PADDING_COUNTED = "padding counted"
+    OTHER_SCHEDULE = "other schedule"
     # The step.
     ROUNDED_AWAY = "rounded away"
     UNTRAINED_REPLICAS = "untrained replicas"
@@ -108,6 +111,7 @@ class Kind(Choice):
     OTHER_VALUES = "other values"
     UNSAVED_STATE = "unsaved state"
     DEPENDS_ON_THE_RANKS = "depends on the ranks"
+    SAVES_IN_PLACE = "saves in place"
     TORN_CHECKPOINT = "torn checkpoint"
     LOADED_NOTHING = "loaded nothing"
     NO_SAVE = "no save"

@@ -53,7 +53,10 @@ class Outcome:
     def __str__(self) -> str:
         listed = ((heading, text) for heading in Heading for text in self[heading])
         lines = (self.status, self.text), *listed
-        return "".join(f"shardcheck: {heading}: {text}\n" for heading, text in lines)
+        return "".join(
+            f"shardcheck: {heading}{':' * (heading != Heading.REACHED)} {text}\n"
+            for heading, text in lines
+        )
 
 
 def cannot_tell(kind: Kind, text: str) -> Outcome:

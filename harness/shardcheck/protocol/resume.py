@@ -40,6 +40,12 @@ class NextStep(Message):
     """In hexadecimal, some bytes that a file with the current weights would have."""
     elements: int
     has_optimizer_state: bool
+    number: int = 0
+    optimizer: int = 0
+    """Counted in the order of their first steps."""
+    epochs: int = 0
+    has_renamed: bool = False
+    """Whether a file or a folder has been renamed since the last step."""
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any
 from shardcheck.protocol.capabilities import backend_for
 from shardcheck.protocol.messages import BackendInfo, Choice, Message
 from shardcheck.protocol.triage import Triage
+from shardcheck.protocol.whole_job import WholeJob
 from shardcheck.protocol.wording import count
 
 CHECKS = ("replicas", "finite", "optimizer", "batches")
@@ -19,6 +20,7 @@ PRESUMED = "presumed"
 class Heading(Choice):
     """Of the lines that follow a verdict, in their order."""
 
+    REACHED = "reached"
     RANKS_RUN = "ranks run"
     PEAK_MEMORY = "peak memory"
     DEVICE_MEMORY = "device memory"
@@ -61,6 +63,8 @@ class RunScript(Message):
     """How many the script is told of, if more than it has ranks."""
     steps: int | None = None
     """It is stopped after this many."""
+    whole_job: WholeJob | None = None
+    """With this it is not stopped, and `steps` are its first steps."""
     compiles: bool = True
     observes: Message | None = None
     """What the command's own listener is to do."""
@@ -193,8 +197,21 @@ class Stepped(Message):
     """By line, a digest of the random numbers that were drawn, one for each sample."""
     untrained: dict[str, ParameterSummary] = field(default_factory=dict)
     """Some elements of the parameters that took part and get no gradient, as a teacher's."""
+    microbatches: tuple[int, int] = (0, 0)
+    """Since the last step: the batches that loaders gave, and the forwards that trained."""
     is_whole: bool = True
     """Otherwise it has only one of the parameters, to save time."""
+
+
+@dataclass
+class Evaluated(Message):
+    """A model that trains has begun an evaluation, with these parameters."""
+
+    place: int
+    """Stands for the lines that evaluate."""
+    step: int
+    where: str
+    parameters: dict[str, ParameterSummary]
 
 
 @dataclass

@@ -18,6 +18,7 @@ from shardcheck.oracle.record import Record, Reference, settings_of
 from shardcheck.oracle.snapshot import Part, StateKey, is_like, is_number
 from shardcheck.protocol.resume import NextStep, RecordResume, RecordStep
 from shardcheck.protocol.scripts import Paused
+from shardcheck.protocol.whole_job import Event
 from shardcheck.resume import generators
 from shardcheck.resume.extra_state import ExtraState, schedules_of, wrapped_by
 from shardcheck.resume.inputs import InputRecorder
@@ -40,6 +41,8 @@ class ResumeRecorder(Recorder):
     def __init__(self, session: Session, order: RecordResume) -> None:
         super().__init__(session, order.folder, order.name, order.jitter)
         self._order, self._records, self.record = order, False, StepRecord()
+        assert session.skipper
+        self._skipper = session.skipper
         self._saving, self._reading = SaveDetector(self._note_save), InputRecorder(session.loaders)
         self._extra, self._optimizers = ExtraState(), dict[Optimizer, None]()
         self._kept: set[int] = set()
@@ -119,9 +122,14 @@ class ResumeRecorder(Recorder):
             _probes(trained),
             sum(shards.local(param.tensor).numel() for param in trained),
             any(each.state for each in holders),
+            self.step.number,
+            update.ordinal,
+            self._skipper.events.counts().get(Event.EPOCH_END, 0),
+            self._saving.has_renamed(),
         )
         if isinstance(order := self.reporter.pause(Paused(next_step)), RecordStep):
             self._records, self._kept = True, set() if order.follows_a_save else self._kept
+            self._skipper.ballots.check_next(1)
         if self._order.cuts_at and self.step.number == 1:
             self._saving.cut(self._order.cuts_at, self._order.cuts_weights)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver
+from shardcheck.launch.whole_job import run_until_sure, say_how_far
 from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.outcome import Outcome, Status, cannot_tell
@@ -16,7 +17,7 @@ from shardcheck.oracle.rules import report
 from shardcheck.protocol.resume import RecordResume
 from shardcheck.protocol.scripts import Heading, RunConfig, RunScript
 from shardcheck.protocol.wording import count, first_line
-from shardcheck.resume import checkpoint_files
+from shardcheck.resume import checkpoint_files, settings
 from shardcheck.resume.comparison import RecordedSteps, ResumeFindings
 from shardcheck.resume.controllers import RunController, Save, UntilCut, UntilSaved
 from shardcheck.resume.judging import judge
@@ -24,7 +25,7 @@ from shardcheck.scripts.store import Store
 from shardcheck.verdict.stacks import short_path
 from shardcheck.watch.run import ScriptRun
 
-PLACEHOLDER = "{checkpoint}"
+PLACEHOLDER, _STEP = "{checkpoint}", "{step}"
 _NO_LATER_SAVE = "--interrupt: the resumed run reached no later save. Let it train for longer."
 _WRONG_PATH = ("IsADirectoryError", "NotADirectoryError", "FileNotFoundError")
 
@@ -48,35 +49,66 @@ class ResumeRuns:
     resume_arguments: list[str]
     resume_size: int | None
     steps: int
-    most_steps: int
+    most_steps: float
     is_exact: bool = False
     interrupts: bool = False
 
     def check(self) -> Outcome:
         self._store, self._names = Store(str(self.driver.folder)), numbers()
-        controller = UntilSaved(self.side.size, self.steps, self.most_steps, self.driver.folder)
-        run, name = self._run("the first run", controller, self.side, self.request)
-        if not controller.save:
-            try_on_one_rank(self.driver, run, self.request, self.side.arguments)
-        self._started, self.side, save = (
-            self.side,
-            replace(self.side, size=run.size),
-            controller.save,
+        self._started, job = self.side, self.request.whole_job
+        assert job
+        run = run_until_sure(
+            self._run_first, replace(self.request, whole_job=replace(job, checks_saves=True))
         )
-        records = self._records(name, save.step, run.size) if save else []
-        if not (save and records):
+        try_on_one_rank(self.driver, run, self.request, self.side.arguments)
+        self.side, self._reached = replace(self.side, size=run.size), run.reached
+        controller, name = self._first_run
+        saves = [save for save in controller.saves if self._records(name, save.step, run.size, 1)]
+        if not saves:
             why = self._why_no_save(run, controller)
             return run.ending() or Outcome(Status.NOT_CHECKED, why, [Kind.NO_SAVE])
-        self._save, self._first = save, RecordedSteps(save.step, records, controller.pauses)
-        self._follows = [f"{name}{save.step + at}" for at in range(len(records))]
-        resumed = self._resume_from_any_path()
-        has_ended = not controller.has_stopped_it and run.verdict.outcome == "passed"
-        outcome = self._judge(resumed, has_ended)
-        if self.interrupts and outcome.status != Status.NOT_CHECKED and resumed.steps.records:
-            outcome = self._interrupt(outcome, resumed)
+        outcome = self._check_save(run, saves[0], is_first=True)
+        for save in saves[1:] if outcome.status == Status.PASSED and not self.interrupts else ():
+            later = self._check_save(run, save, is_first=False)
+            if later.status == Status.PASSED:
+                outcome.add(Heading.NOTE, f"{later.text} too")
+            elif later.status == Status.FAILED:
+                outcome = later
+            else:
+                outcome.add(Heading.NOT_COMPARED, f"a later save: {first_line(later.text)}")
+        if outcome.status == Status.PASSED and run.verdict.outcome != "passed":
+            outcome = run.ending() or outcome
         if outcome.status == Status.PASSED:
             outcome.add(Heading.CHANGED, *run.under(Heading.CHANGED))
-        return outcome.add(Heading.WARNING, *run.under(Heading.WARNING), first_line(run.fault))
+        if saves[0].is_in_place and not self.interrupts:
+            text = "the script writes its checkpoint in place, so a kill may leave a part of one"
+            outcome.add(Heading.WARNING, report(Difference(Kind.SAVES_IN_PLACE, text)))
+        faults = [first_line(run.invariants.fault)]
+        outcome.add(Heading.WARNING, *run.under(Heading.WARNING), *faults)
+        return say_how_far(outcome, run.reached, job.budget)
+
+    def _run_first(self, request: RunScript) -> ScriptRun:
+        """The runs that follow skip no more than this one could."""
+        controller = UntilSaved(self.side.size, self.steps, self.most_steps, self.driver.folder)
+        run, name = self._run("the first run", controller, self.side, request)
+        self._first_run, self.request = (controller, name), request
+        return run
+
+    def _check_save(self, run: ScriptRun, save: Save, is_first: bool) -> Outcome:
+        controller, name = self._first_run
+        self._steps = controller.steps_after(save)
+        records = self._records(name, save.step, run.size, self._steps)
+        self._save, self._first = save, RecordedSteps(save.step, records, controller.pauses)
+        self._follows = [f"{name}{save.step + at}" for at in range(len(records))]
+        later = self._reached.rate_at_each_step()[save.step - 1 :]
+        follows_schedule = is_first and len({*later[len(records) - 1 :]}) > 1 and not run.fault
+        resumed = self._resume_from_any_path(goes_on=follows_schedule and not self.resume_size)
+        has_ended = not run.reached.has_stopped and run.verdict.outcome == "passed"
+        has_ended &= run.reached.step < save.step + len(records)
+        outcome = self._judge(resumed, has_ended and not controller.has_stopped_it, later)
+        if self.interrupts and outcome.status != Status.NOT_CHECKED and resumed.steps.records:
+            outcome = self._interrupt(outcome, resumed)
+        return outcome
 
     def _run(
         self,
@@ -88,27 +120,28 @@ class ResumeRuns:
     ) -> tuple[ScriptRun, str]:
         """With the name of its records."""
         name, driver = f"run{next(self._names)}.", self.driver
-        if self.resume_size and not isinstance(controller, UntilSaved):
-            driver = driver.with_launcher(may_resize=False)
-        observes = RecordResume(str(driver.folder), name, **order)
-        request = replace(request, observes=observes, steps=self.most_steps + 2 * self.steps + 2)
+        if not isinstance(controller, UntilSaved):
+            resizes = driver.launcher.may_resize and not self.resume_size
+            driver = driver.with_launcher(may_resize=resizes)
+        request = replace(request, observes=RecordResume(str(driver.folder), name, **order))
         run = driver.run(what, side, request, controller)
         if controller.has_stopped_it:
             run.allow_unmatched_collectives()
         return run, name
 
-    def _records(self, name: str, start: int, size: int) -> list[Any]:
-        steps = self._store.steps(name, start)[: self.steps]
+    def _records(self, name: str, start: int, size: int, most: int) -> list[Any]:
+        steps = (self._store.load(f"{name}{step}") for step in range(start, start + most))
         return list(takewhile(lambda ranks: len(ranks) == size, steps))
 
     def _why_no_save(self, run: ScriptRun, controller: UntilSaved) -> str:
-        if not (taken := len(controller.pauses)):
+        if not (taken := run.reached.step):
             return f"the script never steps: it updates no parameter{run.last_output()}"
-        advice = "Shorten its interval between saves, so that it saves and then trains on"
         if controller.has_stopped_it:
-            advice += ", or raise --save-within"
-            return f"the script saved nothing within {self.most_steps} steps. {advice}."
-        if controller.saves_at_its_end or controller.save:
+            return f"the script saved nothing within {self.most_steps} steps. Raise --save-within."
+        if run.reached.has_stopped:
+            return f"the script saved nothing within {count(taken, 'step')}. Raise --budget."
+        advice = "Have it save in the middle of training too"
+        if controller.saves_at_its_end or controller.saves:
             return f"the script saved only at its end, after {count(taken, 'step')}. {advice}."
         return f"the script saved nothing in its {count(taken, 'step')}. {advice}."
 
@@ -125,12 +158,12 @@ class ResumeRuns:
             return paths[:1]
         return [path for path in (*paths, folder.parent) if path.suffix != ".distcp"]
 
-    def _resume_from_any_path(self) -> _ResumedRun:
+    def _resume_from_any_path(self, goes_on: bool) -> _ResumedRun:
         """If the script takes none of them, what it did with the likeliest counts."""
         paths, tries = self._checkpoints(), []
         for path in paths:
             self._path = path
-            tries.append(resumed := self._resume("the resumed run", self._save))
+            tries.append(resumed := self._resume("the resumed run", self._save, goes_on=goes_on))
             if resumed.has_read and not any(e in resumed.run.verdict.text for e in _WRONG_PATH):
                 return resumed
         self._path = paths[0]
@@ -138,20 +171,25 @@ class ResumeRuns:
 
     def _resumed(self) -> tuple[RunConfig, RunScript]:
         """A script that starts its own ranks is started as it was."""
-        more = [word.replace(PLACEHOLDER, str(self._path)) for word in self.resume_arguments]
+        words = (word.replace(_STEP, str(self._save.step - 1)) for word in self.resume_arguments)
+        more = [word.replace(PLACEHOLDER, str(self._path)) for word in words]
         devices = self.request.devices and (self.resume_size or self.request.devices)
         size = self._started.size if devices else self.resume_size or self.side.size
         side = RunConfig(self.side.backend, size, [*self.side.arguments, *more])
         return side, replace(self.request, devices=devices)
 
-    def _resume(self, what: str, save: Save, jitter: float = 0.0) -> _ResumedRun:
+    def _resume(
+        self, what: str, save: Save, jitter: float = 0.0, goes_on: bool = False
+    ) -> _ResumedRun:
         side, request = self._resumed()
-        controller = RunController(side.size, self.steps, save)
+        controller = RunController(side.size, self._steps, save, goes_on)
         run, name = self._run(what, controller, side, request, follows=self._follows, jitter=jitter)
-        steps = RecordedSteps(save.step, self._records(name, 1, run.size), controller.pauses)
+        steps = RecordedSteps(
+            save.step, self._records(name, 1, run.size, self._steps), controller.pauses
+        )
         return _ResumedRun(run, steps, controller.has_read)
 
-    def _judge(self, resumed: _ResumedRun, first_has_ended: bool) -> Outcome:
+    def _judge(self, resumed: _ResumedRun, first_has_ended: bool, rates: list[float]) -> Outcome:
         run, records, reruns = resumed.run, resumed.steps.records, list[RecordedSteps]()
         start = f"{short_path(str(self._path))}, saved after step {self._save.step - 1}"
         if run.verdict.outcome == "skipped":
@@ -172,6 +210,8 @@ class ResumeRuns:
         elif run.size == self.side.size:
             if text := self._other_length(resumed, first_has_ended):
                 found.faults.append(Difference(Kind.OTHER_LENGTH, text))
+            elif not found.faults:
+                settings.compare_to_the_end(found, self._first, rates, run.reached)
         elif not records:
             return Outcome(Status.NOT_CHECKED, f"the resumed run takes no step{run.last_output()}")
         return self._conclude(found, f"{start}, on {count(run.size, 'rank')} of {run.backend.name}")
@@ -207,7 +247,7 @@ class ResumeRuns:
     def _interrupt(self, outcome: Outcome, resumed: _ResumedRun) -> Outcome:
         """The resumed run is killed in its next save. It must then start as it did before."""
         (side, request), save = self._resumed(), self._save
-        controller = UntilCut(side.size, self.most_steps, save, self.driver.folder)
+        controller = UntilCut(side.size, save, self.driver.folder)
         share = min(1, self.side.size / resumed.run.size) / 2  # More ranks write smaller files.
         size = int(max(save.stamps.values())[0] * share)
         cuts = {"cuts_at": size, "cuts_weights": not save.has_optimizer}

@@ -31,12 +31,22 @@ class SaveDetector:
     def __init__(self, on_save: Callable[[], object]) -> None:
         self._on_save, self._asked_for, self._always_busy = on_save, set[Saving](), set[int]()
         self._cuts_at, self._cuts_weights = 0, False
+        self._has_renamed = False
+        sys.addaudithook(self._audit)
         for owner, name, what in (
             (nn.Module, "state_dict", Saving.WEIGHTS),
             (torch.optim.Optimizer, "state_dict", Saving.OPTIMIZER),
             (torch, "save", Saving.WEIGHTS),
         ):
             patches.wrap(Reason.SAVES, owner, name, partial(self._note, what, owner is nn.Module))
+
+    def _audit(self, event: str, arguments: object) -> None:
+        self._has_renamed |= event == "os.rename" and bool(self._asked_for)
+
+    def has_renamed(self) -> bool:
+        """Since the last call, after asking for the state."""
+        renamed, self._has_renamed = self._has_renamed, False
+        return renamed
 
     def cut(self, size: int, cuts_weights: bool) -> None:
         """Have the next save kill the rank, once a file has so many bytes."""

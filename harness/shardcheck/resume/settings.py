@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 from shardcheck.oracle.findings import Difference, Findings, Measure
 from shardcheck.oracle.kinds import Kind
+from shardcheck.oracle.snapshot import Part
+from shardcheck.protocol.whole_job import Reached
 from shardcheck.protocol.wording import count, name_ranks
-from shardcheck.resume.comparison import StepComparison
+from shardcheck.resume.comparison import RecordedSteps, ResumeFindings, StepComparison
 from shardcheck.resume.record import Schedule
 
 
@@ -87,3 +89,21 @@ def _departures(ours: Schedule, wanted: Schedule) -> Iterator[str]:
                     f"{count(ahead, 'step')} of its own it sets the learning rate to {got:.6g}, "
                     f"and would have set {was:.6g}"
                 )
+
+
+def compare_to_the_end(
+    found: ResumeFindings, first: RecordedSteps, rates: list[float], resumed: Reached
+) -> None:
+    """`rates` are the first run's from its save on. This also shows a schedule written by hand."""
+    values = (key for ranks in first.records[:1] for each in ranks.values() for key in each.values)
+    ours = resumed.rate_at_each_step()
+    # A scheduler that watches a metric goes by values that skipping has left stale.
+    if any(key.part == Part.SCHEDULER for key in values) or len(ours) <= len(first.records) + 1:
+        return
+    if not (rates and _is_close(ours[0], rates[0])):  # Another optimizer has stepped first.
+        return
+    found.compared.append("the learning rate of each later step")
+    for step, (got, was) in enumerate(zip(ours, rates, strict=False), first.start):
+        if not math.isclose(got, was, rel_tol=1e-6, abs_tol=1e-15):
+            text = f"the learning rate (lr) is {got:.6g} at step {step:,}, and was {was:.6g}"
+            return found.faults.append(Difference(Kind.LOST_SCHEDULER, text))

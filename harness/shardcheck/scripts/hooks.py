@@ -96,6 +96,13 @@ class Listener:
     def before(self, update: OptimizerStep) -> None: ...
     def after(self, update: OptimizerStep) -> None: ...
     def ended(self) -> None: ...
+    def skipped(self, number: int) -> None:
+        """That step was skipped, and no other event told of it."""
+
+    def before_idle_step(self, optimizer: Optimizer) -> None:
+        """An optimizer is about to step in a step that is skipped."""
+
+    def stepped_idly(self, optimizer: Optimizer) -> None: ...
     def closed(self) -> None:
         """The rank is about to report its end, good or bad."""
 
@@ -113,6 +120,8 @@ class TrainingHooks:
         """It `stops_at_once` after the last optimizer's step, or else at the forward after it."""
         self._listeners, self._last_step, self._stop = listeners, last_step, stop
         self._stops_at_once, self.has_stepped = stops_at_once, False
+        self.is_skipping = False
+        """From a skipped forward to the next one that runs."""
         self._writes, self._has_communicated = ParameterWrites(self._before_write), False
         self._models = Models()
         self._step, self._is_open = Step(0), False
@@ -144,6 +153,12 @@ class TrainingHooks:
             self._step.dtypes.add(call.dtype)
         if not self._step.gather and is_users_gather(call):
             self._step.gather = call
+
+    def skip_step(self) -> None:
+        self._end_step()
+        self._step, self._is_open = Step(self._step.number + 1), False
+        for listener in self._listeners:
+            listener.skipped(self._step.number)
 
     def close(self) -> None:
         self._end_writes()
@@ -208,7 +223,8 @@ class TrainingHooks:
         if self._step.stepped and self._step.number == self._last_step:
             self._finish()
         is_within_step = self._update and self._update.has_gradients  # As L-BFGS's later trials.
-        if torch.is_grad_enabled() and not is_within_step and not pipelining.is_inferring_shapes():
+        trains = torch.is_grad_enabled() and not (is_within_step or self.is_skipping)
+        if trains and not pipelining.is_inferring_shapes():
             if not self._counts:  # A trial forward may come before the model is parallelised.
                 self._drop_if_outdated()
             model = self._models.around(module)
@@ -297,6 +313,10 @@ class TrainingHooks:
         update = self._update
         if not update or update.has_gradients:
             return
+        if self.is_skipping:
+            for listener in self._listeners:
+                listener.before_idle_step(update.optimizer)
+            return
         if not self._step.stepped.isdisjoint(update.groups):  # No hook has seen the forward.
             self._end_step()
             if self._step.number == self._last_step:
@@ -341,6 +361,10 @@ class TrainingHooks:
         if self._nested_steps:
             return
         update, self._update = self._update, None
+        if self.is_skipping:
+            self._counts[self._ordinals[optimizer]] += 1
+            for listener in self._listeners:
+                listener.stepped_idly(optimizer)
         if not update or not update.has_gradients:
             return
         self._step.stepped.update(update.groups)

@@ -28,6 +28,7 @@ class LoaderPass:
     batch_size: int
     stream_workers: int
     """How many workers read it, if it is an `IterableDataset`."""
+    length: int | None
     batches: int = 0
     drawn: deque[Any] = field(default_factory=deque)
     """The indices of the batches that workers are preparing."""
@@ -61,7 +62,8 @@ class LoaderTap:
     def _pass_of(self, iterator: Any, number: int = -1) -> LoaderPass:
         if iterator not in self._passes:
             workers = loaders.workers_of_a_stream(iterator)
-            self._passes[iterator] = LoaderPass(number, *loaders.source_of(iterator), workers)
+            source, length = loaders.source_of(iterator), loaders.length_of(iterator)
+            self._passes[iterator] = LoaderPass(number, *source, workers, length)
         return self._passes[iterator]
 
     def _draw(self, draw: Callable[[Any], Any], iterator: Any) -> Any:

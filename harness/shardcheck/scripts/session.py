@@ -21,6 +21,7 @@ from shardcheck.scripts.hooks import Listener, TrainingHooks
 from shardcheck.scripts.loaders import LoaderTap
 from shardcheck.scripts.reductions import SumReductions
 from shardcheck.scripts.reporter import Reporter
+from shardcheck.scripts.whole_job.skipping import Skipper
 from shardcheck.scripts.world_size import keep_to_our_ranks
 from shardcheck.translation import Devices, translate
 from shardcheck.world.journal import SILENT_THREADS, journal
@@ -54,8 +55,13 @@ class Session:
         self._seed()
 
         self.loaders = LoaderTap()
-        listeners = self.listeners()
-        self._training = TrainingHooks(listeners, request.steps, self._stop, self.stops_at_once)
+        job = request.whole_job
+        self.skipper = Skipper(job, spec, reporter, self.loaders, self._stop) if job else None
+        listeners = [*self.listeners(), *filter(None, [self.skipper])]
+        last_step = None if job else request.steps
+        self._training = TrainingHooks(listeners, last_step, self._stop, self.stops_at_once)
+        if self.skipper:
+            self.skipper.hooks = self._training
         self._recorder = CollectiveRecorder(endpoints.journal, backend)
         self._recorder.on_call, journal.patience = self._on_collective, SILENT_THREADS
         reporter.before_the_end += [each.closed for each in listeners]
@@ -120,7 +126,7 @@ class Session:
 
     def _stop(self) -> None:
         self.finish()
-        if self.stops_at_once:
+        if self.stops_at_once or self.skipper:
             self.reporter.abort(Report("passed"))
         else:
             self.reporter.pause(Paused())

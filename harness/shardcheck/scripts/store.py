@@ -66,6 +66,11 @@ class Store:
         paths = {int(p.name.rpartition("-")[2]): p for p in self.folder.glob(f"{prefix}-*")}
         return {rank: pickle.loads(paths[rank].read_bytes()) for rank in sorted(paths)}
 
+    def numbers(self, name: str) -> list[int]:
+        """The steps of which one run's first rank has left a record."""
+        found = (path.name[len(name) : -2] for path in self.folder.glob(f"{name}[0-9]*-0"))
+        return sorted(map(int, found))
+
     def steps(self, name: str, start: int = 1) -> list[dict[int, Any]]:
         """The records of one run: for each step from `start` on, each rank's."""
         return list(takewhile(bool, (self.load(f"{name}{step}") for step in count(start))))

@@ -86,7 +86,7 @@ def _translate_arguments(devices: Devices, is_script: bool) -> None:
         if len({pair.partition(":")[2] for pair in str(name).split(",")}) > 1:
             saves.has_a_library_for_the_host = True
         if name is None and is_script and backend.simulated:  # It may be meant for the host.
-            return f"cpu:gloo,{backend.group_backend()}"
+            return f"cpu:gloo,{devices.type}:gloo"
         built_for = torch.accelerator.current_accelerator() or torch.device("cpu")
         usual = dist.Backend.default_device_backend_map.get(built_for.type)
         return library("nccl" if name is None and usual != backend.collectives else name)

@@ -2,12 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 
 from shardcheck.oracle.findings import Difference, Evidence, Findings
 from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.rules import report
-from shardcheck.protocol.scripts import LONGEST_INTERVAL, PRESUMED, ParameterSummary, Stepped
+from shardcheck.protocol.scripts import (
+    LONGEST_INTERVAL,
+    PRESUMED,
+    Evaluated,
+    ParameterSummary,
+    Stepped,
+)
 from shardcheck.protocol.wording import name_ranks, some
 from shardcheck.watch.summaries import differ, varies
 from shardcheck.watch.suspicions import Suspicions
@@ -39,6 +46,7 @@ class CrossRankChecks:
     def __init__(self, size: int, ignored: Sequence[str] = ()) -> None:
         self._size, self._ignored = size, ignored
         self._pending: dict[tuple[int, int], Ranks] = {}
+        self._evaluations: dict[tuple[int, int], Ranks] = {}
         self._leaders: dict[tuple[str, int], int] = {}
         """For a plain tensor on a rank, the first rank of which it is a replica."""
         self._copies: set[tuple[int, int]] = set()
@@ -64,6 +72,21 @@ class CrossRankChecks:
             self._judge(self._pending.pop(key))
         elif len(self._pending) > _MOST_PENDING:
             self._judge(self._pending.pop(next(iter(self._pending))))
+
+    def take_evaluation(self, rank: int, evaluated: Evaluated) -> None:
+        """Some ranks may evaluate alone, so each is compared with those that have so far."""
+        own = Stepped(0, evaluated.step, evaluated.where, evaluated.parameters)
+        ranks = self._evaluations.setdefault((evaluated.place, evaluated.step), {})
+        ranks[rank] = own
+        for found in self._disagreements(dict(sorted(ranks.items()))):
+            text = f"{found.text}\nlook at what has loaded or changed it since that step"
+            self._fail(
+                {rank: own},
+                ", in the evaluation after it",
+                replace(found, text=text, kind=Kind.REPLICAS_VALUES),
+            )
+        if len(ranks) == self._size:
+            del self._evaluations[evaluated.place, evaluated.step]
 
     def finish(self) -> None:
         while self._pending:
@@ -115,6 +138,7 @@ class CrossRankChecks:
             (a, b) for a, b in combinations(ranks, 2) if self._are_data_parallel(a, b, ranks[a])
         )
         has_more = any(each.draws or each.untrained for each in ranks.values())
+        has_more |= len({tuple(each.microbatches) for each in ranks.values()}) > 1
         self.suspicions.take(ranks, list(pairs) if has_more else [])
 
     def _find_plain_replicas(self, ranks: Ranks) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import math
 import time
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain
 from typing import Any
@@ -25,10 +25,12 @@ from shardcheck.oracle.modes import reads_mode
 from shardcheck.oracle.rules import report
 from shardcheck.oracle.tensors import checksum, fresh_memory_is_nan
 from shardcheck.parallelisms.ddp import facts_of_wrappers
-from shardcheck.protocol.scripts import ParameterSummary, Stepped
+from shardcheck.protocol.scripts import Evaluated, ParameterSummary, Stepped
 from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
+from shardcheck.scripts.loaders import END, Batch
 from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.session import Session
+from shardcheck.scripts.whole_job.events import call_site
 from shardcheck.watch import training_loop
 from shardcheck.watch.async_reads import AsyncReads
 from shardcheck.watch.draws import Draws
@@ -60,11 +62,19 @@ class StepChecks(Listener):
         self._emptied = [] if "finite" in ignored else _mark_empty_memory()
         self._last_values: dict[str, list[float]] = {}
         self._step, self._loop_faults = Step(0), dict[Kind, Difference]()
+        self._fetched: int | None = 0
+        """The batches that loaders have given since the last step, if that ran."""
+        self._evaluated = 0, 0
+        self._evaluations, self._trained = Counter[int](), Step(0)
+        session.loaders.subscribers.append(self._count)
         self._zero_grad: training_loop.ZeroGradCheck | None = None
         if "batches" not in ignored:
             training_loop.watch_epochs(lambda: self._step.number, self._note, reporter.send)
             training_loop.watch_workers(session.loaders, self._note)
             training_loop.watch_samples(session.loaders, lambda: self._step.number, reporter.send)
+
+    def skipped(self, number: int) -> None:
+        self._step, self._fetched = Step(number), None
 
     def _note(self, found: Difference) -> None:
         self._loop_faults.setdefault(found.kind, found)
@@ -91,6 +101,27 @@ class StepChecks(Listener):
 
     def ran_aside(self, module: nn.Module) -> None:
         self._untrained.note_whole(module)
+        is_trained = any(module in model.names for model in self._trained.models)
+        if is_trained and not module.training and "replicas" not in self._ignored:
+            self._check_evaluated(module)
+
+    def _check_evaluated(self, module: nn.Module) -> None:
+        """Replicas must be equal in an evaluation too, as after the best weights are loaded."""
+        self._fetched = None
+        if (key := (self._step.number, site := call_site())) == self._evaluated:
+            return
+        self._evaluated, self._evaluations[site] = key, self._evaluations[site] + 1
+        if self._evaluations[site].bit_count() > 1 or self._devices.is_capturing():
+            return  # Only the first, second, fourth and so on, as a script may evaluate often.
+        with torch.no_grad():
+            parameters, fill = _summarise(list(self._trained.params()), {}, self._reads.fetch)
+        summary = Evaluated(site, self._step.number, caller(), parameters)
+        self._reads.then(fill)
+        self._reads.then(lambda: self._reporter.send(summary))
+
+    def _count(self, batch: Batch) -> None:
+        if self._fetched is not None:
+            self._fetched += batch.value is not END
 
     def returned(self, module: nn.Module, name: str, output: Any) -> None:
         if (
@@ -115,13 +146,17 @@ class StepChecks(Listener):
             others = [param for param in others if param.tensor.requires_grad or step.number == 1]
             mirrors = [each for model in step.models for each in model.mirrors if is_first]
             began = time.perf_counter()
-            parameters, fill = _summarise([*own, *others, *mirrors], update, fetch)
+            parameters, fill = _summarise([*own, *others, *mirrors], update.groups, fetch)
             pace.note_check(began, sum(entry.elements for entry in parameters.values()))
         else:  # Most faults show in every parameter, so one of them, in turn, still finds those.
             own = [own[update.number % len(own)]]
-            parameters, fill = _summarise(own, update, fetch)
+            parameters, fill = _summarise(own, update.groups, fetch)
         summary = Stepped(update.ordinal, update.number, caller(), parameters, facts=facts_of(step))
-        summary.is_whole = is_whole
+        summary.is_whole, self._trained = is_whole, step
+        if is_first:
+            forwards = max(step.calls.values(), default=0)
+            summary.microbatches = (0, 0) if self._fetched is None else (self._fetched, forwards)
+            self._fetched = 0
         data = list(map(fetch, self._data)) if is_first and not self._is_noise else []
         skips = getattr(update.optimizer, "found_inf", None)  # A scaler lets a fused one decide.
         skips = fetch(skips) if isinstance(skips, torch.Tensor) else skips
@@ -182,7 +217,7 @@ class StepChecks(Listener):
         drawn = {line: fetch(start) for line, start in self._draws.take(self._samples).items()}
         self._draws.is_on = step.number < _STEPS_WITH_DRAWS and "batches" not in self._ignored
         untrained = [] if "replicas" in self._ignored else self._untrained.take(step)
-        summary.untrained, fill_untrained = _summarise(untrained, update, fetch)
+        summary.untrained, fill_untrained = _summarise(untrained, update.groups, fetch)
 
         def fill() -> None:
             fill_untrained()
@@ -314,7 +349,7 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _summarise(
-    params: list[LocalParameter], update: OptimizerStep, fetch: _Fetch
+    params: list[LocalParameter], groups: dict[torch.Tensor, Any], fetch: _Fetch
 ) -> tuple[dict[str, ParameterSummary], Callable[[], None]]:
     """The function fills in their numbers. Those of one device reach the host in one copy."""
     pending: dict[torch.device, list[tuple[list[float], torch.Tensor]]] = {}
@@ -335,7 +370,7 @@ def _summarise(
                 each.peers, each.part, tensor.numel(), tolerance, later(tensor)
             )
             seen[tensor] = entry
-            if (settings := update.groups.get(tensor)) is not None:
+            if (settings := groups.get(tensor)) is not None:
                 if id(settings) not in rates:
                     rate = settings.get("lr")
                     rates[id(settings)] = fetch(rate) if isinstance(rate, torch.Tensor) else rate

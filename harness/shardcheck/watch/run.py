@@ -1,11 +1,13 @@
 """How one run of a script went, by the checks that need no reference."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.outcome import Outcome, Status, cannot_tell
 from shardcheck.protocol.messages import BackendInfo
 from shardcheck.protocol.scripts import Heading
+from shardcheck.protocol.whole_job import Reached
 from shardcheck.protocol.wording import count
 from shardcheck.verdict.judge import Cause, Verdict
 from shardcheck.watch.cross_rank import CrossRankChecks
@@ -28,6 +30,10 @@ class ScriptRun:
     in_doubt: set[int] = field(default_factory=set)
     """The ranks whose errors may come from what stands in for CUDA."""
     seconds: float = 0.0
+    reached: Reached = field(default_factory=Reached)
+    """By all ranks together."""
+    seconds_of_a_step: float = 0.0
+    """Of the quickest that ran in full."""
     output: str = ""
     """That of one rank, unless it was shown as it came."""
 
@@ -38,6 +44,23 @@ class ScriptRun:
     def last_output(self) -> str:
         lines = [f"\n  {line[-300:]}" for line in self.output.strip().splitlines()[-5:]]
         return "".join(["\nits last output:", *lines]) if lines else ""
+
+    def take(self, reached: Reached) -> None:
+        """Some ranks may evaluate or save alone."""
+        old, self.reached = (
+            self.reached,
+            reached if reached.step >= self.reached.step else self.reached,
+        )
+        events = Counter(old.events) | Counter(reached.events)
+        self.reached = replace(
+            self.reached,
+            events=dict(events),
+            rates=old.rates or reached.rates,
+            unchecked=old.unchecked or reached.unchecked,
+            first_skipped=old.first_skipped or reached.first_skipped,
+            has_stopped=old.has_stopped or reached.has_stopped,
+            is_over_budget=old.is_over_budget or reached.is_over_budget,
+        )
 
     def allow_unmatched_collectives(self) -> None:
         """For a run that we stopped: a rank may be waiting for one that was stopped first."""

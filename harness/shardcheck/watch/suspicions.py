@@ -34,6 +34,7 @@ class Suspicions:
             found += self._left_in_eval(rank, stepped)
         for one, other in data_parallel:
             found += [*self._same_noise(one, other, ranks), *self._drifts(one, other, ranks)]
+            found += _skipped_microbatch(one, other, ranks)
         for each in found:
             self._found.setdefault(each.kind, each)
 
@@ -90,6 +91,19 @@ class Suspicions:
                     "which takes part in the steps, gets no gradient, and was equal at first"
                 )
                 yield Difference(Kind.UNTRAINED_REPLICAS, text)
+
+
+def _skipped_microbatch(one: int, other: int, ranks: Ranks) -> Iterator[Difference]:
+    """A rank that leaves one out takes fewer forwards, or fetches more batches for as many."""
+    for rank, peer in ((one, other), (other, one)):
+        (fetched, ran), (usual, wanted) = ranks[rank].microbatches, ranks[peer].microbatches
+        if ran and wanted and (ran < wanted or (ran == wanted and fetched > usual > 0)):
+            text = (
+                f"in step {ranks[rank].step}, rank {rank} skips a microbatch: it trains on "
+                f"{ran} of {max(fetched, wanted)}, and rank {peer} on {wanted} "
+                f"of {max(usual, wanted)}"
+            )
+            yield Difference(Kind.SKIPPED_MICROBATCH, text)
 
 
 def _should_move(entry: ParameterSummary) -> bool:

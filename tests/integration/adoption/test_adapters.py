@@ -25,7 +25,8 @@ def wrong(new_project):
 
 
 def logged(project, backend, word):
-    lines = (project.folder / f"{backend}.log").read_text().splitlines()
+    spelled = {"sim": "cuda"}.get(backend, backend)
+    lines = (project.folder / f"{spelled}.log").read_text().splitlines()
     return [rest for first, *rest in map(str.split, lines) if first == word]
 
 
@@ -69,7 +70,7 @@ def test_a_skip_names_what_is_missing(right, backend):
         f"with_no_counterpart[{backend}-ws2]": "torch.cuda.CUDAGraph",
         f"a_wrapped_refusal[{backend}-ws1]": "torch.cuda.memory_snapshot",
         f"a_kernel_for_cuda_alone[{backend}-ws1]": "acme::fused",
-        f"nccls_options[{backend}-ws2]": "torch.distributed.ProcessGroupNCCL.Options",
+        f"nccls_own_group[{backend}-ws2]": "torch.distributed.ProcessGroupNCCL",
     }.items():
         assert run[f"test_skipped_{test}"].message == f"{name} has no counterpart on {backend}"
 

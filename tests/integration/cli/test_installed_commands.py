@@ -68,7 +68,7 @@ def test_the_installed_suites_run_outside_the_checkout(project, new_project, tmp
         and f"\n{ONE_TEST}[cpu-ws2]" in run.output
     )
     for shipped in (
-        "shardcheck_sim/csrc/sim.h",
+        "shardcheck_sim/csrc/device.h",
         "shardcheck/results/page.html",
         "shardcheck_suites/inventory.tsv",
     ):

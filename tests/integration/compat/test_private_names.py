@@ -279,7 +279,7 @@ def test_a_fork_of_a_process_that_started_no_device_inherits_none(world):
 
 def test_the_slot_for_an_outside_device_can_be_asked_about():
     with sim.without_autocast():
-        assert sim.outside_device() is None and sim.autocast_has_fallback() in (True, False)
+        assert sim.outside_device() is None
     with pytest.raises(RuntimeError, match="already been registered"):
         sim.register_device_module("cuda", sys)
 

@@ -1,0 +1,63 @@
+"""What the controller and the ranks say to each other about following a job to its end."""
+
+import sys
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardcheck.protocol.messages import Choice, Message
+
+ALL_STEPS = (0, sys.maxsize)
+
+
+class Event(Choice):
+    """Something that a script does now and then."""
+
+    EVALUATION = "evaluation"
+    SAVE = "save"
+    LOAD = "load"
+    EPOCH_END = "epoch end"
+    LAST_BATCH = "last batch"
+
+
+@dataclass
+class WholeJob(Message):
+    """Go on past the first steps, and skip those that only repeat."""
+
+    budget: float
+    """In seconds, from the end of the first steps."""
+    first_steps: int = 3
+    ballots: str = ""
+    """The file through which the ranks of this run vote."""
+    runs: tuple[int, int] = (0, 0)
+    """The first and the last of some steps that are not to be skipped."""
+    plan: list[int] | None = None
+    """For a reference: the steps to check, whatever happens."""
+    checks_saves: bool = False
+    """Whether the steps after every save run in full."""
+
+
+@dataclass
+class Reached(Message):
+    """How far a rank has come."""
+
+    step: int = 0
+    in_full: int = 0
+    first_skipped: int = 0
+    events: dict[str, int] = field(default_factory=dict)
+    """By `Event`."""
+    rates: list[Any] = field(default_factory=list)
+    """Each step at which the first optimizer's learning rate changed, with its new value."""
+    unchecked: list[str] = field(default_factory=list)
+    """The optimizers that never stepped in a step that ran in full."""
+    is_past_first: bool = False
+    has_stopped: bool = False
+    """Whether we ended it, and it did not reach its exit."""
+    is_over_budget: bool = False
+
+    def without_rates(self) -> "Reached":
+        return replace(self, rates=[])
+
+    def rate_at_each_step(self) -> list[float]:
+        ends = [*(step for step, _ in self.rates[1:]), self.step + 1]
+        spans = zip(self.rates, ends, strict=False)
+        return [rate for (first, rate), end in spans for _ in range(first, end)]
