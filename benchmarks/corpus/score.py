@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 import checks  # noqa: F401
 import hanging_scripts  # noqa: F401
+import late_scripts  # noqa: F401
 import resuming_scripts  # noqa: F401
 import silent_scripts  # noqa: F401
 from reports import REPORTS

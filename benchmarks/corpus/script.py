@@ -4,6 +4,7 @@ import os
 import sys
 
 import hanging_scripts  # noqa: F401
+import late_scripts  # noqa: F401
 import resuming_scripts  # noqa: F401
 import silent_scripts  # noqa: F401
 import torch

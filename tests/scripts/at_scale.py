@@ -142,6 +142,8 @@ for step in range(3):
         loss = output.float().square().mean()
         scaler.scale(loss).backward()  # backward
         misbehave(step, loss, output)
+        if "accumulates" in words:
+            model(x).sum().backward()
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()

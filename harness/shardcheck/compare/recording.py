@@ -200,7 +200,7 @@ class RankRecorder(CompareRecorder):
         is_torchs = type(update.optimizer).__module__.startswith("torch.")
         has_dtensors = any(isinstance(tensor, DTensor) for tensor in update.groups)
         if update.communicated and not (is_torchs or has_dtensors):
-            text = "the optimizer communicates, so gradients may not be reduced before its step"
+            text = "the optimizer communicates, and may not step with the mean of the gradients"
             self.record.caveats.append(Difference(Kind.REDUCED_IN_THE_STEP, text, is_fault=False))
 
     def ended(self) -> None:

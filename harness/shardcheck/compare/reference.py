@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from shardcheck.compare import settings
 from shardcheck.compare.data import CapturedData, DataReplay, SourceKind
+from shardcheck.compare.late_reduction import load_step
 from shardcheck.compare.parameter_matching import Match, matched, renamed
 from shardcheck.compare.record import BySample, CompareRecord
 from shardcheck.compare.recording import CompareRecorder
@@ -24,7 +25,7 @@ from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.masks import MaskAssembly
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.oracle.record import Activation, Moment, Record, Reference
-from shardcheck.protocol.compare import RANKS, RecordComparison, TakesTurns
+from shardcheck.protocol.compare import RecordComparison, TakesTurns
 from shardcheck.scripts.hooks import OptimizerStep, Step
 from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.session import Session
@@ -61,7 +62,7 @@ class ReferenceRecorder(CompareRecorder):
             self.recorder, session, shares, chosen, self._replay.in_turn
         )
         self._load = lru_cache(2)(
-            lambda number: self.store.load(f"{RANKS}{number}") if number <= self._last_step else {}
+            lambda number: load_step(self.store, number) if number <= self._last_step else {}
         )
         for loss in ("cross_entropy", "nll_loss"):
             patches.wrap(Reason.RECORD, functional, loss, self._count_targets)
@@ -117,7 +118,8 @@ class ReferenceRecorder(CompareRecorder):
             self._assembly.rename({rank: each.masks for rank, each in ranks.items()})
             for each in (each for each in params if each.name == self._replay.traced):
                 (each.tensor if each.working is None else each.working).register_hook(self._trace)
-        is_own_start = number > 1 or self._shows_a_fault(params)
+        # After steps that were not recorded, our values are older than the ranks'.
+        is_own_start = bool(self._load(number - 1)) if number > 1 else self._shows_a_fault(params)
         self._take_over("start", params)
         for each in () if is_own_start else params:
             self.keep(self.record.start, each)

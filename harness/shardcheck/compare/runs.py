@@ -7,6 +7,7 @@ from itertools import count, takewhile
 
 from shardcheck.compare import comparison, weighing
 from shardcheck.compare.decision import decide
+from shardcheck.compare.late_reduction import load_step
 from shardcheck.compare.schedule import other_schedule
 from shardcheck.compare.trials import Fit, Known, Mean, ReferenceRun, Trial
 from shardcheck.launch.control import try_on_one_rank
@@ -90,7 +91,7 @@ class CompareRuns:
         return self.driver.run("the ranks", self.judged, recorded, Follower())
 
     def _decide(self, request: RunScript, run: ScriptRun, numbers: list[int]) -> Outcome:
-        records = [self._store.load(f"{RANKS}{number}") for number in numbers]
+        records = [load_step(self._store, number) for number in numbers]
         records = [step for step in records if not run.fault or len(step) == len(records[0])]
         self._plan = numbers if len(numbers) > (request.steps or 0) else []
         self._records = {None: records}

@@ -14,13 +14,15 @@ _TOLD = (Event.EVALUATION, Event.SAVE, Event.LOAD, Event.EPOCH_END)
 
 
 def run_until_sure(start: Callable[[RunScript], ScriptRun], request: RunScript) -> ScriptRun:
-    """A run that goes wrong after it has skipped is made again, with less skipped.
+    """Runs again, with less skipped, if a run skipped an odd step or went wrong after skipping.
 
     If all steps up to the fault fit in the budget, none is skipped. Otherwise the steps around it
     run in full, and if the fault then moves on to a skipped step, the script cannot be skipped.
     """
     run = start(request)
-    if not (job := request.whole_job) or not _is_in_doubt(run):
+    if (job := request.whole_job) and (odd := run.reached.odd_step) and not run.fault:
+        run = start(replace(request, whole_job=replace(job, runs=(odd, odd + 1))))
+    if not job or not _is_in_doubt(run):
         return run
     step, seconds = run.reached.step, run.seconds_of_a_step
     if step * seconds > job.budget / 2 and step > run.reached.first_skipped + _AROUND_A_FAULT:

@@ -34,12 +34,15 @@ NOISY = (
 
 def first_difference(evidence: Evidence) -> Difference | None:
     found = next(_differences(evidence), None)
-    if not found or found.kind not in (*NOISY[:-1], Kind.INPUT) or common_ratio(evidence):
+    if not found or found.kind not in (*NOISY[:-1], Kind.INPUT):
         return found
+    caveats = [caveat for rank in evidence.ranks for caveat in rank.caveats]
+    if common_ratio(evidence):  # Only an optimizer that sums where we average could explain that.
+        caveats = [caveat for caveat in caveats if caveat.kind == Kind.REDUCED_IN_THE_STEP]
     # What is wrong before a mask was lost is a fault, unless it is only laid out in another way.
     shapes = found.measure.shapes if found.measure else []
     is_earlier = bool(shapes) and shapes[0][1:] == shapes[1][1:]
-    for caveat in (caveat for rank in evidence.ranks for caveat in rank.caveats):
+    for caveat in caveats:
         if not (caveat.kind == Kind.LOST_MASK and is_earlier):
             return replace(caveat, text=f"{caveat.text}\nand so {first_line(found.text)}")
     return found

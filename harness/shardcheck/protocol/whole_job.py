@@ -43,6 +43,8 @@ class Reached(Message):
     step: int = 0
     in_full: int = 0
     first_skipped: int = 0
+    odd_step: int = 0
+    """The first skipped step that turned out to end otherwise than those that ran in full."""
     events: dict[str, int] = field(default_factory=dict)
     """By `Event`."""
     rates: list[Any] = field(default_factory=list)

@@ -58,6 +58,7 @@ class ScriptRun:
             rates=old.rates or reached.rates,
             unchecked=old.unchecked or reached.unchecked,
             first_skipped=old.first_skipped or reached.first_skipped,
+            odd_step=old.odd_step or reached.odd_step,
             has_stopped=old.has_stopped or reached.has_stopped,
             is_over_budget=old.is_over_budget or reached.is_over_budget,
         )

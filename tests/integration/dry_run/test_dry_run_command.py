@@ -27,6 +27,12 @@ def peak_of(run):
     return int(found[1].replace(",", ""))
 
 
+def tensors_of(run):
+    """A real run on sim has no workspaces."""
+    found = re.search(r"cuBLAS's workspaces +(\d+)", run.output)
+    return peak_of(run) - int(found[1]) * 2**20
+
+
 @pytest.mark.parametrize(
     ("size", "words"),
     [(2, "ddp autocast scaler"), (4, "hsdp bf16 checkpointing"), (4, "tp"), (2, "pp")],
@@ -39,7 +45,7 @@ def test_the_peak_is_that_of_a_real_run(project, dry_run, size, words):
 
     dry.assert_says(0, "Numbers were not checked")
     peaks = list(map(int, re.findall(r"peaks at (\d+)", real.output)))
-    assert len(peaks) == size and peak_of(dry) == pytest.approx(max(peaks), rel=0.02)
+    assert len(peaks) == size and tensors_of(dry) == pytest.approx(max(peaks), rel=0.02)
 
 
 def test_a_large_job_is_measured_in_little_memory_and_leaves_only_its_result(project):
@@ -66,7 +72,7 @@ def test_a_large_job_is_measured_in_little_memory_and_leaves_only_its_result(pro
         r"does 1\.146e\+14 FLOPs",
         f"(?s)not computed.*  {project.line('# branch', 't.py')}\n",
         f"upper bound, as aten::index at {project.line('# masked', 't.py')}",
-        "not counted: CUDA's context",
+        r"CUDA's context +839.68 MiB\n +NCCL, with 1 communicator",
     )
     assert 0 < most < weights / 4
     assert {path.name for path in project.folder.iterdir()} == {
@@ -204,7 +210,7 @@ def test_flex_attention_takes_the_memory_of_a_fused_kernel(project):
 
     run.assert_says(0, "changed: FlexAttention ran as fused attention")
     inputs, output = 12 * 2**24, 8 * 2**24
-    assert peak_of(run) == pytest.approx(2 * inputs + output, rel=0.02)
+    assert tensors_of(run) == pytest.approx(2 * inputs + output, rel=0.02)
 
 
 def test_a_triton_kernel_is_not_launched_and_its_result_is_not_trusted(project):
@@ -231,3 +237,42 @@ def test_a_group_that_is_started_with_the_local_rank_is_a_fault(project):
     project.write("t.py", source)
 
     project.command("dry-run", "--nnodes=2", "t.py").assert_says(1, "t.py:2: .*its LOCAL_RANK")
+
+
+def test_a_compiled_model_takes_what_inductor_plans(project):
+    source = """
+        import sys, torch
+        def chain(x):
+            return x.sin().cos().exp().tanh().sum()
+        x = torch.empty(2**28, device="cuda").requires_grad_()
+        (torch.compile(chain) if "compiled" in sys.argv else chain)(x).backward()
+        """
+    project.write("t.py", source)
+
+    eager, compiled = (
+        peak_of(project.command("dry-run", "--world-size=1", "t.py", word))
+        for word in ("eager", "compiled")
+    )
+
+    assert eager > 5 * 2**30 and compiled == pytest.approx(2 * 2**30, rel=0.01)
+
+
+def test_a_node_that_would_run_out_of_host_memory_fails(project):
+    project.write("t.py", "import torch\nx = torch.empty(2**32)\nx[:9].cuda() @ x[:9].cuda()")
+
+    run = project.command("dry-run", "--nnodes=2", "--host-memory=100GiB", "t.py")
+
+    run.assert_says(1, "out of host memory", "large tensors +128.00 GiB")
+
+
+def test_a_card_holds_less_than_its_name_says(project):
+    project.write("t.py", "import torch\ntorch.empty(79 * 2**28, device='cuda')")
+
+    run = project.command("dry-run", "--world-size=1", "--device-memory=h100", "t.py")
+
+    run.assert_says(1, "would run out of the 79.18 GiB")
+
+
+@pytest.mark.parametrize("words", ["ddp", "fsdp"])
+def test_gradients_that_are_reduced_twice_in_a_step_get_a_warning(dry_run, words):
+    dry_run(f"{words} accumulates", size=2).assert_says(0, "reduced 2 times for each optimizer")

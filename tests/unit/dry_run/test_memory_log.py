@@ -3,7 +3,7 @@ import numpy
 from shardcheck.dry_run.memory import Interval, MemoryLog
 
 NEVER = 2**63 - 1
-FIELDS = [(name, "int64") for name in ("size", "line", "allocated", "released", "is_refill")]
+FIELDS = [(name, "int64") for name in ("size", "line", "allocated", "released", "purpose")]
 ROWS = [
     (100, 1, 0, NEVER, 0),
     (30, 2, 1, 5, 0),
@@ -23,10 +23,9 @@ def test_the_peak_is_split_by_kind_and_by_line():
     assert LOG.largest() == [[100, 1, "gradients", "a:1"], [60, 2, "activations", "a:2"]]
 
 
-def test_the_first_allocation_past_the_capacity_is_named():
-    assert LOG.overflow(130) == "in step 1, at a:2, which asks for 30 B with 130 B in use"
-    assert LOG.overflow(99).startswith("before the first step, at a:1")
-    assert LOG.overflow(210) == ""
+def test_a_request_is_named_with_what_was_in_use():
+    assert LOG.request(2) == "in step 1, at a:2, which asks for 30 B with 130 B in use"
+    assert LOG.request(0).startswith("before the first step, at a:1")
 
 
 def test_the_timeline_covers_the_step_of_the_peak():

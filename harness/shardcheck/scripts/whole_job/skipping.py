@@ -69,6 +69,10 @@ class Skipper(Listener):
         self._awaited = Counter[int]()
         self._deadline, self._evaluated, self._told = float("inf"), 0.0, 0.0
         self._quiet: set[Hashable] = set()
+        self._previous: Hashable = None
+        """The last forward of this step. A known one is new in another place of the step."""
+        self._endings: set[Hashable] = set()
+        """The last forwards of the steps that ran in full."""
         pipelining.around_schedules(self._call)
 
     def _arm(self) -> None:
@@ -95,7 +99,9 @@ class Skipper(Listener):
         learners = sum(each.requires_grad for each in parameters)
         trains = bool(learners) and torch.is_grad_enabled()
         given = list(tensors_in((args, options)))
-        kind = id(owner), call_site(), trains and learners, _state_of(owner), *map(_kind, given)
+        place = id(owner), call_site(), _state_of(owner)
+        kind = *place, trains and (learners, self._previous), *map(_kind, given)
+        self._previous = place if trains else self._previous
         outputs, shapes = self._outputs[kind], shapes_of(given)
         plan = outputs.plan(shapes)
         if trains:
@@ -222,6 +228,7 @@ class Skipper(Listener):
         step, self._parameters = self._step, {}
         if step.number > self._last_step:
             self.reached.in_full += 1
+            self._endings.add(self._previous)
         self._end_step(step.number)
         if step.number >= self._job.first_steps:
             self._deadline = min(self._deadline, time.monotonic() + self._job.budget)
@@ -246,13 +253,15 @@ class Skipper(Listener):
         if id(optimizer) not in self._optimizers and isinstance(optimizer, Optimizer):
             self._awaited[id(optimizer)] += 0  # Steps run until it has stepped in one of them.
         if self._forwards:
+            if self._previous not in self._endings:
+                self.reached.odd_step = self.reached.odd_step or self._last_step + 1
             self.hooks.skip_step()
             self._end_step(self._last_step + 1)
             self._tell_now_and_then()
 
     def _end_step(self, number: int) -> None:
         self._last_step, self._forwards, self._is_running = number, 0, False
-        self._evaluated = 0.0
+        self._evaluated, self._previous = 0.0, None
 
     def _note_rate(self, step: int, optimizer: Any) -> None:
         """Of the first optimizer, each time that it changes."""
