@@ -37,7 +37,9 @@ def run(*arguments: object) -> tuple[str, float, int]:
 
 
 def peak_in(output: str) -> int:
-    return int(re.findall(r"peak memory: .*?\(([\d,]+) bytes", output)[0].replace(",", ""))
+    """Without cuBLAS's workspaces, which a real run on sim does not have."""
+    peak = int(re.findall(r"peak memory: .*?\(([\d,]+) bytes", output)[0].replace(",", ""))
+    return peak - int(re.findall(r"cuBLAS's workspaces +(\d+)", output)[0]) * 2**20
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ forward = torch.compile(model, backend="aot_eager") if has("compile") else model
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 idle = torch.optim.SGD(nn.Linear(2, 3).parameters()) if has("idle-optimizer") else None
 length = 3 * BATCHES * (size if has("long-schedule") else 1)
-scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length)
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(2 - 2 * n / length, 1))
 scaler = torch.amp.GradScaler(init_scale=4, enabled=has("scaler"))
 step, best, patience, kept = 0, float("inf"), 0, []
 

@@ -64,6 +64,15 @@ def efficient_attention(
     return output, logsumexp[..., : query.size(2)]
 
 
+def efficient_attention_backward(
+    gradient: torch.Tensor, inputs: list[torch.Tensor], output: torch.Tensor, sums: torch.Tensor
+) -> list[torch.Tensor]:
+    """The gradients of the query, the key and the value, with no dropout."""
+    differentiate = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+    seed, wanted = torch.zeros((), dtype=torch.int64, device="cpu"), [True, True, True, False]
+    return list(differentiate(gradient, *inputs, None, output, sums, seed, seed, 0.0, wanted)[:3])
+
+
 def version(tensor: torch.Tensor) -> int:
     """It grows with each change in place."""
     return 0 if tensor.is_inference() else tensor._version

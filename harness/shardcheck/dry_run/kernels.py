@@ -10,7 +10,12 @@ from shardcheck.backend.interface import DryDevice
 from shardcheck.compat import patches
 from shardcheck.compat.imports import register_post_import_hook
 from shardcheck.compat.patches import Reason
-from shardcheck.compat.tensors import efficient_attention, plain_parts, tree_leaves
+from shardcheck.compat.tensors import (
+    efficient_attention,
+    efficient_attention_backward,
+    plain_parts,
+    tree_leaves,
+)
 
 _Note = Callable[[str], object]
 
@@ -30,10 +35,45 @@ def skip_triton_kernels(device: DryDevice, note: _Note) -> None:
     register_post_import_hook(adapt, "triton.runtime.jit")
 
 
-def fuse_flex_attention(note: _Note) -> None:
-    """Without a compiler it would keep all scores, and its mask would be built whole."""
+def _fused_attention(device: DryDevice, note: _Note) -> Callable[..., Any]:
+    """An operator that allocates only its results. The compiler takes it as one kernel."""
+
+    @torch.library.custom_op("shardcheck::attention", mutates_args=())
+    def forward(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        note("FlexAttention ran as fused attention with no mask")
+        output, logsumexp = efficient_attention(query, key, value)
+        return output, logsumexp.contiguous()
+
+    @torch.library.custom_op("shardcheck::attention_backward", mutates_args=())
+    def backward(gradient: Tensor, inputs: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+        with device.unlogged():  # That kernel has a workspace, and FlexAttention's has none.
+            found = efficient_attention_backward(gradient, inputs, *results)
+        return [torch.empty_like(x).copy_(each) for x, each in zip(inputs, found, strict=True)]
+
+    @forward.register_fake
+    def _(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        batch, heads, length, _ = query.shape
+        output = query.new_empty(batch, length, heads, value.size(3)).transpose(1, 2)
+        return output, query.new_empty(batch, heads, length, dtype=torch.float32)
+
+    def differentiate(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, ...]:
+        *inputs, output, logsumexp = context.saved_tensors
+        return tuple(backward(gradient, inputs, [output, logsumexp]))
+
+    backward.register_fake(lambda gradient, inputs, results: [*map(torch.empty_like, inputs)])
+    forward.register_autograd(
+        differentiate,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, *output),
+    )
+    return forward
+
+
+def fuse_flex_attention(device: DryDevice, note: _Note) -> None:
+    """Without a GPU's compiler it would keep all scores, and its mask would be built whole."""
 
     def adapt(flex: Any) -> None:
+        fused = _fused_attention(device, note)
+
         def attend(
             original: Callable[..., Any],
             query: Tensor,
@@ -45,9 +85,9 @@ def fuse_flex_attention(note: _Note) -> None:
         ) -> Any:
             if score_mod is not None or query.is_cpu:  # A score_mod may hold trained parameters.
                 return original(query, key, value, score_mod, *args, **options)
-            options |= zip(("block_mask", "scale", "enable_gqa", "return_lse"), args, strict=False)
-            note("FlexAttention ran as fused attention with no mask")
-            output, logsumexp = efficient_attention(query, key, value)
+            names = "block_mask", "scale", "enable_gqa", "return_lse"
+            options = {**options, **dict(zip(names, args, strict=False))}
+            output, logsumexp = fused(query, key, value)
             if wanted := options.get("return_aux"):
                 return output, flex.AuxOutput(*(logsumexp if each else None for each in wanted))
             return (output, logsumexp) if options.get("return_lse") else output

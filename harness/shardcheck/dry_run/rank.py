@@ -73,7 +73,7 @@ class UsageRecorder(Listener):
         )
         keep_weights_empty(device, reporter.changed)
         skip_triton_kernels(device, reporter.changed)
-        fuse_flex_attention(reporter.changed)
+        fuse_flex_attention(device, reporter.changed)
         for name in ("numpy", "tolist"):  # They read a tensor's memory with no operator.
             patches.wrap(Reason.DRY_RUN, torch.Tensor, name, self._read_memory)
         register_optimizer_step_post_hook(self._label_state)
@@ -230,8 +230,9 @@ class UsageRecorder(Listener):
 
     def _play(self, log: MemoryLog, usage: Usage) -> float:
         """Adds what the allocator would do. Returns the bytes that it may have."""
+        self._read_settings()
         given, size = self._devices.given, len(self._communicators)
-        settings = given.get(builtins.ALLOCATOR_SETTINGS, [self._settings or ""])[0]
+        settings = given.get(builtins.ALLOCATOR_SETTINGS, [self._settings])[0]
         options = AllocatorOptions.parse(settings)
         usage.has_expandable_segments = options.expandable_segments
         usage.beside = {

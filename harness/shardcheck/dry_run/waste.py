@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from shardcheck.compat.tensors import backward_id
+from shardcheck.compat.tensors import backward_id, in_backward
 from shardcheck.protocol.journal import Call
 from shardcheck.protocol.wording import count
 from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
@@ -20,25 +20,24 @@ class RepeatedReductions(Listener):
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._step = reporter, Step(0)
-        self._passes: set[tuple[str, int]] = set()
-        self._where = ""
+        self._calls: list[tuple[Call, int]] = []
+        """Each reduction in a backward pass, with the number of that pass."""
 
     def began(self, step: Step) -> None:
-        self._step, self._passes = step, set()
+        self._step, self._calls = step, []
 
     def communicated(self, call: Call) -> None:
         is_ddps = call.op == "all_reduce" and any(self._step.is_synced.values())
-        is_fsdps = call.op == "reduce_scatter" and call.unit
-        if (is_ddps or is_fsdps) and len(call.members) > 1 and (number := backward_id()) >= 0:
-            self._passes.add((call.unit, number))
-            self._where = call.where
+        if (is_ddps or call.op == "reduce_scatter") and len(call.members) > 1 and in_backward():
+            self._calls.append((call, backward_id()))
 
     def before(self, update: OptimizerStep) -> None:
-        """The next optimizer of the step counts for itself."""
-        most = max(Counter(unit for unit, _ in self._passes).values(), default=0)
-        if most > 1:
+        """A call has its unit and its line only once it has been issued."""
+        calls = [(call, n) for call, n in self._calls if call.unit or call.op == "all_reduce"]
+        passes = Counter(unit for unit, _ in {(call.unit, number) for call, number in calls})
+        if (most := max(passes.values(), default=0)) > 1:
             self._reporter.warn(
                 f"gradients are reduced {count(most, 'time')} for each optimizer step, in the "
-                f"backward at {short_path(self._where)}. {_ADVICE}"
+                f"backward at {short_path(calls[0][0].where)}. {_ADVICE}"
             )
-        self._passes = set()
+        self._calls = []

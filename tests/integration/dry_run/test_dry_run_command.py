@@ -164,7 +164,7 @@ def test_a_run_ends_though_one_rank_takes_no_steps(project):
         """
     project.write("t.py", source)
 
-    run = project.command("dry-run", "--world-size=2", "t.py")
+    run = project.command("dry-run", "--world-size=2", "--budget=1", "t.py")
 
     run.assert_says(2, "not checked: the memory of rank 1", "peak memory: .* on rank 0")
 
@@ -210,7 +210,8 @@ def test_flex_attention_takes_the_memory_of_a_fused_kernel(project):
 
     run.assert_says(0, "changed: FlexAttention ran as fused attention")
     inputs, output = 12 * 2**24, 8 * 2**24
-    assert tensors_of(run) == pytest.approx(2 * inputs + output, rel=0.02)
+    assert "could not be" not in run.output
+    assert peak_of(run) == pytest.approx(2 * inputs + output, rel=0.02)
 
 
 def test_a_triton_kernel_is_not_launched_and_its_result_is_not_trusted(project):
@@ -258,7 +259,7 @@ def test_a_compiled_model_takes_what_inductor_plans(project):
 
 
 def test_a_node_that_would_run_out_of_host_memory_fails(project):
-    project.write("t.py", "import torch\nx = torch.empty(2**32)\nx[:9].cuda() @ x[:9].cuda()")
+    project.write("t.py", "import torch\nx = torch.randn(2**32)\nx[:9].cuda() @ x[:9].cuda()")
 
     run = project.command("dry-run", "--nnodes=2", "--host-memory=100GiB", "t.py")
 
@@ -275,4 +276,4 @@ def test_a_card_holds_less_than_its_name_says(project):
 
 @pytest.mark.parametrize("words", ["ddp", "fsdp"])
 def test_gradients_that_are_reduced_twice_in_a_step_get_a_warning(dry_run, words):
-    dry_run(f"{words} accumulates", size=2).assert_says(0, "reduced 2 times for each optimizer")
+    dry_run(f"{words} accumulates", size=2).assert_says(0, r"reduced 2 times .* at t.py:\d")
