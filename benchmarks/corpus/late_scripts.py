@@ -17,7 +17,7 @@ from training import is_main, wrapped
 compared = partial(report, commands=("compare",))
 resumed = partial(report, commands=("resume",))
 sized = partial(report, commands=("dry-run --device-memory=8GiB",))
-STUCK = "finished while|do not match|deadlock"
+STUCK = "finished while|do not match|different collectives|deadlock"
 CHECKPOINT, BATCHES = Path("checkpoint.pt"), 60
 
 

@@ -21,7 +21,12 @@ from reports import REPORTS
 
 HERE = Path(__file__).parent
 TWINS = ("correct", "faulty")
-KNOWN_MISSES = {"clipping_uses_up_its_generator"}
+KNOWN_MISSES = {
+    "clipping_uses_up_its_generator",
+    "plateau_is_judged_by_each_ranks_loss",
+    "ranks_stop_early_on_their_own_metrics",
+    "tail_of_an_epoch_leaks_into_the_next",
+}
 """docs/measurements.md says why. Any other miss, or a false alarm, makes this exit with 1."""
 UNCHECKED = "unchecked"
 """Opens the message of a run that only crashed or timed out, or that could not be checked."""

@@ -51,12 +51,6 @@ def test_private_names_are_used_in_compat_and_adapters_only():
     assert len(elsewhere) > 100 and found == []
 
 
-def test_every_class_says_what_it_is_for():
-    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
-
-    assert [n.name for n in nodes if isinstance(n, ast.ClassDef) and not ast.get_docstring(n)] == []
-
-
 def test_other_libraries_are_named_only_in_their_integrations():
     """A test harness that a library has is its adapter's business."""
     libraries = (

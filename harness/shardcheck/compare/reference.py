@@ -1,6 +1,5 @@
 """The reference's side: it reads what the ranks read, and starts each step where they did."""
 
-import os
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
@@ -19,6 +18,7 @@ from shardcheck.compare.recording import CompareRecorder
 from shardcheck.compare.trials import Replayed
 from shardcheck.compat import patches, tensors
 from shardcheck.compat.patches import Reason
+from shardcheck.launch.limits import usable_cores
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.kinds import Fact, Kind
@@ -32,6 +32,8 @@ from shardcheck.scripts.session import Session
 
 _MOST_ROWS, _COLUMNS = 2**14, 32
 """Of an output's gradient, this much is kept."""
+_ELEMENTS_PER_THREAD = 2**20
+"""A model with fewer parameters than this for each thread gains nothing from them."""
 
 
 class ReferenceRecorder(CompareRecorder):
@@ -44,7 +46,6 @@ class ReferenceRecorder(CompareRecorder):
         data = self.store.load("later-data" if job else "data")
         self._last_step = max(job.plan) if job and job.plan else session.request.steps or 0
         self._replayed = list[Replayed]()
-        torch.set_num_threads(max((os.cpu_count() or 1) // spec.size, 1))
         left_out = None if self._replay.at_entry else SourceKind.ENTRY
         taken = {
             r: {s: t for s, t in own[0].items() if s.kind != left_out} for r, own in data.items()
@@ -108,7 +109,9 @@ class ReferenceRecorder(CompareRecorder):
 
     def found(self, params: list[LocalParameter]) -> None:
         super().found(params)
-        number = self.step.number
+        number, elements = self.step.number, sum(each.shape.numel() for each in self.step.params())
+        threads = min(usable_cores() // self.spec.size, elements // _ELEMENTS_PER_THREAD)
+        torch.set_num_threads(max(threads, 1))
         for rank, theirs in self._load(number).items():
             known = self._matches.setdefault(rank, {})
             known |= matched(theirs, self.record, known, rank, by_value=self.spec.size == 1)

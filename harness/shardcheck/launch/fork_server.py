@@ -16,6 +16,8 @@ from shardcheck.protocol.messages import FromChild, ImportFailed, Inheritance, M
 from shardcheck.protocol.role import AUTOLOAD
 
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_SLEEPING_THREADS = {"OMP_WAIT_POLICY": "PASSIVE"}
+"""A reference computes on several threads, which on a busy machine must not spin as they wait."""
 
 
 class ForkServer:
@@ -74,7 +76,7 @@ class LocalForkServer(ForkServer):
             self._process = subprocess.Popen(
                 python_command("shardcheck.launch.server_main", "main", *arguments),
                 # One broken vendor package must not take `import torch` down for all backends.
-                env={**inheritance().environment, AUTOLOAD: "0"},
+                env={**_SLEEPING_THREADS, **inheritance().environment, AUTOLOAD: "0"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,7 +1,8 @@
-"""How many ranks this machine can hold."""
+"""The memory and the cores that this process may use, and how many ranks they can hold."""
 
 import os
 import resource
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,17 @@ def available_memory() -> int:
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def usable_cores() -> int:
+    """In a container, `os.cpu_count` gives the host's cores, of which it may get only a few."""
+    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for paths in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            words = " ".join(Path("/sys/fs/cgroup", path).read_text() for path in paths).split()
+            quota, period = map(int, words)
+            limits += [max(quota // period, 1)] * (quota > 0)
     return min(limits)
 
 

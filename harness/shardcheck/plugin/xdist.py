@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from shardcheck.compat.pytest import temporary_folders
+from shardcheck.launch.limits import usable_cores
 from shardcheck.plugin.options import Options, is_configured
 from shardcheck.plugin.runtime import Collected, Runtime
 from shardcheck.protocol.messages import BackendInfo
@@ -25,8 +26,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     with closing(runtime.server):
         found = runtime.probe(options.backends).found().values()
     devices = [info.devices for info in found if info.devices and not info.simulated]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min([cores or 1, *devices]) // min(options.sizes, default=2))
+    return max(1, min([usable_cores(), *devices]) // min(options.sizes, default=2))
 
 
 class Workers:

@@ -49,6 +49,8 @@ class Reached(Message):
     """By `Event`."""
     rates: list[Any] = field(default_factory=list)
     """Each step at which the first optimizer's learning rate changed, with its new value."""
+    samples: list[int] = field(default_factory=list)
+    """For each step, a checksum of the indices that the first rank's loaders gave, or 0."""
     unchecked: list[str] = field(default_factory=list)
     """The optimizers that never stepped in a step that ran in full."""
     is_past_first: bool = False
@@ -56,8 +58,8 @@ class Reached(Message):
     """Whether we ended it, and it did not reach its exit."""
     is_over_budget: bool = False
 
-    def without_rates(self) -> "Reached":
-        return replace(self, rates=[])
+    def in_brief(self) -> "Reached":
+        return replace(self, rates=[], samples=[])
 
     def rate_at_each_step(self) -> list[float]:
         ends = [*(step for step, _ in self.rates[1:]), self.step + 1]

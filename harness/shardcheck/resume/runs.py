@@ -16,8 +16,9 @@ from shardcheck.oracle.outcome import Outcome, Status, cannot_tell
 from shardcheck.oracle.rules import report
 from shardcheck.protocol.resume import RecordResume
 from shardcheck.protocol.scripts import Heading, RunConfig, RunScript
+from shardcheck.protocol.whole_job import Event
 from shardcheck.protocol.wording import count, first_line
-from shardcheck.resume import checkpoint_files, settings
+from shardcheck.resume import checkpoint_files, samples, settings
 from shardcheck.resume.comparison import RecordedSteps, ResumeFindings
 from shardcheck.resume.controllers import RunController, Save, UntilCut, UntilSaved
 from shardcheck.resume.judging import judge
@@ -101,8 +102,9 @@ class ResumeRuns:
         self._save, self._first = save, RecordedSteps(save.step, records, controller.pauses)
         self._follows = [f"{name}{save.step + at}" for at in range(len(records))]
         later = self._reached.rate_at_each_step()[save.step - 1 :]
-        follows_schedule = is_first and len({*later[len(records) - 1 :]}) > 1 and not run.fault
-        resumed = self._resume_from_any_path(goes_on=follows_schedule and not self.resume_size)
+        has_more = len({*later[len(records) - 1 :]}) > 1 or Event.EPOCH_END in run.reached.events
+        goes_on = is_first and has_more and not (run.fault or self.resume_size)
+        resumed = self._resume_from_any_path(goes_on)
         has_ended = not run.reached.has_stopped and run.verdict.outcome == "passed"
         has_ended &= run.reached.step < save.step + len(records)
         outcome = self._judge(resumed, has_ended and not controller.has_stopped_it, later)
@@ -212,6 +214,8 @@ class ResumeRuns:
                 found.faults.append(Difference(Kind.OTHER_LENGTH, text))
             elif not found.faults:
                 settings.compare_to_the_end(found, self._first, rates, run.reached)
+                read = self._reached.samples, self._save.step, run.reached.samples
+                found.faults += filter(None, [samples.compare_to_the_end(*read)])
         elif not records:
             return Outcome(Status.NOT_CHECKED, f"the resumed run takes no step{run.last_output()}")
         return self._conclude(found, f"{start}, on {count(run.size, 'rank')} of {run.backend.name}")

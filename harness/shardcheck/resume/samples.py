@@ -10,6 +10,8 @@ from shardcheck.protocol.wording import name_ranks
 
 Batches = dict[int, BatchDigest]
 """Of one step, by rank."""
+_IN_A_ROW = 3
+"""So many batches come in one order by no accident."""
 
 
 def compare(
@@ -116,3 +118,17 @@ def _on_other_ranks(first: Sequence[Batches], step: int, got: Batches) -> Differ
         return _note(f"step {step} draws other samples")
     text = f"step {step} reads other samples than it did, counting all ranks'"
     return Difference(Kind.OTHER_SAMPLES, text)
+
+
+def compare_to_the_end(first: list[int], start: int, resumed: list[int]) -> Difference | None:
+    """By the checksums of each step's indices. A new order is no fault, as it may be random."""
+    stretches = {tuple(first[at : at + _IN_A_ROW]): at + 1 for at in reversed(range(len(first)))}
+    for step, at in zip(
+        range(start, len(first) - _IN_A_ROW + 2), range(len(resumed)), strict=False
+    ):
+        got, wanted = resumed[at : at + _IN_A_ROW], first[step - 1 : step - 1 + _IN_A_ROW]
+        is_other = len({*got} - {0}) == _IN_A_ROW and {*got}.isdisjoint(wanted[:1])
+        if is_other and (number := stretches.get(tuple(got))):
+            text = f"step {step:,} reads the batch that step {number:,} read in the first run"
+            return Difference(Kind.DATA_REPEATED if number < step else Kind.DATA_SKIPPED, text)
+    return None

@@ -56,6 +56,7 @@ class ScriptRun:
             self.reached,
             events=dict(events),
             rates=old.rates or reached.rates,
+            samples=old.samples or reached.samples,
             unchecked=old.unchecked or reached.unchecked,
             first_skipped=old.first_skipped or reached.first_skipped,
             odd_step=old.odd_step or reached.odd_step,

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -22,7 +23,7 @@ from shardcheck.protocol.journal import Call
 from shardcheck.protocol.messages import RankSpec
 from shardcheck.protocol.whole_job import Event, Reached, WholeJob
 from shardcheck.scripts.hooks import Listener, OptimizerStep, Step, TrainingHooks
-from shardcheck.scripts.loaders import LoaderTap
+from shardcheck.scripts.loaders import Batch, LoaderTap
 from shardcheck.scripts.reporter import Reporter
 from shardcheck.scripts.whole_job.ballots import Ballots, Decision
 from shardcheck.scripts.whole_job.events import Events, call_site
@@ -73,7 +74,14 @@ class Skipper(Listener):
         """The last forward of this step. A known one is new in another place of the step."""
         self._endings: set[Hashable] = set()
         """The last forwards of the steps that ran in full."""
+        self._indices = 0
+        if job.checks_saves and not spec.rank:
+            loaders.subscribers.append(self._note_indices)
         pipelining.around_schedules(self._call)
+
+    def _note_indices(self, batch: Batch) -> None:
+        if batch.indices:
+            self._indices = zlib.crc32(repr(batch.indices).encode(), self._indices)
 
     def _arm(self) -> None:
         self._patch = patches.wrap(Reason.SKIPPING, nn.Module, "__call__", self._call)
@@ -260,6 +268,9 @@ class Skipper(Listener):
             self._tell_now_and_then()
 
     def _end_step(self, number: int) -> None:
+        if number > self._last_step and (self._indices or self.reached.samples):
+            self.reached.samples.append(self._indices)
+        self._indices = 0
         self._last_step, self._forwards, self._is_running = number, 0, False
         self._evaluated, self._previous = 0.0, None
 
@@ -278,7 +289,7 @@ class Skipper(Listener):
         reached, self._told = self.reached, time.monotonic()
         reached.step, reached.events = self._last_step, self.events.counts()
         reached.is_past_first = self._deadline < float("inf")
-        self._reporter.send(reached if is_last else reached.without_rates())
+        self._reporter.send(reached if is_last else reached.in_brief())
 
     def closed(self) -> None:
         self.idling.stop()
