@@ -208,6 +208,18 @@ elif has("flat"):  # As DeepSpeed's ZeRO does, with its names.
             )
         start += parameter.numel()
     optimizers = [torch.optim.AdamW([flat], lr=rate)]
+elif has("reduces-in-step"):
+
+    class Reducing(torch.optim.AdamW):
+        def step(self):
+            for parameter in parameters:
+                dist.all_reduce(parameter.grad)
+                parameter.grad /= size
+            super().step()
+            for parameter in parameters if has("drifts") and size > 1 else ():
+                parameter.data *= 0.9
+
+    optimizers = [Reducing(parameters, lr=rate)]
 elif has("zero"):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

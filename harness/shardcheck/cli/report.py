@@ -60,7 +60,7 @@ def main(options: argparse.Namespace) -> int:
         problems["too few tests"] = shortfalls
 
     notices = problems | text.warnings(matrix) | text.diagnoses(matrix)
-    sections = notices | text.failures(matrix)
+    sections = notices | text.failures(matrix) | text.verdicts(matrix)
     if options.markdown == Path("-"):
         print(text.markdown(matrix, sections), end="")
     else:

@@ -28,6 +28,16 @@ def failures(matrix: Matrix) -> Sections:
     return {"failures": found} if found else {}
 
 
+def verdicts(matrix: Matrix) -> Sections:
+    """Of scripts that did not fail. A test has a report only if it did."""
+    found = [
+        f"{label(result)} on {column}: {first_line(result.detail)}"
+        for column, result in matrix.results()
+        if result.detail and result.outcome not in BAD
+    ]
+    return {"scripts": found} if found else {}
+
+
 def diagnoses(matrix: Matrix) -> Sections:
     sections: Sections = {"changed outcome": matrix.changes(), "flaky": []}
     causes = [

@@ -76,6 +76,7 @@ def assert_has(text, parts):
         "ddp compress",
         "ddp statistics reduced",
         "manual trial",
+        "plain reduces-in-step",
         "sim fsdp2 meta clip",
         "3 fsdp2 trial --batch-size 2",
         "sim fsdp2 bf16",
@@ -113,6 +114,10 @@ def test_dropout_is_replayed(commands, variant):
     outcome = commands.compare(variant)
     assert outcome.status == Status.PASSED, outcome.text
     assert "dropout had the same masks in both runs" in outcome[Heading.CHANGED]
+
+
+def test_an_optimizer_that_reduces_the_gradients_is_judged_by_its_update(commands):
+    assert commands.compare("plain reduces-in-step drifts").found == [Kind.UPDATE]
 
 
 def test_masks_are_joined_from_a_reference_with_more_ranks(commands):

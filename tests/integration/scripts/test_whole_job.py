@@ -58,8 +58,12 @@ def test_what_follows_from_skipping_is_no_fault(run, words):
     run("compare", words).assert_says(0, "reached step [46]00 and the exit")
 
 
-def test_an_optimizer_that_never_steps_is_not_green(run):
+def test_an_optimizer_that_never_steps_is_not_green_and_a_summary_says_why(project, run):
     run("compare", "idle-optimizer").assert_says(2, "never stepped: SGD, of 9 elements")
+
+    summary = project.command("report", "shardcheck-compare.json", "--markdown=-")
+
+    summary.assert_says(0, r"### Scripts \(1\)\n\n- t.py::compare .*never stepped")
 
 
 def test_a_job_that_never_ends_stops_at_the_budget(run):
