@@ -45,7 +45,17 @@ elif has("fsdp2"):
 else:
     model = DistributedDataParallel(net)
 forward = torch.compile(model, backend="aot_eager") if has("compile") else model
-optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+
+
+class Stacking(torch.optim.AdamW):
+    """As Muon does, it needs its parameters."""
+
+    def step(self):
+        torch.stack([each.grad.sum() for each in self.param_groups[0]["params"]])
+        super().step()
+
+
+optimizer = (Stacking if has("own-optimizer") else torch.optim.AdamW)(model.parameters(), 1e-3)
 idle = torch.optim.SGD(nn.Linear(2, 3).parameters()) if has("idle-optimizer") else None
 length = 3 * BATCHES * (size if has("long-schedule") else 1)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(2 - 2 * n / length, 1))

@@ -43,6 +43,7 @@ _OF_THE_BATCH = (
     Kind.LOST_MASK,
     Kind.OTHER_DRAWS,
 )
+_UNSEEN_DATA = (Kind.BATCH_SIZE, Kind.INPUT)
 _OF_THE_STEP = (Kind.ACTIVATION, Kind.GRADIENT, Kind.SLOPE, Kind.CLIPPING_NORM, *_OF_THE_BATCH)
 """The differences from the joined step that the mean of one-process runs might not have."""
 _MEAN_NOTE = (
@@ -123,14 +124,25 @@ def _against_the_reference(known: Known, plain: Replay) -> Outcome:
             return _no_reference(known, known.run(replace(joined, devices=0, in_turn=False)))
         return _against_the_reference(known, Replay(devices=known.judged.size))
     whole = _judged(known, joined)
-    if whole.steps.kind == Kind.BATCH_SIZE and known.run(entered := replace(joined, at_entry=True)):
-        whole = whole if (again := _judged(known, entered)).steps.difference else again
+    if (found := whole.steps.difference) and found.kind in _UNSEEN_DATA and not found.is_fault:
+        whole = _at_the_models_entry(known, joined) or whole
+        joined = whole.replay
     if not (whole.steps.is_gross or whole.steps.wrong_module()):
         whole = whole.with_noise(known)
     is_split = is_one_process and not joined.in_turn and len(_shares(known, joined)) > 1
     if is_split and whole.steps.kind in _OF_THE_STEP:
         return _against_the_mean(known, plain, whole)
     return _verdict(known, whole, Agreement.IN_TURN if joined.in_turn else Agreement.JOINED)
+
+
+def _at_the_models_entry(known: Known, replay: Replay) -> _Judged | None:
+    """For data that came by an unseen way. Targets may not enter there, so only a pass counts."""
+    entered = replace(replay, at_entry=True)
+    entered = replace(entered, in_turn=True) if known.run(entered).takes_turns else entered
+    if not known.run(entered) or (judged := _judged(known, entered)).steps.kind in _OF_THE_BATCH:
+        return None
+    judged = judged if judged.steps.is_gross else judged.with_noise(known)
+    return None if judged.steps.difference else judged
 
 
 def _shares(known: Known, replay: Replay) -> tuple[Replay, ...]:

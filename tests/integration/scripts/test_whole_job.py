@@ -18,7 +18,7 @@ def run(project):
 
 
 @pytest.mark.parametrize(
-    "words", ["scaler clip accumulate reads-gradients", "fsdp1", "fsdp2 clip", "tp"]
+    "words", ["scaler clip accumulate reads-gradients", "fsdp1 own-optimizer", "fsdp2 clip", "tp"]
 )
 def test_compare_skips_to_the_exit(run, words):
     compared = "compared: the gradients of the later steps", "compared: the schedule"

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ class Idling:
         self.is_on, self._undo = False, ExitStack()
         self.trained: set[Tensor] = set()
         """The parameters that got a gradient when their step last ran in full."""
+        self.optimizers: dict[int, Any] = {}
+        """Those that have stepped in full, by their ids."""
         self._has_gradients, self._made = False, list[Tensor]()
         self._norm: Any = None
         self._held: list[tuple[dict[str, Any], list[Tensor]]] = []
@@ -41,6 +44,9 @@ class Idling:
             (scaler, "update", lambda *_, **__: None),
             (scaler, "step", lambda _, scaler, optimizer, *args: optimizer.step(*args)),
         ]
+        for each in self.optimizers.values():
+            if isinstance(each, Optimizer) and not type(each).__module__.startswith("torch."):
+                stand_ins.append((each, "step", partial(_step_with_hooks_only, each)))
         for owner, name, call in stand_ins:
             self._undo.enter_context(patches.wrap(Reason.SKIPPING, owner, name, call))
         gradient = property(self._gradient, GRADIENT.__set__, GRADIENT.__delete__)
@@ -87,3 +93,14 @@ class Idling:
             group["params"] = parameters
         self._held = []
         self._forget_gradients()
+
+
+_HOOKS_ONLY = Optimizer.profile_hook_step(lambda optimizer: None)
+
+
+def _step_with_hooks_only(
+    optimizer: Optimizer, step: Callable[..., Any], *args: Any, **options: Any
+) -> Any:
+    """A script's own optimizer may raise on no parameters. A closure must still be run by it."""
+    has_closure = any(map(callable, (*args, *options.values())))
+    return step(*args, **options) if has_closure else _HOOKS_ONLY(optimizer)

@@ -65,7 +65,7 @@ class Skipper(Listener):
         self._thread, self._patch = (os.getpid(), threading.get_ident()), ExitStack()
         self._is_armed = self._is_running = self._is_inside = False
         self._last_step = self._forwards = self._late = self._collectives = 0
-        self._optimizers: dict[int, Optimizer] = {}
+        self._optimizers = self.idling.optimizers
         self._checked: set[torch.Tensor] = set()
         self._awaited = Counter[int]()
         self._deadline, self._evaluated, self._told = float("inf"), 0.0, 0.0
