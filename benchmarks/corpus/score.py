@@ -23,7 +23,6 @@ HERE = Path(__file__).parent
 TWINS = ("correct", "faulty")
 KNOWN_MISSES = {
     "clipping_uses_up_its_generator",
-    "plateau_is_judged_by_each_ranks_loss",
     "ranks_stop_early_on_their_own_metrics",
     "tail_of_an_epoch_leaks_into_the_next",
 }

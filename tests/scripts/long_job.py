@@ -59,6 +59,7 @@ optimizer = (Stacking if has("own-optimizer") else torch.optim.AdamW)(model.para
 idle = torch.optim.SGD(nn.Linear(2, 3).parameters()) if has("idle-optimizer") else None
 length = 3 * BATCHES * (size if has("long-schedule") else 1)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(2 - 2 * n / length, 1))
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer) if has("plateau") else None
 scaler = torch.amp.GradScaler(init_scale=4, enabled=has("scaler"))
 step, best, patience, kept = 0, float("inf"), 0, []
 
@@ -104,7 +105,7 @@ def evaluate():
         totals[1] += len(x)
     if has("large-evaluation"):
         torch.empty(2**30, device="cuda")  # large
-    if not (has("lone-reduce") and rank):
+    if not (has("own-metric") or (has("lone-reduce") and rank)):
         dist.all_reduce(totals)  # totals
     model.train()
     return (totals[0] / totals[1]).item()
@@ -139,6 +140,8 @@ for epoch in range(step // BATCHES, EPOCHS):
     if not has("pipeline"):
         patience = 0 if (found := evaluate()) < best else patience + 1
         best = min(best, found)
+        if plateau:
+            plateau.step(found)
     if has("saves"):
         save()
     if has("stops-early") and patience:

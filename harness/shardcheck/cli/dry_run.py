@@ -100,7 +100,7 @@ def run(arguments: list[str]) -> int:
     results = check.results(outcome, runs.side)
     [result] = results.tests
     results.memory = [
-        MemoryUse(result.id, result.size, rank, capacity, [*KINDS], usage.timeline)
+        MemoryUse(result.id, result.size, rank, capacity, [*KINDS], usage.timeline, usage.moment)
         for rank, usage in sorted(runs.usages.items(), key=lambda each: (-each[1].peak, each[0]))
         if usage.peak
     ]

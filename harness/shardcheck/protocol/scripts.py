@@ -199,6 +199,8 @@ class Stepped(Message):
     """Some elements of the parameters that took part and get no gradient, as a teacher's."""
     microbatches: tuple[int, int] = (0, 0)
     """Since the last step: the batches that loaders gave, and the forwards that trained."""
+    plateau_metric: float | None = None
+    """What a `ReduceLROnPlateau` has been given since the last step."""
     is_whole: bool = True
     """Otherwise it has only one of the parameters, to save time."""
 

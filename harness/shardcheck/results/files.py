@@ -12,7 +12,7 @@ from typing import Any
 from shardcheck.results import output
 from shardcheck.results.output import ResultsError
 
-FORMAT, VERSION = "shardcheck-results", 5
+FORMAT, VERSION = "shardcheck-results", 6
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed", "not run")
 ON_HOST = "passed on the host"
 """How reports show a pass that never touched its backend's device."""
@@ -24,10 +24,11 @@ BAD = ("failed", "error")
 _MARK, _CLOSING = f'"format": "{FORMAT}"', b"\n]}\n"
 _OPENING, _FIRST_BYTES, _MOST_BYTES = re.compile(r'\s*\{\s*"'), 2**16, 2**29
 _ADDED: dict[int, dict[str, dict[str, Any]]] = {
-    2: {"run": {"adopted": []}, "test": {"touched_device": None}},
-    3: {"run": {"errors": []}, "test": {}},
-    4: {"run": {"timings": []}, "test": {"cause": "", "flaky": None}},
-    5: {"run": {"memory": []}, "test": {}},
+    2: {"run": {"adopted": []}, "tests": {"touched_device": None}},
+    3: {"run": {"errors": []}},
+    4: {"run": {"timings": []}, "tests": {"cause": "", "flaky": None}},
+    5: {"run": {"memory": []}},
+    6: {"memory": {"moment": ""}},
 }
 """The fields that came with each version, and their values in an earlier file."""
 
@@ -110,6 +111,8 @@ class MemoryUse:
     kinds: list[str]
     points: list[list[int]]
     """Each has the bytes of every kind."""
+    moment: str = ""
+    """Of the peak, as in `in the evaluation after step 200, at train.py:9`."""
 
 
 @dataclass
@@ -226,9 +229,9 @@ def read(path: Path) -> Run:
         _require(type(version) is int and version >= 1, f"its version is {version!r}")
         _require(isinstance(data["tests"], list), "tests is not a list")
         for added in (added for since, added in _ADDED.items() if data["version"] < since):
-            data |= added["run"]
-            for test in data["tests"]:
-                test.update(added["test"])
+            for part, fields in added.items():
+                for entry in [data] if part == "run" else data[part]:
+                    entry.update(fields)
         return _parse(data)
     except KeyError as error:
         raise ResultsError(f"{path} is damaged: {error} is missing") from None
@@ -285,7 +288,7 @@ def _validate_measurements(run: Run) -> None:
             use.capacity or 0,
             *(n for point in use.points for n in point),
         ]
-        texts = {*map(type, (use.id, *use.kinds))} == {str}
+        texts = {*map(type, (use.id, use.moment, *use.kinds))} == {str}
         is_table = all(len(point) == len(use.kinds) for point in use.points)
         _require(texts and is_table and all(map(_is_number, counts)), "memory is not valid")
 

@@ -110,7 +110,7 @@ function stacked({ kinds, points, capacity }, peak) {
 const plotted = new Set();
 for (const use of data.memory) {
   const peak = Math.max(0, ...use.points.map(sum)), name = `${use.id}, on ${use.size} ranks`;
-  const isFirst = !plotted.has(name), heading = `rank ${use.rank}: a peak of ${gibibytes(peak)}`;
+  const isFirst = !plotted.has(name), heading = `rank ${use.rank}: a peak of ${gibibytes(peak)} ${use.moment}`.trim();
   if (isFirst)
     $("plots").append(make("h2", {}, name),
       make("p", {}, "Device memory through the step with the peak, in the order of allocations: ",

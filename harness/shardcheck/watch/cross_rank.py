@@ -26,6 +26,9 @@ _LEAST_ELEMENTS = 32
 _SPLITTING = {"all_to_all", "send", "recv"}
 """With these, ranks that average their gradients may each work on a share of one batch."""
 
+_METRICS_APART = 1e-3
+"""Ranks that each evaluate the same samples may round that differently."""
+
 _OF_GRADIENTS = (
     Kind.REPLICAS_GRADIENTS,
     Kind.REPLICAS_PLAIN_GRADIENTS,
@@ -129,7 +132,7 @@ class CrossRankChecks:
         found = (
             []
             if "replicas" in self._ignored
-            else [*self._modes(ranks), *self._disagreements(ranks)]
+            else [*self._modes(ranks), *self._disagreements(ranks), *self._plateaus(ranks)]
         )
         found += [] if "batches" in self._ignored else self._same_batches(ranks)
         if found:
@@ -182,6 +185,18 @@ class CrossRankChecks:
                     text = f"the module {name!r} is in eval mode on rank {evaluates}"
                     yield Difference(Kind.MODE, f"{text}, and in training mode on rank {trains}")
                     return
+
+    def _plateaus(self, ranks: Ranks) -> Iterator[Difference]:
+        """The learning rates part only on the day when one rank sees a plateau and another not."""
+        given = {r: s.plateau_metric for r, s in ranks.items() if s.plateau_metric is not None}
+        for (one, ours), (other, theirs) in combinations(given.items(), 2):
+            is_apart = abs(ours - theirs) > _METRICS_APART * max(abs(ours), abs(theirs))
+            if is_apart and self._share_a_model(one, other, ranks):
+                text = (
+                    "the replicas disagree on the metric by which ReduceLROnPlateau sets the "
+                    f"learning rate\n  rank {one} gave it {ours:.7g}, and rank {other} {theirs:.7g}"
+                )
+                yield Difference(Kind.REPLICAS_RATES, text)
 
     def _share_a_model(self, one: int, other: int, ranks: Ranks) -> bool:
         are_replicas = other in ranks[one].data_parallel or (one, other) in self._copies

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shardcheck.compat import ddp, patches, tensors
 from shardcheck.compat.modules import is_compiled
@@ -67,6 +68,8 @@ class StepChecks(Listener):
         self._evaluated = 0, 0
         self._evaluations, self._trained = Counter[int](), Step(0)
         session.loaders.subscribers.append(self._count)
+        self._plateau_metric: float | None = None
+        patches.convert(Reason.RECORD, ReduceLROnPlateau, "step", metrics=self._note_metric)
         self._zero_grad: training_loop.ZeroGradCheck | None = None
         if "batches" not in ignored:
             training_loop.watch_epochs(lambda: self._step.number, self._note, reporter.send)
@@ -118,6 +121,11 @@ class StepChecks(Listener):
         summary = Evaluated(site, self._step.number, caller(), parameters)
         self._reads.then(fill)
         self._reads.then(lambda: self._reporter.send(summary))
+
+    def _note_metric(self, metric: Any) -> Any:
+        """The scheduler is about to wait for the device too."""
+        self._plateau_metric = float(metric)
+        return metric
 
     def _count(self, batch: Batch) -> None:
         if self._fetched is not None:
@@ -210,6 +218,7 @@ class StepChecks(Listener):
         """The function fills in what must first come from the device."""
         step, fetch = self._step, self._reads.fetch
         summary.data_parallel = sorted({r for model in step.models for r in model.data_parallel})
+        summary.plateau_metric, self._plateau_metric = self._plateau_metric, None
         summary.forward_ops = sorted(step.forward_ops)
         summary.modes = _hidden_modes(step) | step.modes
         if self._is_noise and len(summary.data_parallel) > 1:

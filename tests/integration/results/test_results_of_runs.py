@@ -32,15 +32,18 @@ def page():
         yield driver.chromium.launch(executable_path=browser).new_page()
 
 
-def test_version_5_of_results_opens_whole_and_its_page_plots_memory(tmp_path, page):
-    [use] = files.read(FORMATS / "results-v5.json").memory
+@pytest.mark.parametrize(
+    ("version", "moment"), [(5, ""), (6, " in the evaluation after step 9, at train.py:3")]
+)
+def test_results_with_memory_open_whole_and_their_page_plots_it(tmp_path, page, version, moment):
+    [use] = files.read(path := FORMATS / f"results-v{version}.json").memory
     assert (use.rank, use.capacity, use.points[1]) == (7, 2**32, [2**30, 2**31])
 
-    main(["report", str(FORMATS / "results-v5.json"), "--html", str(tmp_path / "page.html")])
+    main(["report", str(path), "--html", str(tmp_path / "page.html")])
     page.goto((tmp_path / "page.html").as_uri())
 
     assert page.locator("#plots h2").inner_text() == "train.py::dry-run <b>, on 512 ranks"
-    assert page.locator("#plots summary").inner_text() == "rank 7: a peak of 3 GiB"
+    assert page.locator("#plots summary").inner_text() == f"rank 7: a peak of 3 GiB{moment}"
     assert page.locator("#plots polygon").count() == 2 and page.locator(".limit").count() == 1
 
 

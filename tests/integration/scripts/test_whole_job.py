@@ -39,6 +39,7 @@ def test_a_dry_run_skips_to_the_exit(run, words, reached):
         ("last-batch-unsynced", "step 200"),
         ("wrong-after-evaluation", r"step 201.*gradient"),
         ("long-schedule", "does not follow one process's schedule"),
+        ("plateau own-metric", "step 201.*ReduceLROnPlateau"),
         ("lone-reduce", "all_reduce"),
         ("crashes-at-the-end", "no room for the final save"),
     ],
@@ -53,7 +54,7 @@ def test_padding_that_an_evaluation_counts_is_a_warning(project, run):
     run("compare", "padded").assert_says(0, f"warning: .* at {line} counts 1 sample twice")
 
 
-@pytest.mark.parametrize("words", ["insists-on-progress", "stops-early"])
+@pytest.mark.parametrize("words", ["insists-on-progress", "stops-early plateau"])
 def test_what_follows_from_skipping_is_no_fault(run, words):
     run("compare", words).assert_says(0, "reached step [46]00 and the exit")
 

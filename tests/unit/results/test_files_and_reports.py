@@ -276,3 +276,9 @@ def test_patterns_mean_what_a_regular_expression_would_and_many_stars_are_quick(
         assert replace(base, pattern=pattern).names(test_id) == bool(expected), (pattern, test_id)
 
     assert not entry(tmp_path, "*a" * 200 + "b").names("a" * 1000)
+
+
+def test_the_moment_of_a_peak_came_with_version_6():
+    old, new = (files.read(FORMATS / f"results-v{version}.json").memory[0] for version in (5, 6))
+
+    assert (old.moment, old.points) == ("", new.points) and "evaluation" in new.moment
