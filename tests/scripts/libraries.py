@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 library, has = sys.argv[1], sys.argv.__contains__
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 torch.manual_seed(0)
-data = TensorDataset(torch.randn(64, 8), torch.randn(64, 4))
+data = TensorDataset(torch.randn(800, 8), torch.randn(800, 4))
 model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
 loader = DataLoader(data, 4, sampler=DistributedSampler(data, size, rank))
 
@@ -33,7 +33,9 @@ def under_lightning():
     job = Job()
     job.model = model
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(accelerator="cuda", devices=2, strategy="ddp", max_steps=4, **quiet)
+    trainer = lightning.Trainer(
+        accelerator="cuda", devices=2, strategy="ddp", max_epochs=1, **quiet
+    )
     trainer.fit(job, DataLoader(data, 4))
 
 

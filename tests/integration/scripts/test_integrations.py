@@ -33,4 +33,7 @@ def test_the_releases_that_it_declares_are_those_that_ci_installs(integration):
     ],
 )
 def test_a_job_under_the_library(project, words, status, message):
-    project.command("compare", "--backend=cpu", SCRIPT, *words.split()).assert_says(status, message)
+    run = project.command("compare", "--backend=cpu", SCRIPT, *words.split())
+
+    skips = r"reached step 100 and the exit.* ran 1?\d steps in full"
+    run.assert_says(status, message, *[skips] * (not status))

@@ -134,7 +134,7 @@ def test_the_file_is_whole_after_every_test(tmp_path):
         (lambda text: "", "is damaged or is not JSON"),
         (lambda text: '{"tests": []}', "not a shardcheck results file"),
         (lambda text: "[]", "not a shardcheck results file"),
-        (lambda text: text.replace('"version": 5', '"version": 6'), "Upgrade shardcheck"),
+        (lambda text: text.replace('"version": 6', '"version": 7'), "Upgrade shardcheck"),
         (lambda text: text.replace('"passed"', '"fine"'), "is not valid"),
         (lambda text: text.replace('"size": 2', '"size": "2"'), "is not valid"),
         (lambda text: text.replace('"touched_device": null', '"touched_device": 0'), "not valid"),
