@@ -18,7 +18,10 @@ from shardcheck.rank.session import When
 
 
 class HarnessSession(AdoptingSession):
-    """Only rank 0 runs pytest's fixtures and hooks. The others wait to be launched."""
+    """Runs tests that start their ranks through another harness.
+
+    Only rank 0 runs pytest's fixtures and hooks. The others wait to be launched.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

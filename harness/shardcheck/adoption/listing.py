@@ -21,7 +21,7 @@ def describe(
 
 
 def line_of(item: pytest.Item) -> int:
-    """From 0, which is also that of a test inherited from another file."""
+    """Returns a test's line, counted from 0. A test that is inherited from another file gets 0."""
     path, line, _ = item.reportinfo()
     return line or 0 if str(path) == str(item.path) else 0
 

@@ -45,7 +45,7 @@ class DryDevice(Protocol):
 
     def assume_values(self, tensor: "torch.Tensor") -> None: ...
     def drop_values(self, tensor: "torch.Tensor") -> None:
-        """As if an operator had been skipped that writes to it."""
+        """Drops a tensor's values, as if an operator that writes to it had been skipped."""
 
     def free_on_host(self, tensor: "torch.Tensor") -> None:
         """Give back its memory, if it is large."""
@@ -69,7 +69,7 @@ class DryDevice(Protocol):
         """What this thread allocates in the block gets no row."""
 
     def hand_over(self, logged: "torch.Tensor", unlogged: "torch.Tensor") -> None:
-        """From now on the first tensor's row is the second's."""
+        """Gives the first tensor's row in the log of allocations to the second tensor."""
 
 
 class Backend(ABC):
@@ -136,7 +136,10 @@ class Backend(ABC):
 
     @abstractmethod
     def require(self) -> None:
-        """After `load`, raise `Unavailable` if this machine cannot run the backend."""
+        """Raises `Unavailable` if this machine cannot run the backend.
+
+        It is called after `load`.
+        """
 
     @abstractmethod
     def device_count(self) -> int | None:
@@ -251,7 +254,7 @@ class Backend(ABC):
         """Raise what is known to have gone wrong so far, without waiting for the device."""
 
     def is_as_on_cuda(self, error: BaseException) -> bool:
-        """For a simulated device: whether it raised this on purpose, because CUDA or NCCL does."""
+        """Whether a simulated device raised this error on purpose, because CUDA or NCCL does."""
         return False
 
     @abstractmethod
@@ -291,7 +294,10 @@ class Backend(ABC):
         on_read: Callable[[], None],
         on_bound: Callable[[str], None],
     ) -> DryDevice:
-        """For the life of the process. `number_line` is asked at each large allocation. The others
+        """Turns the device into that of a dry run, for the life of the process.
+
+        `number_line` is asked at each large allocation. The others
+
         are told of each read of an assumed value, and of each operator whose result gets the
         largest shape that it can have.
         """

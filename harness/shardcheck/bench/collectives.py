@@ -14,7 +14,10 @@ def pieces(collective: str, ranks: int) -> int:
 
 
 def elements(collective: str, length: int, ranks: int, itemsize: int) -> int:
-    """Of one piece, for a buffer of about that many bytes. A piece is a multiple of 16 bytes."""
+    """Returns the number of elements in one rank's piece of a buffer of about `length` bytes.
+
+    A piece is a multiple of 16 bytes.
+    """
     unit = _ALIGNMENT if collective in IN_PIECES else itemsize
     return max(length // pieces(collective, ranks) // unit, 1) * unit // itemsize
 

@@ -22,7 +22,10 @@ _scatter_from = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tenso
 
 @cache
 def _period(rank: int | None, size: int, dtype: torch.dtype) -> torch.Tensor:
-    """Of one rank's data, or of the sum of all. It is there twice, to be read from any start."""
+    """Returns the repeating pattern of one rank's data, or of the sum over all ranks.
+
+    It is there twice, to be read from any start.
+    """
     generator = torch.Generator("cpu").manual_seed(0)
     most = max(_WHOLE_NUMBERS.get(dtype, 2**16) // size, 2)
     base = torch.randint(1, most + 1, (_PERIOD,), generator=generator, device="cpu")
@@ -40,7 +43,10 @@ def _chunks(
 
 @dataclass
 class Transfer:
-    """`count` is the number of elements that one rank has for, or from, one other."""
+    """One collective that is timed, with its buffers.
+
+    `count` is the number of elements that one rank has for, or from, one other.
+    """
 
     world: World
     collective: str

@@ -11,7 +11,7 @@ from shardcheck.protocol.errors import CannotCheck
 
 
 def guess_batch(model: nn.Module) -> Callable[[int], torch.Tensor]:
-    """From the first layer that says what it takes."""
+    """Makes up batches for a model, from the first layer that says what it takes."""
     for layer in model.modules():
         if isinstance(layer, nn.Embedding):
             words = layer.num_embeddings

@@ -117,7 +117,10 @@ def examine(factory: Callable[[], Any], ranks: int) -> int:
 
 
 def examine_shrunk(config: dict[str, Any], ranks: int) -> int:
-    """As `examine`, for a Hugging Face config. There the user wrote no factory to blame."""
+    """Does what `examine` does, for a Hugging Face config.
+
+    There the user wrote no factory to blame.
+    """
     try:
         return examine(huggingface_models.factory(config), ranks)
     except CannotCheck as error:

@@ -84,7 +84,7 @@ def check(world: World, checked: target.Target, blocks: list[str]) -> Any:
 
 @pytest.fixture
 def check_otherwise(world: World, checked: target.Target) -> Any:
-    """With a `shard` of ours."""
+    """Checks the model under a sharding function of ours, unless the user gave one."""
     if checked.shard:
         pytest.skip("your shard() decides")
     given = world, checked.model, checked.batch, checked.loss

@@ -55,7 +55,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _trial_world(info: BackendInfo) -> WorldId:
-    """Of two ranks, unless a backend that may not share has only one device."""
+    """Returns a world of two ranks, or of one if the backend cannot share its only device."""
     info = backend_for(info, 2)
     return WorldId(info.name, 1 if why_devices_do_not_fit(info, 2) else 2)
 

@@ -195,7 +195,10 @@ def _say_each_line(text: str) -> None:
 
 
 def size_on(backend: BackendInfo, asked: int | str | None) -> int:
-    """Of one node. `gpu`, `auto` and their like mean a rank for each of the backend's devices."""
+    """Returns the number of ranks on one node.
+
+    `gpu`, `auto` and their like mean a rank for each of the backend's devices.
+    """
     from shardcheck.launch.limits import why_too_large
 
     has_cards = backend.devices and not (backend.simulated or backend.shares_devices)
@@ -264,7 +267,7 @@ def launching(
 
 @contextmanager
 def _ended_by_signals() -> Iterator[None]:
-    """As by Ctrl-C, so that what the runs have made is removed."""
+    """Makes SIGTERM and SIGHUP end the command as Ctrl-C does, so that its files are removed."""
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is signal.SIG_DFL:
@@ -294,7 +297,10 @@ def _keep_to_this_machine(options: argparse.Namespace, backend: BackendInfo) -> 
 
 
 def _saved_input(folder: Path) -> str:
-    """Each run gets the same. A terminal, or a pipe with nothing in it yet, gives none."""
+    """Saves standard input to a file, so that each run of the script gets the same.
+
+    A terminal, or a pipe with nothing in it yet, gives none.
+    """
     with open(path := folder / "input", "wb") as file:
         while not os.isatty(0) and select.select([0], [], [], 0.2)[0] and file.tell() < _MOST_INPUT:
             if not file.write(os.read(0, 2**20)):
@@ -400,7 +406,7 @@ class Check:
 def checking(
     arguments: list[str], command: ModuleType, entry: ModuleType, *preload: str
 ) -> Iterator[Check]:
-    """Each rank starts in the module `entry`."""
+    """Sets up a command that checks a script. Each rank starts in the module `entry`."""
     started = datetime.now(timezone.utc)
     with (
         serving(entry.__name__, *preload) as (server, _),

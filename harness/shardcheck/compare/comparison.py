@@ -22,7 +22,7 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 def replayed(ranks: dict[int, CompareRecord]) -> Replayed:
-    """Of one step of a reference, whose ranks may each have their own parameters."""
+    """Merges what the reference's ranks noted in one step, as each may have its own parameters."""
     first, *others = (each.replayed or Replayed() for each in ranks.values())
     for other in others:
         first.settings = other.settings | first.settings
@@ -58,7 +58,7 @@ def against_the_mean(
 
 
 def _learnt_buffers(shares: list[CompareRecord], first: CompareRecord) -> dict[str, torch.Tensor]:
-    """Those that follow a share's data must be the same on all ranks, so the first's count."""
+    """Returns the buffers that depend on the data, which must equal the first rank's."""
     return {
         name: first.buffers[name]
         for name, own in shares[0].buffers.items()

@@ -102,7 +102,10 @@ def _judged(known: Known, replay: Replay, findings: list[Findings] | None = None
     chosen = {} if known.numbers else settings.chosen(reference.steps)
 
     def is_forgiven(measure: Measure) -> bool:
-        """By a later step, the ranks' optimizer has taken steps that the reference's has not."""
+        """Whether a difference is no fault.
+
+        By a later step, the ranks' optimizer has taken steps that the reference's has not.
+        """
         is_optimizers = bool(known.numbers) and measure.kind in (Kind.SETTING, Kind.UPDATE)
         return is_optimizers or (measure.name, measure.key) in chosen
 
@@ -136,7 +139,10 @@ def _against_the_reference(known: Known, plain: Replay) -> Outcome:
 
 
 def _at_the_models_entry(known: Known, replay: Replay) -> _Judged | None:
-    """For data that came by an unseen way. Targets may not enter there, so only a pass counts."""
+    """Tries a reference that is given the ranks' data where that enters the model.
+
+    Targets may not pass there, so only a pass counts.
+    """
     entered = replace(replay, at_entry=True)
     entered = replace(entered, in_turn=True) if known.run(entered).takes_turns else entered
     if not known.run(entered) or (judged := _judged(known, entered)).steps.kind in _OF_THE_BATCH:
@@ -258,7 +264,7 @@ def _mean(known: Known, shares: tuple[Replay, ...], weights: list[list[float]]) 
 
 
 def _by_targets(known: Known, shares: tuple[Replay, ...], only_averaged: bool) -> list[list[float]]:
-    """For each step, each share's part of the targets."""
+    """Returns, for each step, the fraction of the loss's targets that each rank's batch has."""
     steps = zip(*(known.run(share).steps[: known.taken] for share in shares), strict=False)
     counts = [
         [(each.averaged_targets if only_averaged else each.targets) or 1 for each in step]
@@ -330,7 +336,10 @@ def _other_length(known: Known, reference: ReferenceRun) -> Outcome | None:
 def _microbatches(
     known: Known, replay: Replay, steps: Steps, measure: Measure
 ) -> list[list[float]]:
-    """Each share runs by itself, since the script would cut a joined batch elsewhere."""
+    """Returns some elements of a gradient after each microbatch.
+
+    Each share runs by itself, since the script would cut a joined batch elsewhere.
+    """
     if steps.evidence.ranks[0].backwards < 2 or known.reference.size > 1:
         return []
     elements = tuple(tuple(at) for at, *_ in measure.sample)

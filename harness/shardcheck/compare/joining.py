@@ -45,7 +45,7 @@ def join(batches: list[Any], key: object = "") -> Any:
 
 
 def _padded(column: list[torch.Tensor], key: object) -> list[torch.Tensor]:
-    """Only what a tokenizer makes, where the mask and the labels say what is padding."""
+    """Pads a tokenizer's tensors to one length. Their mask and labels say what is padding."""
     if key not in _PADDING or any(each.ndim != 2 for each in column):
         return column
     length = max(each.size(1) for each in column)

@@ -11,7 +11,9 @@ from shardcheck.scripts.store import Store
 
 
 def load_step(store: Store, number: int) -> dict[int, CompareRecord]:
-    """Each rank's record of that step, with such gradients averaged."""
+    """Loads each rank's record of a step, with the gradients averaged if the optimizer reduces
+    them.
+    """
     ranks: dict[int, CompareRecord] = store.load(f"{RANKS}{number}")
     caveats = (caveat.kind for record in ranks.values() for caveat in record.caveats)
     if Kind.REDUCED_IN_THE_STEP not in caveats:

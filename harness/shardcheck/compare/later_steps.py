@@ -14,7 +14,7 @@ _MOST_LATER_STEPS = 12
 
 
 class OnlyCheckedSteps(Listener):
-    """Those are the first steps, and the ones that follow something new."""
+    """Passes on to the recorder only the first steps, and the ones that follow something new."""
 
     def __init__(self, recorder: CompareRecorder, skipper: Skipper, first_steps: int) -> None:
         self._recorder, self._skipper, self._first_steps = recorder, skipper, first_steps

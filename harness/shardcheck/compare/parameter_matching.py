@@ -37,7 +37,7 @@ class _RankParameter(NamedTuple):
 def matched(
     theirs: Record, ours: Record, known: dict[str, Match], rank: int, by_value: bool
 ) -> dict[str, Match]:
-    """For those of a rank's parameters that are not `known` yet."""
+    """Matches a rank's parameters that are not `known` yet with the reference's."""
     alike = {
         n: Match(n, shape) for n, shape in ours.shapes.items() if theirs.shapes.get(n) == shape
     }
@@ -156,7 +156,10 @@ class _Matching:
 
 
 def _module_names(matches: dict[str, Match]) -> Callable[[str], str]:
-    """From this rank's to the reference's. A module with no parameter goes by one around it."""
+    """Maps a rank's names of modules to the reference's.
+
+    A module with no parameter goes by one around it.
+    """
     if all(name == match.name for name, match in matches.items()):
         return str
     known: dict[str, str] = {}

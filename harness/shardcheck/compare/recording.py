@@ -91,7 +91,7 @@ class CompareRecorder(Recorder):
         return overflows
 
     def has_room(self) -> bool:
-        """On disk, for a step after the first ones."""
+        """Whether there is room on disk to record a step after the first ones."""
         return True
 
     def skipped(self, number: int) -> None:
@@ -181,7 +181,7 @@ class RankRecorder(CompareRecorder):
         super().found(params)
 
     def has_room(self) -> bool:
-        """By the model's size, on which all ranks agree, and not by what is free."""
+        """This goes by the model's size, on which all ranks agree, and not by the free space."""
         self._room -= 1
         return self._room >= 0
 

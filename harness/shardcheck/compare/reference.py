@@ -84,7 +84,10 @@ class ReferenceRecorder(CompareRecorder):
         return original(input, target, *args, **options)
 
     def _theirs(self, number: int) -> dict[int, Record]:
-        """In our names. Our counterpart comes first."""
+        """Returns the ranks' records of a step, with our names of parameters.
+
+        The rank that we stand for comes first.
+        """
         ranks = self._load(number)
         first = [r for r in ranks if self._shares.of_rank[r] in self._chosen][:1]
         first = [self.spec.rank] if len(ranks) == self.spec.size else first
@@ -161,7 +164,10 @@ class ReferenceRecorder(CompareRecorder):
                 buffer.data.copy_(theirs[name])
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
-        """Only one process on joined batches, or on a share, need show if samples interact."""
+        """Keeps each output's gradient by sample, to see later whether samples interact.
+
+        Only one process on joined batches, or on a share, need show if samples interact.
+        """
         is_split = self._shares.count > 1 and self.spec.size == 1 and not self._replay.jitter
         for place, tensor in enumerate(tensors_in(output) if is_split else ()):
             is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided

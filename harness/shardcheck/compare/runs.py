@@ -44,7 +44,10 @@ class _Listening(Follower):
 
 @dataclass
 class CompareRuns:
-    """Each run starts from the same files. `judged` gets the size that the script chose."""
+    """Carries out one `shardcheck compare`.
+
+    Each run starts from the same files. `judged` gets the size that the script chose.
+    """
 
     driver: Driver
     request: RunScript
@@ -146,7 +149,10 @@ class CompareRuns:
     def _run_again(
         self, what: str, side: RunConfig, request: RunScript, heard: Follower
     ) -> ScriptRun:
-        """Only the first run needs new interpreters, to be as torchrun's."""
+        """Runs the script on forked ranks.
+
+        Only the first run needs new interpreters, to be as torchrun's.
+        """
         driver = self.driver.with_launcher(is_fresh=False, may_resize=False)
         return driver.run(what, side, request, heard)
 

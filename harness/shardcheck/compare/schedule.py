@@ -11,7 +11,10 @@ _POINTS, _MOST_APART = 100, 0.15
 
 
 def other_schedule(ranks: list[float], alone: list[float]) -> Difference | None:
-    """Each has a rate for each step. They may agree step by step, or by the share of the job."""
+    """Returns a difference if two lists of learning rates, one for each step, are two schedules.
+
+    They are the same if they agree step by step, or by the share of the job that is done.
+    """
     if not (any(ranks) and any(alone)):
         return None
     factor = next((a / b for a, b in zip(ranks, alone, strict=False) if a and b), 1.0)

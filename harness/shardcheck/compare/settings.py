@@ -17,7 +17,7 @@ _Series = list[tuple[float, ...]]
 
 
 def chosen(steps: list[Replayed]) -> dict[_Setting, str]:
-    """Each with its note."""
+    """Returns the optimizer's settings that differ by the user's choice, each with its note."""
     notes = {}
     for (name, key), ranks, own in _differing(steps):
         at = next(at for at, each in enumerate(ranks) if not _are_close(each, own[at]))
@@ -33,13 +33,18 @@ def chosen(steps: list[Replayed]) -> dict[_Setting, str]:
 
 
 def steps_needed(steps: list[Replayed]) -> int:
-    """To compare schedules, the reference must go on until it has seen as many samples."""
+    """Returns how many steps the reference must take.
+
+    To compare schedules, it must go on until it has seen as many samples as the ranks.
+    """
     is_open = not all(_has_one_factor(key, *series) for (_, key), *series in _differing(steps))
     return sum(bool(step.ranks_settings) for step in steps) * steps[0].growth if is_open else 0
 
 
 def _differing(steps: list[Replayed]) -> Iterator[tuple[_Setting, _Series, _Series]]:
-    """With the ranks' values and the reference's, of which there may be more."""
+    """Yields each setting that differs, with the ranks' values and the reference's, which may be
+    more.
+    """
     settings = {(n, key): None for step in steps for n, own in step.settings.items() for key in own}
     for name, key in settings:
         own = [step for step in steps if numbers_in(step.settings.get(name, {}).get(key))]

@@ -11,7 +11,10 @@ def arguments_of(parser: argparse.ArgumentParser) -> list[argparse.Action]:
 def keep_help_of(
     parser: argparse.ArgumentParser, kept: Mapping[str, tuple[str | None, str]]
 ) -> None:
-    """Those in `kept` get its metavar and text. The others are still accepted, but not shown."""
+    """Shortens a parser's help to the options in `kept`, with their metavars and texts.
+
+    The others are still accepted.
+    """
     for action in arguments_of(parser):
         if action.dest != "help":
             action.metavar, action.help = kept.get(action.dest, (None, argparse.SUPPRESS))

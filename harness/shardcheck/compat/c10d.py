@@ -75,7 +75,9 @@ def around_new_groups(
 
 
 def before_default_groups(tell: Callable[[dist.Store, int, int], object]) -> None:
-    """With the store, rank and size of each real one, before its members wait for each other."""
+    """Calls `tell` with the store, rank and size of each real default group, before its members
+    meet.
+    """
 
     def new_group(
         original: Any, size: int, rank: int, ranks: list[int], *args: Any, **kwargs: Any
@@ -89,7 +91,10 @@ def before_default_groups(tell: Callable[[dist.Store, int, int], object]) -> Non
 
 
 def after_new_groups(tell: Callable[[dist.Store, bool], object]) -> None:
-    """With the store, and whether it is the default group. Ranks outside it are told too."""
+    """Calls `tell` with each new group's store, and whether it is the default group.
+
+    Ranks outside it are told too.
+    """
 
     def new_group(
         original: Any, size: int, rank: int, ranks: list[int], *args: Any, **kwargs: Any
@@ -132,7 +137,10 @@ class Batching(Enum):
 
 
 def batching_of_this_call() -> Batching:
-    """From a kernel. Nothing tells an op of its batch, and over gloo there is only a loop."""
+    """Finds out, from inside a kernel, whether this send or receive is part of a batch.
+
+    Nothing tells an op of its batch, and over gloo there is only a loop.
+    """
     frames = {
         frame.f_code.co_name: frame
         for frame, _ in islice(traceback.walk_stack(sys._getframe()), 32)
@@ -165,7 +173,7 @@ def reduce_op_name(boxed: Any) -> str:
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> float:
-    """In seconds. Infinite for a library that does not say."""
+    """Returns a group's time-out in seconds. It is infinite for a library that does not say."""
     try:
         return float(group._get_backend(device).options._timeout.total_seconds())
     except (AttributeError, RuntimeError):

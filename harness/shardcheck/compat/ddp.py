@@ -12,7 +12,7 @@ def has_communication_hook(wrapper: DistributedDataParallel) -> bool:
 
 
 def reduce_zeros(wrapper: DistributedDataParallel) -> None:
-    """As `Join` does for a rank that has run out of batches."""
+    """Takes part in DDP's reduction with zeros, as `Join` does for a rank with no more batches."""
     wrapper._match_all_reduce_for_bwd_pass()
     if wrapper.find_unused_parameters:
         wrapper._match_unused_params_allreduce()

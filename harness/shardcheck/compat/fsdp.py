@@ -62,7 +62,10 @@ def units(model: nn.Module, names: dict[nn.Module, str] | None = None) -> list[U
 
 
 def sharded_parameters(unit: Unit) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
-    """With the module and attribute of each, which has the gathered copy while that exists."""
+    """Yields a unit's sharded parameters, each with its module and attribute.
+
+    The attribute holds the gathered copy while that exists.
+    """
     for param in (param for group in unit.groups for param in group.fsdp_params):
         info = param._module_info
         places = zip(info.shared_modules, info.shared_param_names, strict=True)

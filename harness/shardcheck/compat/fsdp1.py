@@ -22,7 +22,9 @@ class Span(NamedTuple):
 
 
 def spans(wrapper: Any) -> Iterator[tuple[nn.Module, str, nn.Parameter, Span]]:
-    """For each original parameter: its module and attribute, and the tensor that is trained."""
+    """Yields each original parameter's module and attribute, the tensor that is trained, and its
+    span.
+    """
     if (flat := wrapper._flat_param) is None:
         return
     views = flat._params or [flat] * len(flat._shapes)
@@ -34,7 +36,7 @@ def spans(wrapper: Any) -> Iterator[tuple[nn.Module, str, nn.Parameter, Span]]:
 
 
 def ranks(wrapper: Any) -> tuple[list[int], list[int]]:
-    """Those that hold the same shard as this one, and those that it averages with."""
+    """Returns the ranks that hold the same shard as this one, and those that it averages with."""
     own = dist.get_process_group_ranks(wrapper.process_group)
     if across := getattr(wrapper, "_inter_node_pg", None):
         replicas = dist.get_process_group_ranks(across)

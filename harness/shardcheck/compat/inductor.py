@@ -46,7 +46,10 @@ class Kernel:
 
 @dataclass
 class Plan:
-    """`inputs` and `outputs` name the buffers of the graph's arguments and results."""
+    """The buffers that Inductor's code for one graph would allocate and free.
+
+    `inputs` and `outputs` name the buffers of the graph's arguments and results.
+    """
 
     inputs: list[str]
     outputs: list[str | None]
@@ -153,7 +156,10 @@ def _bytes(buffer: Any) -> Any:
 
 
 def _kernels(graph: GraphLowering) -> Iterator[Kernel]:
-    """In the code generator's order. A buffer that stays inside one kernel is never made."""
+    """Yields a graph's kernels, in the code generator's order.
+
+    A buffer that stays inside one kernel is never made.
+    """
     order, kept = graph.scheduler, {*graph.get_output_names(), *graph.never_reuse_buffers}
     for fused in order.nodes:
         kernel, inside = Kernel(), fused.get_operation_names()

@@ -13,7 +13,7 @@ _Around = Callable[[Callable[[Any], Any], Any], Any]
 
 
 def around_batches(around: _Around) -> ExitStack:
-    """From now on each batch comes from `around(fetch, iterator)`."""
+    """Makes every `DataLoader` take its batches from `around(fetch, iterator)`."""
     return patches.wrap(Reason.DATA, dataloader._BaseDataLoaderIter, "__next__", around)
 
 

@@ -162,7 +162,10 @@ def _install(owner: Any, name: str, layer: _Layer) -> ExitStack:
 
 
 def replace(reason: Reason, owner: Any, name: str, value: Any) -> ExitStack:
-    """As with the others here, the patch stays unless the result is closed, as by `with`."""
+    """Sets an attribute to a value.
+
+    Like every patch here, it stays until the result is closed, as by `with`.
+    """
     return _install(owner, name, _Layer(reason, value, wraps=False))
 
 
@@ -179,7 +182,7 @@ def convert(
     /,
     **converters: Callable[[Any], Any],
 ) -> ExitStack:
-    """Each named argument, or its default, passes through a converter.
+    """Passes each named argument of a function, or its default, through a converter.
 
     `like` is for a target that hides its signature, as one that takes `*args` does.
     """
@@ -203,7 +206,7 @@ def original_of(function: Any) -> Any:
 
 
 def installed() -> Iterator[tuple[str, Reason]]:
-    """Each target that is patched now, as `owner.name`, with each of its reasons."""
+    """Yields each target that is patched now, as `owner.name`, with each of its reasons."""
     for patch in _patches.values():
         for layer in patch.layers:
             yield f"{patch.owner.__name__}.{patch.name}", layer.reason

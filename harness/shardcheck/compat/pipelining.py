@@ -14,7 +14,10 @@ _TRIAL_PASSES = ("_shape_inference", "_forward_metadata_inference", "_backward_m
 
 
 def stages_of(value: object) -> list[Any]:
-    """Those of a schedule, or a stage itself. Empty for anything else."""
+    """Returns the stages of a pipeline schedule, or a stage itself.
+
+    For anything else it is empty.
+    """
     if _PACKAGE not in sys.modules:
         return []
     if isinstance(value, sys.modules[f"{_PACKAGE}.stage"]._PipelineStageBase):

@@ -28,7 +28,7 @@ def index_of(process: Any) -> int | None:
 
 
 def on_failed_task(tell: Callable[[BaseException], object]) -> None:
-    """In the worker of a pool or executor, which sends the error to its parent and lives on."""
+    """Calls `tell` when a task fails in the worker of a pool, which then lives on."""
 
     def carry(
         original: Callable[..., None], carrier: Any, error: BaseException, trace: Any

@@ -33,7 +33,7 @@ def fixture_names(plugin: object) -> Iterator[str]:
 
 
 def fixture_definitions(node: pytest.Item, name: str) -> Sequence[pytest.FixtureDef[Any]]:
-    """Those that a test would be given for that name, the overriding one last."""
+    """Returns the fixtures that a test would be given for that name, the overriding one last."""
     info = getattr(node, "_fixtureinfo", None)
     return info.name2fixturedefs.get(name, ()) if info else ()
 
@@ -109,7 +109,10 @@ def run_from_elsewhere(config: pytest.Config, arguments: list[str]) -> None:
 
 
 def coverage_settings(config: pytest.Config) -> dict[str, Any] | None:
-    """Those under which pytest-cov measures. It combines the data files that lie beside its own."""
+    """Returns the settings under which pytest-cov measures.
+
+    It combines the data files that lie beside its own.
+    """
     controller = getattr(config.pluginmanager.get_plugin(COVERAGE_PLUGIN), "cov_controller", None)
     if controller is None:
         return None

@@ -18,7 +18,7 @@ def interpreter_flags() -> list[str]:
 
 
 def forget_exit_handlers() -> None:
-    """In a forked child: the inherited ones would remove what the parent still needs."""
+    """Drops the exit handlers in a forked child, as they would remove what the parent needs."""
     atexit._clear()
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
@@ -27,12 +27,15 @@ def forget_exit_handlers() -> None:
 
 
 def run_exit_handlers() -> None:
-    """For a process that ends by `os._exit`, as a fork must."""
+    """Runs the exit handlers of a process that ends by `os._exit`, as a fork must."""
     atexit._run_exitfuncs()
 
 
 def run_module_as_main(name: str) -> None:
-    """As `python -m` does. The public function takes `__main__` away again when it returns."""
+    """Runs a module as `python -m` does.
+
+    The public function takes `__main__` away again when it returns.
+    """
     runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 

@@ -20,7 +20,7 @@ def autoload_vendors() -> None:
 
 
 def inherited_a_device() -> bool:
-    """In a fork: whether the parent had started a device's runtime, or loaded a vendor's."""
+    """Whether the parent of this fork had started a device's runtime, or loaded a vendor's."""
     is_taken = torch._C._get_privateuse1_backend_name() != "privateuseone"
     return is_taken or torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork()
 
@@ -90,7 +90,10 @@ def uses_tf32(device_type: str, in_convolutions: bool) -> bool:
 
 
 def turn_tf32_off() -> bool:
-    """By the old flags and the fine ones. Returns whether it was on for matrix products."""
+    """Turns TF32 off, by both of torch's sets of flags.
+
+    Returns whether it was on for matrix products.
+    """
     matmul, _, fine = precision()
     set_precision(("highest", False, ["ieee"] * len(fine)))
     return matmul != "highest"

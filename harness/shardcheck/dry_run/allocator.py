@@ -88,7 +88,10 @@ class _Pool:
 
 
 class CachingAllocator:
-    """`segments` has the size of each cudaMalloc, and `addresses` gives theirs."""
+    """Serves requests as CUDA's caching allocator would, within a limit.
+
+    `segments` has the size of each cudaMalloc, and `addresses` gives theirs.
+    """
 
     def __init__(
         self,
@@ -121,7 +124,10 @@ class CachingAllocator:
         return block
 
     def free(self, block: Block, is_in_use_elsewhere: bool = False) -> None:
-        """After `record_stream`, the block is held until `reuse` says that the other has run."""
+        """Returns a block to its pool.
+
+        After `record_stream`, the block is held until `reuse` says that the other has run.
+        """
         self.allocated -= block.size
         self._held.append(block) if is_in_use_elsewhere else block.pool.put(block)
 
@@ -233,7 +239,7 @@ class CachingAllocator:
         return pool.take(block)
 
     def _unmap(self, block: Block) -> None:
-        """Only whole pages can go."""
+        """Unmaps the whole pages within a cached block."""
         pool = block.pool
         head = -block.address % pool.page
         if (pages := (block.size - head) // pool.page * pool.page) <= 0:

@@ -26,7 +26,10 @@ class Replay:
 
 
 class Requests:
-    """`rows` are the device's, as `DryDevice.allocations` gives them."""
+    """A rank's requests for memory, in order, which can be played under any limit.
+
+    `rows` are the device's, as `DryDevice.allocations` gives them.
+    """
 
     def __init__(self, rows: numpy.ndarray, options: AllocatorOptions) -> None:
         self._options, self._rows = options, rows[["size", "stream"]].tolist()

@@ -208,7 +208,7 @@ class SampledCollectives:
 def _part(
     tensors: _Tensors, member: int, size: int, is_listed: bool, rows: list[int] | None
 ) -> _Tensors:
-    """Those of a collective's tensors that go to one member, or come from it."""
+    """Returns those of a collective's tensors that go to one member, or come from it."""
     if is_listed:
         return tensors[member::size]
     if rows:

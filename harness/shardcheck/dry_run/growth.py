@@ -24,7 +24,10 @@ _ADDING = ("append", "appendleft", "extend", "add", "insert", "update", "setdefa
 
 
 class GrowthOfSteps:
-    """`size` is what each of the last two steps kept that ran in full, one after the other."""
+    """Measures how much device memory each step keeps.
+
+    `size` is what each of the last two steps kept that ran in full, one after the other.
+    """
 
     def __init__(self) -> None:
         self.size, self.times = 0, (0, 0)
@@ -33,7 +36,10 @@ class GrowthOfSteps:
         self._first = 0, 0
 
     def note(self, step: int, time: int, in_use: int) -> None:
-        """At the start of a step. The first makes the optimizer's state, and does not count."""
+        """Takes the bytes in use at the start of a step.
+
+        The first step makes the optimizer's state, and does not count.
+        """
         self._starts.append((step, time, in_use))
         steps, times, sizes = zip(*self._starts, strict=True)
         if steps == (step - 2, step - 1, step) and step > 3:

@@ -69,7 +69,10 @@ def _fused_attention(device: DryDevice, note: _Note) -> Callable[..., Any]:
 
 
 def fuse_flex_attention(device: DryDevice, note: _Note) -> None:
-    """Without a GPU's compiler it would keep all scores, and its mask would be built whole."""
+    """Makes FlexAttention allocate as its fused kernel does.
+
+    Without a GPU's compiler it would keep all scores, and its mask would be built whole.
+    """
 
     def adapt(flex: Any) -> None:
         fused = _fused_attention(device, note)

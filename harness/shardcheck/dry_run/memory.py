@@ -48,7 +48,10 @@ class Interval:
 
 @dataclass
 class MemoryLog:
-    """`allocations` has the device's rows of `DryDevice.allocations`."""
+    """A rank's allocations, with the kind, the line and the step of each.
+
+    `allocations` has the device's rows of `DryDevice.allocations`.
+    """
 
     allocations: numpy.ndarray
     stretches: list[Interval]
@@ -136,7 +139,10 @@ class MemoryLog:
         return sorted(alive.tolist(), key=lambda row: -rows["size"][row])
 
     def timeline(self) -> list[list[int]]:
-        """Each point is the fullest moment of its span, so the peak is among them."""
+        """Returns the bytes of each kind through the step with the peak.
+
+        Each point is the fullest moment of its span, so the peak is among them.
+        """
         step = self._interval_at(self._time_of_peak).step
         start = next(each.start for each in self.stretches if each.step == step)
         end = next((each.start for each in self.stretches if each.step > step), self._length)

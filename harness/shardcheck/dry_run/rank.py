@@ -121,7 +121,10 @@ class UsageRecorder(Listener):
         self._reporter.note(call)
 
     def _label(self, tensors: Iterable[Any], kind: str) -> None:
-        """Of two kinds, the earlier in `KINDS` counts: a gradient may be sent as it is."""
+        """Notes what kind of memory these tensors are.
+
+        If one gets two kinds, as a gradient that is sent does, the earlier in `KINDS` counts.
+        """
         with outside_modes():
             for part in (part for tensor in tensors for part in plain_parts(tensor)):
                 row = self._device.allocation_of(part)
@@ -186,7 +189,9 @@ class UsageRecorder(Listener):
         self._begin("optimizer temporaries")
 
     def _label_state(self, optimizer: Optimizer, *_: object) -> None:
-        """Of every optimizer, as the one that the script steps may only wrap others."""
+        """Labels the state of every optimizer, as the one that the script steps may only wrap
+        others.
+        """
         self._label(tree_leaves(list(optimizer.state.values())), "optimizer state")
 
     def after(self, update: OptimizerStep) -> None:

@@ -20,7 +20,10 @@ _PACKAGES = re.compile(r"\S*/(site|dist)-packages/")
 
 @dataclass
 class DryRunResult:
-    """`reasons` has the ranks that ran, each with why."""
+    """What the ranks of a dry run have measured.
+
+    `reasons` has the ranks that ran, each with why.
+    """
 
     size: int
     local_size: int
@@ -43,7 +46,7 @@ class DryRunResult:
 
     @property
     def needed(self) -> int:
-        """Of a card, by the rank that needs most."""
+        """The bytes that a card must have, for the rank that needs most."""
         return max(usage.needed + sum(usage.beside.values()) for usage in self.usages.values())
 
     def fullest_node(self) -> tuple[int, Counter[str]]:

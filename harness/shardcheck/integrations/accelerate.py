@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Accelerate(Integration):
-    """It would run in one process on an accelerator that is not on its list."""
+    """Adapts accelerate, which runs in one process on an accelerator that is not on its list."""
 
     requirement = "accelerate>=1"
 

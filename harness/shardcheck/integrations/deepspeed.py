@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class DeepSpeed(Integration):
-    """It compiles CUDA kernels, and ZeRO steps float32 copies in flat partitions."""
+    """Adapts DeepSpeed, which compiles CUDA kernels and steps float32 copies in flat partitions."""
 
     requirement = "deepspeed>=0.18"
 

@@ -40,5 +40,5 @@ class Integration:
         """In a skipped step, leave out the library's backward and update, and call `stepped`."""
 
     def masters(self, parameters: Sequence[Any]) -> Iterator[tuple["torch.Tensor", Master]]:
-        """Each parameter in whose place the library's optimizer steps a copy."""
+        """Yields each parameter in whose place the library's optimizer steps a copy."""
         return iter(())

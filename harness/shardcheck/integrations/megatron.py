@@ -25,7 +25,10 @@ class Megatron(Integration):
 
 
 def _partitions() -> Iterator[tuple[Any, Master]]:
-    """Of the distributed optimizer. A later entry for a parameter replaces an earlier one."""
+    """Yields the partitions of the distributed optimizer.
+
+    A later entry for a parameter replaces an earlier one.
+    """
     import torch.distributed as dist
 
     from shardcheck.compat.fsdp1 import Span

@@ -80,7 +80,10 @@ def _swanlab(sandbox: Sandbox, module: Any) -> None:
 
 
 def _trackio(sandbox: Sandbox, module: Any) -> None:
-    """With no target it keeps to local files. An empty variable would count as a target."""
+    """Takes Trackio's targets away.
+
+    With no target it keeps to local files. An empty variable would count as a target.
+    """
 
     def init(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         for name in _TRACKIOS_TARGETS:

@@ -35,7 +35,10 @@ class Follower:
 
 @dataclass
 class Driver:
-    """`folder` is where the runs leave their records."""
+    """Starts each run of a script, under protection, and shows its progress.
+
+    `folder` is where the runs leave their records.
+    """
 
     launcher: ScriptLauncher
     folder: Path

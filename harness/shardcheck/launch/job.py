@@ -40,7 +40,7 @@ class Job:
             server.send(start)
 
     def send(self, request: Message, indices: Iterable[int] | None = None) -> None:
-        """To those of these processes that are alive; by default to all."""
+        """Sends a request to those of these processes that are alive, or by default to all."""
         by_server: dict[ForkServer, list[int]] = {}
         for index in sorted(self.alive if indices is None else self.alive.intersection(indices)):
             by_server.setdefault(self.servers[index], []).append(index)
@@ -64,7 +64,10 @@ class Job:
         return received
 
     def give_up_on_silent_servers(self, since: float, timeout: float) -> None:
-        """For a caller that has kept asking for answers: a machine can vanish without a word."""
+        """Takes a fork server for lost if it has not answered for too long.
+
+        A machine can vanish without a word.
+        """
         for server in {self.servers[index] for index in self.alive}:
             if server.ready and time.monotonic() - max(since, server.last_heard) > timeout:
                 server.lost = f"{server.name} did not answer for {timeout:g} s"

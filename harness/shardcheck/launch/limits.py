@@ -21,7 +21,10 @@ def available_memory() -> int:
 
 
 def usable_cores() -> int:
-    """In a container, `os.cpu_count` gives the host's cores, of which it may get only a few."""
+    """Returns the number of cores that this process may use.
+
+    In a container, `os.cpu_count` gives the host's cores, of which it may get only a few.
+    """
     limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
     for paths in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):

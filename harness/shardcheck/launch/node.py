@@ -74,7 +74,10 @@ class Node(ExitStack):
         return Torchrun(self.rank, self.nodes, 0, self.local_size, self.address, port)
 
     def store(self, attempt: int) -> StoreAddress:
-        """For `env://`. Each start of the ranks needs an empty one."""
+        """Returns the address of the store for `env://`.
+
+        Each start of the ranks needs an empty one.
+        """
         met, self._met, self._store = self._met, None, None
         if met:
             return met

@@ -92,7 +92,10 @@ class ScriptLauncher:
         self.server.inheritance = self.node.inheritance
 
     def forward(self, number: int) -> None:
-        """On several nodes, each forwards to its own ranks, as torchrun does."""
+        """Passes a signal on to the ranks.
+
+        On several nodes, each forwards to its own ranks, as torchrun does.
+        """
         self.server.send(Signal(number))
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
             self.signalled = self.signalled or (number, time.monotonic())

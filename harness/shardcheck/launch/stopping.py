@@ -22,7 +22,10 @@ _QUIET, _QUIET_AT_WORK = 0.5, 30.0
 
 
 def release(pool: Pool, seconds: float) -> None:
-    """After all have reached their end. They now exit, and what they started lives on."""
+    """Lets the ranks exit, once all have reached their end.
+
+    They now exit, and what they started lives on.
+    """
     pool.job.send(KeepDescendants())
     pool.job.send(Shutdown())
     _wait_for_exits(pool, seconds)
@@ -73,7 +76,7 @@ def _let_writes_end(pool: Pool, ended: set[int]) -> set[int]:
 
 
 def forward_signals(send: Callable[[int], object], more: list[str]) -> None:
-    """Those that torchrun passes on, and those with which a scheduler warns of an end."""
+    """Passes on the signals that torchrun does, and those by which a scheduler warns."""
     for name in {"SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", *more}:
         if signal.getsignal(number := getattr(signal, name)) is not signal.SIG_IGN:  # As by nohup.
             signal.signal(number, lambda number, _: send(number))

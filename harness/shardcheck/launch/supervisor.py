@@ -77,7 +77,7 @@ class Supervisor:
         self._spares = False
 
     def serve(self) -> None:
-        """Until the controller closes its end or dies."""
+        """Serves requests until the controller closes its end or dies."""
         processes.adopt_orphans()
         self._wakeup[1].setblocking(False)
         signal.set_wakeup_fd(self._wakeup[1].fileno(), warn_on_full_buffer=False)

@@ -51,7 +51,7 @@ def first_difference(evidence: Evidence) -> Difference | None:
 
 
 def could_not_fail(has_gradients: bool, has_trained: bool) -> Difference | None:
-    """Of a run in which nothing differed, by whether any rank has either in any step."""
+    """Says why a run in which nothing differed could not have failed, if that is so."""
     if not has_gradients:
         text = "every gradient is zero, in the reference too, so no fault could have shown"
         return Difference(Kind.ZERO_GRADIENTS, text, is_fault=False)
@@ -62,7 +62,7 @@ def could_not_fail(has_gradients: bool, has_trained: bool) -> Difference | None:
 
 
 def _differences(evidence: Evidence) -> Iterator[Difference]:
-    """In order of precedence. Only the first is ever asked for."""
+    """Yields a step's differences in order of precedence. Only the first is ever asked for."""
     yield from (fault for rank in evidence.ranks for fault in rank.faults)
     yield from _masks(evidence)
     yield from _describe(evidence, evidence.wrong(Kind.INITIAL_VALUE))

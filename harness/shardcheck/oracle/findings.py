@@ -142,7 +142,9 @@ class Evidence:
         return (each for rank in self.ranks for each in rank.measures if each.kind == kind)
 
     def wrong(self, kind: Kind) -> list[Measure]:
-        """In the order of forward, each on the first rank that has it wrong."""
+        """Returns the wrong measures of a kind in the order of forward, each from the first such
+        rank.
+        """
         first: dict[str, Measure] = {}
         for measure in self.measures(kind):
             if measure.is_wrong:
@@ -150,11 +152,11 @@ class Evidence:
         return sorted(first.values(), key=lambda measure: measure.order)
 
     def fact(self, name: Fact) -> Any:
-        """From the first rank that has it."""
+        """Returns a fact, from the first rank that has it."""
         return next((rank.facts[name] for rank in self.ranks if rank.facts.get(name)), None)
 
 
 def numbers_in(setting: Any) -> tuple[float, ...]:
-    """Of one of an optimizer's settings. Most have one, and `betas` has two."""
+    """Returns the numbers in one of an optimizer's settings. Most have one, and `betas` has two."""
     values = setting if isinstance(setting, list) else [setting]
     return tuple(each for each in values if isinstance(each, float))

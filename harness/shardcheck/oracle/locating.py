@@ -33,7 +33,7 @@ def _numbers(shape: torch.Size) -> torch.Tensor:
 
 
 def ordinary(tensor: torch.Tensor) -> torch.Tensor:
-    """In float32 or wider, with masks zeroed."""
+    """Returns the tensor in float32 or wider, with the huge values of masks set to zero."""
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     return wide if extreme(wide) < MASKED else wide.where(~(wide.abs() >= MASKED), 0)
 
@@ -91,7 +91,7 @@ def _blocks(part: tuple[int, ...], whole: tuple[int, ...]) -> list[tuple[slice, 
 
 
 def nearest_samples(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor | None:
-    """For each index of the part's first dimension, the whole's that is most like it."""
+    """Finds, for each sample of a part, the sample of the whole tensor that is most like it."""
     if len(part) * len(whole) > _MOST_PAIRS:
         return None
     ours, theirs = (tensor.reshape(len(tensor), -1).nan_to_num() for tensor in (part, whole))

@@ -70,7 +70,7 @@ class MaskReplay:
             yield from (calls for name, calls in self._of_module.items() if name != module)
 
     def _choose(self, run: list[int], equals: list[Place]) -> Place:
-        """Of blocks that are alike, take this rank's own, or the next microbatch's."""
+        """Chooses among equal blocks: this rank's own, or the next microbatch's."""
         for at, count in self._shares:
             if len(equals) == count:
                 return equals[at]
@@ -107,7 +107,9 @@ class MaskAssembly:
         return (self._kept, "") if self._covered.all() else None
 
     def _next(self, rank: int, module: str) -> list[Mask]:
-        """Of the same module, of a compiled one around it, or of a stage that renames its own."""
+        """Returns a rank's next masks: of this module, a compiled one around it, or a renaming
+        stage.
+        """
         left = self._left[rank]
         own = [m for m in left if m.module == module]
         around = [m for m in left if not m.module or module.startswith(f"{m.module}.")]

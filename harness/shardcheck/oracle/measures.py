@@ -32,7 +32,10 @@ _Measures = Iterator[Measure | None]
 
 
 def findings_of(reference: Reference, record: Record, rank: int, size: int, step: int) -> Findings:
-    """With no allowance for noise yet. The drivers add `activations` where they need them."""
+    """Measures one rank's step against the reference, with no allowance for noise yet.
+
+    The drivers add `activations` where they need them.
+    """
     dtype = coarsest(record.dtype, record.reduces_in, *(each.dtype for each in reference.ranks))
     found = Findings(rank, step, dtype=dtype, mask_seeds=record.mask_seeds, slack=reference.slack)
     found.backwards = len(record.losses)
@@ -74,7 +77,7 @@ def _other_optimizers(reference: Reference, record: Record) -> Iterator[tuple[st
 
 
 def facts_of(record: Record) -> dict[Fact, Any]:
-    """Those that only explain a failure."""
+    """Returns the facts of a record that only serve to explain a failure."""
     wholes = record.taken_as_whole.items()
     return {
         Fact.TYPES: record.types,
@@ -259,7 +262,7 @@ def _updates(reference: Reference, record: Record, found: Findings) -> _Measures
 
 
 def _settings(reference: Reference, record: Record) -> _Measures:
-    """Each one that differs, and each learning rate."""
+    """Measures each optimizer setting that differs, and each learning rate."""
     wanted = reference.merged("settings")
     for name, own in record.settings.items():
         for key in (key for key in own if key in wanted.get(name, ())):
@@ -273,7 +276,10 @@ def _settings(reference: Reference, record: Record) -> _Measures:
 def activations(
     reference: Reference, record: Record, rank: int, only: Container[str] | None = None
 ) -> Iterator[Measure]:
-    """Each where it fits best, in any call of its module. `only` names some modules."""
+    """Measures each activation against the part of the reference's, in any call, that fits it best.
+
+    `only` names some modules.
+    """
     dtype = coarsest(record.dtype, reference.own.dtype)
     order = {where: at for at, where in enumerate(reference.merged("activations"))}
     calls: dict[tuple[object, ...], list[tuple[Activation, torch.Tensor]]] = {}

@@ -11,7 +11,7 @@ from shardcheck.protocol.scripts import Heading
 
 
 class Status(Choice):
-    """In the order of their exit codes."""
+    """The verdict of a check. The members are in the order of their exit codes."""
 
     PASSED = "passed"
     FAILED = "FAILED"

@@ -93,7 +93,7 @@ def _key(state: torch.Tensor) -> int:
 
 
 def draws_on_the_host() -> Iterator[tuple[Any, str, Draw]]:
-    """Each function, with a wrapper that draws in host float32."""
+    """Yields each of torch's random functions, with a wrapper that draws on the host in float32."""
     for name in ("rand", "randn"):
         yield torch, name, _draw
         yield torch, f"{name}_like", _draw_like

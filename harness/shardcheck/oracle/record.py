@@ -88,7 +88,7 @@ class Record:
 
 
 def whole_parts(tensors: dict[str, torch.Tensor]) -> Parts:
-    """Of host tensors, with no copy."""
+    """Describes whole host tensors as parts, with no copy."""
     return {name: [{"bounds": shards.bounds(t), "values": t}] for name, t in tensors.items()}
 
 
@@ -134,7 +134,7 @@ def partly_held(parameters: Iterable[str], held: Container[str]) -> set[str]:
 
 
 def settings_of(optimizer: Any) -> dict[torch.Tensor, dict[str, Any]]:
-    """For each parameter that it holds, its own class and the numbers of the parameter's group."""
+    """Returns, for each parameter of an optimizer, its class and the group's numbers."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, tuple | list):

@@ -52,7 +52,7 @@ class StepRecorder:
         self.begin(Record())
 
     def begin(self, record: Record, replay: MaskReplay | MaskAssembly | None = None) -> None:
-        """With no `replay`, masks are drawn, and kept in the record."""
+        """Starts to fill a record. With no `replay`, masks are drawn, and kept in the record."""
         self.record, self._replay, self._room = record, replay, _MOST_ELEMENTS
         self._given = ChainMap({}, self._given.maps[0])
         self._running, self._calls, self._is_trial = list[str](), Counter[str](), False
@@ -310,6 +310,9 @@ def _is_a_loss(roots: list[torch.Tensor]) -> bool:
 
 
 def number(tensor: torch.Tensor) -> float:
-    """Of one element. For a DTensor that is not replicated, all of its ranks must ask."""
+    """Returns the value of a tensor with one element.
+
+    For a DTensor that is not replicated, all of its ranks must ask.
+    """
     with torch.no_grad():
         return float((tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach())

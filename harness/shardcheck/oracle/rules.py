@@ -35,7 +35,7 @@ def _type(measure: Measure, evidence: Evidence) -> str:
 
 
 def _own(fact: Fact, measure: Measure, evidence: Evidence) -> Any:
-    """Of a fact that has a value for each of some parameters."""
+    """Returns a fact's value for the parameter of this measure."""
     values = (rank.facts.get(fact, {}).get(measure.name) for rank in evidence.ranks)
     return next(filter(None, values), None)
 
@@ -96,7 +96,10 @@ def clipped_on_fsdp1s_shards(measure: Measure, evidence: Evidence) -> object:
 
 
 def clipped_by_a_wrong_norm(measure: Measure, evidence: Evidence) -> object:
-    """Each rank's gradients are a multiple, and the norm does not simply follow them."""
+    """Whether clipping by a wrong norm explains the gradients.
+
+    Each rank's gradients are a multiple, and the norm does not simply follow them.
+    """
     norms = evidence.wrong(Kind.CLIPPING_NORM)
     follows = norms and abs((norms[0].ratio or 0) / (measure.ratio or 1) - 1) < 0.02
     return measure.ratio and (evidence.fact(Fact.CHANGED_BY_BEFORE_STEP) or norms) and not follows

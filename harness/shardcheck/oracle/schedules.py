@@ -13,7 +13,7 @@ _RATES = 20_000
 
 
 def forecast(scheduler: LRScheduler) -> list[list[float]]:
-    """Each group's rate after each of its next steps, for as long as it can take them."""
+    """Returns each group's rate after each of a scheduler's next steps, while it can take them."""
     groups = [
         {key: float(value) if key == "lr" else value for key, value in group.items()}
         for group in scheduler.optimizer.param_groups

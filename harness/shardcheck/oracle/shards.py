@@ -53,7 +53,10 @@ def _in_order_of_splitting(splits: list[tuple[int, int, int]]) -> list[tuple[int
 
 
 def _chunk(runs: Runs, index: int, parts: int) -> Runs:
-    """As `torch.chunk` would give, with empty chunks at the end."""
+    """Returns the runs of indices in one chunk, as `torch.chunk` cuts them.
+
+    The last may be empty.
+    """
     length = -(-sum(end - start for start, end in runs) // parts)
     chunk, skip = [], index * length
     for start, end in runs:
@@ -64,7 +67,7 @@ def _chunk(runs: Runs, index: int, parts: int) -> Runs:
 
 
 def _blocks(held: list[Runs]) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-    """Each rectangular block's place in the whole tensor, and in the local one."""
+    """Yields each rectangular block's place in the whole tensor, and in the local one."""
 
     def places(runs: Runs) -> Iterator[tuple[slice, slice]]:
         offset = 0
@@ -137,7 +140,10 @@ def covered(shards: list[LocalShard], shape: torch.Size) -> torch.Tensor:
 
 
 def settled_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
-    """As the optimizer will see it: DTensor leaves a sum for later, where it can."""
+    """Returns a parameter's gradient as the optimizer will see it.
+
+    DTensor leaves a sum for later, where it can.
+    """
     gradient = parameter.grad
     if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
         same_mesh = gradient.device_mesh == parameter.device_mesh

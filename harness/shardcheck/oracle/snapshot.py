@@ -109,7 +109,10 @@ def _whose(text: str, rank: int, values: torch.Tensor, before: Parts) -> Differe
 def _changed_value(
     what: str, before: dict[int, Any], after: dict[int, Any], may_grow: bool
 ) -> Iterator[Difference]:
-    """Each rank may have its own running statistics, of which a checkpoint keeps one rank's."""
+    """Yields a difference if a rank has a value that no rank had before.
+
+    Each rank may have its own running statistics, of which a checkpoint keeps one rank's.
+    """
     for rank, value in after.items():
         if any(_equal(value, old) for old in before.values()):
             continue

@@ -18,7 +18,10 @@ _EXPLANATORY = (Kind.INPUT, Kind.ACTIVATION)
 
 @dataclass
 class Steps:
-    """`difference` is the first that any step shows, at the step `failed_at`."""
+    """The findings of all steps of a run.
+
+    `difference` is the first that any step shows, at the step `failed_at`.
+    """
 
     run: list[Findings]
     trained: Mapping[int, set[str]] = field(default_factory=dict)
@@ -59,7 +62,7 @@ class Steps:
 
     @property
     def evidence(self) -> Evidence:
-        """Of the step that failed."""
+        """The findings of the step that failed."""
         return self._steps[self.failed_at]
 
     @property
@@ -71,7 +74,11 @@ class Steps:
         )
 
     def next_jitter(self) -> float:
-        """For the next rerun, or 0 if none could change the verdict. A pass needs none."""
+        """Returns how much the next rerun is to be disturbed, or 0 if none could change the
+        verdict.
+
+        A pass needs none.
+        """
         is_settled = self.kind in (None, *differences.CERTAIN) or self.unrepeatable
         if is_settled or len(self.reruns) >= (1 if self.is_gross else 2):
             return 0.0
@@ -100,7 +107,10 @@ class Steps:
         return f"{found.module or 'the model'}{f' ({kind})' if kind else ''}"
 
     def rows(self) -> list[Row]:
-        """Without what differs with no fault: a loss's term, or a right step's activations."""
+        """Returns the measures to show.
+
+        What differs with no fault is left out, such as a loss's term or a right step's activations.
+        """
         worst: dict[tuple[int, int, int, str], Row] = {}
         for row in self._measures():
             step, measure = row

@@ -50,7 +50,7 @@ def extreme(tensor: torch.Tensor) -> float:
 
 
 def largest(tensor: torch.Tensor) -> float:
-    """Of the finite elements, so that an infinity never widens a tolerance."""
+    """Returns the largest finite magnitude, so that an infinity never widens a tolerance."""
     if not tensor.numel():
         return 0.0
     if math.isfinite(size := extreme(tensor)):

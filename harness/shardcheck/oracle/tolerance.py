@@ -42,7 +42,10 @@ def are_unequal(weights: Sequence[float], dtype: object) -> bool:
 
 
 def jitter_for(dtype: object) -> float:
-    """For a rerun that has the reference's dtypes. It flips the ReLUs that rounding might."""
+    """Returns how much to disturb a rerun that has the reference's dtypes.
+
+    It flips the ReLUs that rounding might.
+    """
     return rounding(dtype) / 2 if is_coarse(dtype) else rounding("float32") / 5
 
 

@@ -51,7 +51,7 @@ class Topology:
         return [name for name in self.sizes if self.places[one][name] != self.places[other][name]]
 
     def facts(self, rank: int) -> dict[Fact, Any]:
-        """For the words of a difference."""
+        """Returns the facts about a rank's place in the mesh, which a difference's text needs."""
         wide = [name for name, size in self.sizes.items() if size > 1]
         lines = (names for n in range(len(wide)) for names in combinations(wide, n + 1))
         sizes = {

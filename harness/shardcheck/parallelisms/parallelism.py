@@ -40,7 +40,10 @@ class ShardedModel:
 
 
 class Parallelism:
-    """It finds what is wrong, and states facts. The oracle's rules say why. By default, nothing."""
+    """The checks that one kind of parallelism adds to a comparison.
+
+    A subclass finds what is wrong and states facts, and the oracle's rules say why.
+    """
 
     has_own_state_dict = False
     """Whether its wrappers change the keys or the values."""
@@ -91,11 +94,14 @@ class Parallelism:
         yield from ()
 
     def faults_of_pass(self, trace: Trace) -> Iterator[Difference]:
-        """Those that outrank a wrong value. It is asked before the ranks next meet."""
+        """Yields the faults of a pass that outrank a wrong value.
+
+        It is asked before the ranks next meet.
+        """
         yield from ()
 
     def broken_invariants(self) -> Iterator[Difference]:
-        """After backward, and after the optimizer's step."""
+        """Yields what does not hold after backward, or after the optimizer's step."""
         yield from ()
 
     def facts(self, step: int) -> Facts:

@@ -13,7 +13,7 @@ from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel
 
 
 def stages_in(returned: Any) -> list[Any]:
-    """In containers too, and in the attributes of an object of the user's."""
+    """Finds the pipeline stages in what `shard` returned, also in containers and in attributes."""
     leaves = tree_leaves(returned)
     leaves += tree_leaves([getattr(leaf, "__dict__", None) for leaf in leaves])
     found = (stage for leaf in leaves for stage in pipelining.stages_of(leaf))
@@ -21,7 +21,7 @@ def stages_in(returned: Any) -> list[Any]:
 
 
 class Pipeline(Parallelism):
-    """Each rank runs its stages' modules on microbatches."""
+    """Checks a pipeline, in which each rank runs its stages' modules on microbatches."""
 
     def __init__(self, subject: ShardedModel) -> None:
         super().__init__(subject)

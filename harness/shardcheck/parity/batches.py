@@ -71,7 +71,7 @@ class Batches:
 
 
 def copy_batch(batch: Any, device: torch.device | str, floats: torch.dtype | None = None) -> Any:
-    """For one pass, which may change it."""
+    """Copies a batch for one pass, which may change it."""
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
         dtype = floats if floats and tensor.is_floating_point() else tensor.dtype

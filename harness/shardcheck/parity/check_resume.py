@@ -185,7 +185,10 @@ def _resume(
 
 
 def _within(mesh: Mapping[str, int] | None, names: str | Sequence[str] | None) -> Any:
-    """Those of the names that the mesh has. What is no mesh, or no names, is refused later."""
+    """Keeps those of the names that the mesh has.
+
+    What is no mesh, or no names, is refused later.
+    """
     if not (isinstance(mesh, Mapping | None) and isinstance(names, Sequence)):
         return names
     return [n for n in ([names] if isinstance(names, str) else names) if n in (mesh or ["shard"])]

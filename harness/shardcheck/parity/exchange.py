@@ -30,7 +30,7 @@ def exchange_or_raise(
 
 
 def raise_if(found: Difference | None, when: str, evidence: Evidence | None = None) -> None:
-    """For a difference that every rank has worked out from the same data."""
+    """Raises for a difference that every rank has worked out from the same data."""
     __tracebackhide__ = True
     if found:
         text = report(found, evidence, when)
@@ -40,7 +40,7 @@ def raise_if(found: Difference | None, when: str, evidence: Evidence | None = No
 def exchange_each(
     world: World, sizes: Mapping[str, int], own: Callable[[str], Any]
 ) -> Iterator[tuple[str, list[Any]]]:
-    """Each name, with every rank's value for it. All ranks must read to the end."""
+    """Yields each name with every rank's value for it. All ranks must read to the end."""
     portions: list[list[str]] = []
     room = 0
     for name, size in sizes.items():

@@ -57,7 +57,7 @@ def differing_initialisation(ranks: list[dict[str, str]]) -> Difference | None:
 
 
 def repeating_shards(name: str, ranks: list[list[shards.LocalShard]]) -> Iterator[Difference]:
-    """Of parts that their placements describe."""
+    """Yields a difference if shards of one parameter, on different ranks, have the same values."""
     parts = [(rank, part) for rank, own in enumerate(ranks) for part in own if part["bounds"]]
     if any(part["values"].isnan().any() for _, part in parts):
         return

@@ -28,7 +28,7 @@ class Layout:
 
     @classmethod
     def declared(cls, world: World, shapes: Shapes, held: Mapping[nn.Parameter, str]) -> "Layout":
-        """Of the parameters that kept their name and shape."""
+        """Returns the layout of the parameters that kept their name and shape."""
         pieces: dict[str, list[Piece]] = {}
         for parameter, name in held.items():
             if shapes.get(name) == parameter.shape:
@@ -45,7 +45,7 @@ class Layout:
     def gather(
         self, own: Callable[[str], list[LocalShard]]
     ) -> Iterator[tuple[str, list[list[LocalShard]]]]:
-        """For each parameter, every rank's parts."""
+        """Yields each parameter's name with every rank's parts of it."""
         return exchange_each(self._world, {n: s.numel() for n, s in self.shapes.items()}, own)
 
     def assemble(self, own: Callable[[str], list[LocalShard]]) -> dict[str, torch.Tensor]:

@@ -101,7 +101,10 @@ def run_in_parallel(
 
 
 def clear_gradients(parallel: ParallelModel, step: int) -> None:
-    """Both ways are tried in turn: zeroed gradients make FSDP2 accumulate."""
+    """Clears the gradients, by turns to None and to zero.
+
+    Zeroed gradients make FSDP2 accumulate.
+    """
     for parameter in parallel.parameters:
         if step % 2 == 0 and parameter.grad is not None and not parameter.grad.is_sparse:
             shards.local(parameter.grad).zero_()
@@ -110,7 +113,7 @@ def clear_gradients(parallel: ParallelModel, step: int) -> None:
 
 
 def _comparable_modules(parallel: ParallelModel) -> dict[str, nn.Module]:
-    """Those that the unsharded model has too, and that compute what they do there."""
+    """Returns the modules that the unsharded model has too, and that compute what they do there."""
     subject, modules = parallel.subject, parallel.subject.modules()
     present = {*parallel.layout.pieces, *parallel.parameters.values()}
     # With no peers, what is absent is asked of other ranks.

@@ -49,7 +49,10 @@ class HostStep:
 
 
 class HostCopies:
-    """`facts` has what their first pass showed could go wrong in parallel."""
+    """The copies of the model that run on the host, as the reference.
+
+    `facts` has what their first pass showed could go wrong in parallel.
+    """
 
     def __init__(self, copies: ModelCopies, whole: WholeModel, loss: Loss) -> None:
         self._copies, self._whole, self._loss = copies, whole, loss

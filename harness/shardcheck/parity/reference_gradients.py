@@ -23,7 +23,10 @@ from shardcheck.parity.reference import HostCopies, HostStep
 def reference_of(
     program: Program, parallel: ParallelModel, host: HostCopies, step: HostStep, dtype: str
 ) -> tuple[Reference, list[Measure]]:
-    """With its rerun's measures. Every rank must call it. A batch with no gradient adds zero."""
+    """Returns a step's reference, with the measures of its rerun.
+
+    Every rank must call it. A batch with no gradient adds zero.
+    """
     record = replace(
         step.exact, shapes=dict(parallel.layout.shapes), buffers=buffers_of(host.exact)
     )
@@ -78,7 +81,10 @@ def _totals(
 def microbatch_gradients(
     parallel: ParallelModel, host: HostCopies, batch: Batch, count: int, measure: Measure
 ) -> list[list[float]]:
-    """For a step that has failed, since it runs the reference again. Every rank must call it."""
+    """Returns some elements of a gradient for each microbatch.
+
+    It runs the reference again, so it is only for a step that has failed. Every rank must call it.
+    """
 
     def sample_of(index: int) -> list[float]:
         part = map_tensors(lambda x: x.tensor_split(count)[index] if x.ndim else x, batch.whole)

@@ -80,7 +80,10 @@ class Training:
         self._load_reference()
 
     def carry_on_from(self, earlier: "Training") -> None:
-        """After a load. The reference and its optimizer are those that have run all along."""
+        """Goes on from an earlier training, after a load.
+
+        The reference and its optimizer are those that have run all along.
+        """
         layout, reference = self.parallel.layout, earlier.reference
         self.parallel.values = layout.assemble(partial(layout.own, read=torch.detach))
         self._follow_parallel_model()

@@ -26,7 +26,9 @@ from shardcheck.world import as_one_process, record_collectives
 
 
 def record_gradients(parallel: ParallelModel) -> tuple[Parts, list[Difference]]:
-    """With any that is not laid out as its parameter is."""
+    """Records the gradients, and returns a difference for any that is not laid out as its
+    parameter.
+    """
     held: dict[Any, Any] = {owner: shards.settled_gradient(owner) for owner in parallel.parameters}
     pieces, faults = parallel.layout.pieces, []
     for owner, gradient in held.items():
@@ -157,7 +159,10 @@ class Update:
     def _reference_after(
         self, backward: Comparison, start: dict[str, torch.Tensor], is_pending: bool
     ) -> tuple[Reference, list]:
-        """From the reference's own gradients, their noise shrinks with them."""
+        """Returns the reference for the gradients after `before_step`.
+
+        From the reference's own gradients, their noise shrinks with them.
+        """
         gradients = gradients_of(self.host)
         reference = Reference([replace(backward.reference.own, gradients=whole_parts(gradients))])
         reference.slack = 2 * rounding(backward.own.dtype) + backward.reference.slack
@@ -173,7 +178,7 @@ class Update:
         return reference, rerun
 
     def step(self) -> tuple[Reference, Record]:
-        """On the gradients that each has now."""
+        """Steps the sharded model and the reference, on the gradients that each has now."""
         parallel, layout, on_host = self._parallel, self._parallel.layout, parameters_of(self.host)
         reference = Record(dict(layout.shapes), whole_parts(parallel.values))
         reference.gradients = {name: [] for name in gradients_of(self.host)}

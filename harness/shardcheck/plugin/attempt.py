@@ -82,7 +82,7 @@ class Attempt:
         return verdict
 
     def _run_after_failure(self, when: str, request: Message) -> Verdict:
-        """Of what goes wrong now, report only what does not follow from that failure."""
+        """Runs a phase after a failure, and reports only what does not follow from that failure."""
         if self._is_poisoned:  # Whatever touches the device now fails, or never returns.
             self._run(when, request, _FINALIZER_TIMEOUT)
             return Verdict("passed")

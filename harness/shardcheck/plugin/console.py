@@ -43,7 +43,7 @@ class Terminal:
         )
 
     def say(self, text: str) -> None:
-        """On standard error, which an xdist worker shares with the terminal."""
+        """Writes to standard error, which an xdist worker shares with the terminal."""
         with self._uncaptured():
             sys.stderr.write(text)
             sys.stderr.flush()

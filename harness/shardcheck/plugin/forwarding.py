@@ -50,7 +50,10 @@ def _append_to_log(folder: Path, item: pytest.Item, rank: int, text: str) -> Non
 
 
 def _rebuild(warning: RecordedWarning) -> warnings.WarningMessage:
-    """With its own class or the nearest that is loaded here. An import might touch a device."""
+    """Rebuilds a rank's warning, with its own class or the nearest that is loaded here.
+
+    An import might touch a device.
+    """
     classes = [_loaded(name) for name in warning.classes]
     category = next(filter(None, classes), Warning)
     text = warning.text

@@ -72,7 +72,7 @@ PLAN, DIAGNOSIS = pytest.StashKey[Plan](), pytest.StashKey[Diagnosis]()
 
 
 class Notes(TypedDict, total=False):
-    """`report.world`, on each report of a distributed test. xdist carries plain values only."""
+    """What `report.world` holds, on each report of a distributed test."""
 
     test: tuple[str, str, int]
     """Its portable id, backend and size."""
@@ -146,7 +146,7 @@ def portable_id(item: pytest.Item, world: WorldId) -> str:
 
 
 class OwnTests:
-    """On a rank that runs adopted tests, it marks those that are ours."""
+    """Marks the tests that use `world`, on a rank that runs adopted tests."""
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         item.stash[USES_WORLD] = asks_for_world(item)

@@ -142,7 +142,7 @@ class Outcomes:
             self._reproductions[result.backend, result.cause] = diagnosis.reproduction
 
     def _note_reruns(self, result: Result, failures: int) -> None:
-        """Those of pytest-rerunfailures, which would show only the last."""
+        """Notes the reruns of pytest-rerunfailures, which would show only the last."""
         if failures and (result.flaky or result.outcome == "passed"):
             result.flaky = [failures + number for number in result.flaky or (0, 1)]
             result.reason = result.reason or flakiness(result)
@@ -160,7 +160,7 @@ class Outcomes:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """After the ranks have ended, and before JUnit's file is written."""
+        """Ends the results, after the ranks have ended and before JUnit's file is written."""
         collected, option = self._runtime.collected, self._config.option
         ended = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         self._run.complete = session.exitstatus in ended
@@ -180,7 +180,9 @@ class Outcomes:
             self._write_error, session.exitstatus = str(error), pytest.ExitCode.USAGE_ERROR
 
     def _fail_the_run(self, session: pytest.Session, errors: list[str]) -> None:
-        """As one more test, so that the terminal, JUnit and the results all show it."""
+        """Reports errors as one more failed test, so that the terminal, JUnit and the results show
+        them.
+        """
         text = "\n".join(errors)
         self._add_error(_THE_RUN, first_line(text), text)
         session.testscollected += 1  # Or pytest's progress would pass 100%.

@@ -56,7 +56,10 @@ class Parametrize:
 
 
 def named_worlds(test: pytest.Item) -> list[WorldId]:
-    """Those that its ids on the command line name. They run whatever the options say."""
+    """Returns the worlds that a test's ids on the command line name.
+
+    They run whatever the options say.
+    """
     config, function = test.config, address_of(test).name.partition("[")[0]
     named = _named_on_command_line(tuple(config.args), config.invocation_params.dir)
     return [world for path, world in named.get(function, ()) if path in (test.path, None)]
@@ -73,7 +76,10 @@ def named_backends(module: pytest.Module) -> list[str]:
 def _named_on_command_line(
     arguments: tuple[str, ...], folder: Path
 ) -> dict[str, list[tuple[Path | None, WorldId]]]:
-    """By function. An argument of `--pyargs` has no path."""
+    """Returns the worlds that the command line names, by test function.
+
+    An argument of `--pyargs` has no path.
+    """
     named: dict[str, list[tuple[Path | None, WorldId]]] = {}
     for found in filter(None, map(_ID.match, arguments)):
         path = Path(os.path.abspath(folder / found["path"]))

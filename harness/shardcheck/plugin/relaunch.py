@@ -15,7 +15,7 @@ _CURRENT_TEST = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
 
 
 class Relaunch:
-    """In a test's child, whose command line has --world-adopt."""
+    """The plugin for a pytest that a test starts as its child, with --world-adopt."""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:

@@ -104,7 +104,7 @@ class Runner:
         return replace(verdict, evidence=[*verdict.evidence, *diagnosis.lines])
 
     def _rerun(self, item: pytest.Item, triage: Triage | None, evidence: TriageEvidence) -> Verdict:
-        """On new ranks, which then end."""
+        """Runs a test again on new ranks, which then end."""
         plan, timeout = item.stash[PLAN], self._timeout(item)
         try:
             session = self._sessions.ready_for(item, None, new=True)

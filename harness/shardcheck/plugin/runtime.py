@@ -97,11 +97,14 @@ class Runtime:
 
     @cached_property
     def default_backends(self) -> list[str]:
-        """Those that the options ask for. If there is a problem, `collected.error` says it."""
+        """Returns the backends that the options ask for.
+
+        If there is a problem, `collected.error` says it.
+        """
         return self._choose(self.options.backends, self._probes)
 
     def add_backend(self, name: str) -> None:
-        """For the tests whose ids name it."""
+        """Adds a backend for the tests whose ids name it."""
         assert self.collected
         if not self.collected.error and name not in self.collected.chosen:
             self._choose([name], self.probe([name]))
@@ -131,7 +134,10 @@ class Runtime:
         return info.name
 
     def slowness(self, kind: "PoolKind") -> int:
-        """By how much its time-outs grow. A plain test starts its own ranks."""
+        """Returns the factor by which a pool's time-outs grow.
+
+        A plain test starts its own ranks.
+        """
         assert self.collected
         info = self.collected.found[kind.world.backend]
         return ranks_per_device(

@@ -87,7 +87,7 @@ def causes(results: list[Result], reproductions: dict[tuple[str, str], str]) -> 
 
 
 def remarks(tests_by_remark: dict[str, list[str]]) -> list[str]:
-    """Each is `heading: text`."""
+    """Puts into each remark, of the form `heading: text`, the tests that it is about."""
     return [
         remark.replace(":", f" in {tests[0] if len(tests) == 1 else count(len(tests), 'test')}:", 1)
         for remark, tests in sorted(tests_by_remark.items())

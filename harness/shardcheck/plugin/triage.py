@@ -149,7 +149,10 @@ def _nothing_found(evidence: TriageEvidence, failure: Verdict, checked: Verdict)
 
 
 def _will_be_rerun(item: pytest.Item) -> bool:
-    """By pytest-rerunfailures. Our own runs in between might change how that one ends."""
+    """Whether pytest-rerunfailures will run this test again.
+
+    Our own runs in between might change how that one ends.
+    """
     if not hasattr(item, "execution_count"):
         return False
     from pytest_rerunfailures import get_reruns_count

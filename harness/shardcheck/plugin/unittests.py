@@ -22,7 +22,7 @@ _HAS_ITS_OWN_PROCESSES = (
 
 
 class UnittestCollector:
-    """In the controller, each such test becomes one for each backend and size."""
+    """Turns each distributed unittest method into one test for each backend and size."""
 
     def __init__(self, parametrize: Parametrize) -> None:
         self._parametrize = parametrize
@@ -52,7 +52,10 @@ class UnittestCollector:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
-        """Only its failure shows that a method asked for `world` as an argument."""
+        """Explains the failure of a unittest method that takes `world`.
+
+        Only its failure shows that a method asked for `world` as an argument.
+        """
         report = yield
         if is_unittest(item) and call.excinfo and call.excinfo.type is TypeError:
             lacks_world = "required positional argument: 'world'" in str(call.excinfo.value)

@@ -48,7 +48,7 @@ class Protection:
         return self._ran_out
 
     def remove(self, path: Path) -> None:
-        """From the private view only, with all that is below it."""
+        """Removes a path and all that is below it, from the private view only."""
         inside = self.outside(path)
         if self._files.is_private(path):
             is_folder = inside.is_dir() and not inside.is_symlink()

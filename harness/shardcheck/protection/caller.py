@@ -74,7 +74,10 @@ class Caller:
         return target.removeprefix(root) or "/"
 
     def addresses(self) -> list[Address]:
-        """Those that the call names. A message on a connected socket has none."""
+        """Returns the addresses that the system call names.
+
+        A message on a connected socket has none.
+        """
         arguments, effect = self._arguments, self._request.syscall.effect
         if effect in (Effect.SEND_MESSAGE, Effect.SEND_MESSAGES):
             count = min(self.integer(2), _MOST_MESSAGES) if effect is Effect.SEND_MESSAGES else 1

@@ -191,7 +191,7 @@ class _Rules:
 
 
 def _keep_boto3_in_python(module: Any) -> None:
-    """On AWS's large machines it would switch to its C client by itself."""
+    """Keeps boto3 from switching to its C client, as it would on AWS's large machines."""
     if getattr(module, "HAS_CRT", False):
         patches.replace(Reason.UPLOADS, module.awscrt.s3, "is_optimized_for_system", lambda: False)
 

@@ -64,7 +64,7 @@ def _is_service(path: str) -> bool:
 
 
 def socket_files(only_services: bool) -> list[str]:
-    """Those that are bound now. None can be reached through an overlay."""
+    """Returns the socket files that are bound now. None can be reached through an overlay."""
     lines = Path("/proc/net/unix").read_text(errors="surrogateescape").split("\n")
     paths = {os.path.realpath(line[line.index(" /") + 1 :]) for line in lines if " /" in line}
     wanted = filter(_is_service, paths) if only_services else paths

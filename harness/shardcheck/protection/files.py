@@ -26,7 +26,10 @@ def _error(number: int) -> OSError:
 
 
 class FileRules:
-    """Each check returns if the change may go on. It raises `Refused`, or the call's own error."""
+    """Decides which changes to files a checked script may make.
+
+    Each check returns if the change may go on. It raises `Refused`, or the call's own error.
+    """
 
     def __init__(
         self, ledger: Ledger, view: View | None, shared: list[str], allows_writes: bool

@@ -48,7 +48,7 @@ def our_part_in(error: BaseException) -> str:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """With its stated causes. An error that the script has handled is not one."""
+    """Yields an error and its stated causes. An error that the script has handled is not one."""
     seen = []
     while error and error not in seen:
         seen.append(error)

@@ -62,7 +62,10 @@ _THIS_THREADS_TRACEES = 0x40000000 | 0x20000000
 
 
 def submit(method: Method, connection: socket.socket) -> None:
-    """In the process, while it has one thread. `serve` has the connection's other end."""
+    """Puts this process under the guard.
+
+    It must have only one thread, and `serve` has the connection's other end.
+    """
     if method is Method.TRACER and not connection.recv(1):
         raise OSError("this process could not be traced")
     code = ctypes.create_string_buffer(program := syscalls.bpf_filter(method.value))
@@ -77,7 +80,9 @@ def submit(method: Method, connection: socket.socket) -> None:
 
 
 def serve(method: Method, connection: socket.socket, pid: int, decide: Decide, stop: int) -> None:
-    """On a thread of its own, until the processes have ended or the descriptor `stop` is readable.
+    """Answers the guarded system calls, on a thread of its own.
+
+    It returns when the processes have ended, or the descriptor `stop` is readable.
 
     If this fails, their calls fail or they are killed. They never run unasked.
     """

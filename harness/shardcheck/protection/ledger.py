@@ -81,7 +81,10 @@ class Ledger:
         self._use(name, file or _File(None, [name], time.time_ns()), thread)
 
     def will_name(self, path: Path, new: Path, thread: int) -> None:
-        """By a rename or a link, which may fail. So the file is known by both names."""
+        """Notes that a rename or a link, which may fail, is to give a file a new name.
+
+        So the file is known by both names.
+        """
         file = self._files[_inode_of(path.lstat())]
         file.names = [*{name for name in file.names if os.path.lexists(name)} | {str(new)}]
         self._uses.pop(str(path), None)
@@ -125,7 +128,10 @@ class Ledger:
                 del self._uses[name]
 
     def _look_at(self, use: _Use, is_open: bool | None) -> None:
-        """With None, only learn the inode of a new file."""
+        """Updates what is known of a file.
+
+        If `is_open` is None, it only learns the inode of a new one.
+        """
         file, before = use.file, replace(use.file)
         found = (status for name in file.names if (status := _status(name)))
         status = next((each for each in found if file.inode in (None, _inode_of(each))), None)
@@ -183,7 +189,9 @@ def _inode_of(status: os.stat_result) -> _Inode:
 
 
 def _open_files(pids: Iterable[int]) -> Iterator[_Inode]:
-    """Those that are open for writing, which the mode of the link in /proc tells."""
+    """Yields the files that these processes have open for writing, by the mode of the link in
+    /proc.
+    """
     for pid in pids:
         with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
             for link in links:
@@ -197,7 +205,7 @@ def _may_be_mapped(name: str) -> bool:
 
 
 def _mapped_files(pids: Iterable[int]) -> set[str]:
-    """Those that can be written through memory, after their descriptor was closed."""
+    """Returns the files that can be written through memory, after their descriptor was closed."""
     names = set[str]()
     for pid in pids:
         with suppress(OSError), open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:

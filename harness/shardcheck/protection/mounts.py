@@ -30,7 +30,7 @@ _MOST_COPIED = 2**24
 
 
 def mount_points() -> dict[Path, str]:
-    """With the type of each one's file system."""
+    """Returns the mount points, each with the type of its file system."""
     lines = Path("/proc/self/mountinfo").read_text(errors="surrogateescape").split("\n")[:-1]
     points = {line.split(" ")[4]: line.partition(" - ")[2].split(" ")[0] for line in lines}
     escape = re.compile(r"\\([0-7]{3})")
@@ -131,11 +131,14 @@ class Mounts:
                 self._mirror(point)
 
     def _can_be_rebuilt(self, path: Path) -> bool:
-        """Not if it has entries that we cannot list."""
+        """Whether a folder can be rebuilt entry by entry. We must be able to list it."""
         return os.access(path, os.R_OK | os.X_OK) and self._points.get(path) != "autofs"
 
     def _rebuild(self, path: Path) -> None:
-        """Without privileges, no overlay can lie on a folder with mounts below it."""
+        """Rebuilds a folder in the view, entry by entry.
+
+        Without privileges, no overlay can lie on a folder with mounts below it.
+        """
         self.layers[path] = folder = self._new_folder(self._scratch)
         call("mount", str(folder), str(self._inside(path)), None, _BIND, None)
         for child in path.iterdir():
@@ -185,7 +188,10 @@ class Mounts:
             _make_read_only(self._inside(path))
 
     def _make_the_real_read_only(self) -> None:
-        """Each mount has its own flag. Devices can be written all the same."""
+        """Makes the real files read-only inside the view.
+
+        Each mount has its own flag. Devices can be written all the same.
+        """
         for point in (point for point in mount_points() if point.is_relative_to(self._root)):
             path = "/" / point.relative_to(self._root)
             if not (self.layers[nearest(path, self.layers)] or path.is_relative_to("/proc")):

@@ -63,7 +63,10 @@ class Refused(Exception):
 
 
 def stop_here(settings: Settings, harm: Harm, what: str) -> None:
-    """In one of the script's processes. It waits for the run's end, as an error could be caught."""
+    """Stops one of the script's processes at a refused call.
+
+    It waits for the run's end, as an error could be caught.
+    """
     program = "" if os.getpid() == settings.pid else Path(sys.executable).name
     add(Path(settings.refusals), Refusal(harm, what, stacks.running_line(), settings.rank, program))
     threading.Event().wait()

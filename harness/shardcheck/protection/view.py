@@ -124,7 +124,7 @@ class View:
         return [path for path in changed if "__pycache__" not in path.parts]
 
     def _in_layers(self) -> Iterator[tuple[Path, int]]:
-        """Each path, with when it last changed."""
+        """Yields each path in the private layers, with the time of its last change."""
         for point, upper in self._layers.items():
             for folder, _, files in os.walk(upper) if upper else ():
                 for path in (Path(folder, name) for name in (".", *files)):
@@ -211,7 +211,10 @@ class View:
         return len(ours) > 1 or (self.is_private(source) and self.outside(source).is_dir())
 
     def rename(self, source: Path, target: Path) -> None:
-        """By copying, if need be. The target still appears whole, and at once."""
+        """Renames a file within the view, by copying if need be.
+
+        The target still appears whole, and at once.
+        """
         old, new = self.outside(source), self.outside(target)
         if target in self._layers:  # `prepare` has detached it, unless it is a folder with entries.
             number = errno.ENOTEMPTY if old.is_dir() and not old.is_symlink() else errno.EISDIR

@@ -44,7 +44,7 @@ class Started(Message):
 
 @dataclass
 class Joined(Message):
-    """It is making a default process group, to which its later events belong."""
+    """A child process is making a default process group, to which its later events belong."""
 
     store: str
     rank: int
@@ -58,7 +58,7 @@ class TaskStarted(Message):
 
 @dataclass
 class Blocked(Message):
-    """It cannot go on until another process acts."""
+    """A child process cannot go on until another process acts."""
 
     on: str
     """Empty once it goes on."""
@@ -66,7 +66,7 @@ class Blocked(Message):
 
 @dataclass
 class DeviceUsed(Message):
-    """It has made a tensor on the device, or moved one there."""
+    """A child process has made a tensor on the device, or moved one there."""
 
 
 @dataclass

@@ -196,7 +196,7 @@ class BackendInfo(Message):
     """What `auto` uses where there are more ranks than devices. A named backend has none."""
 
     def stored(self) -> dict[str, Any]:
-        """As a results file holds it."""
+        """Returns the fields that a results file holds."""
         unstored = ("problem", "broken", "expectations", "sizes", "device_memory", "shared")
         return {name: value for name, value in vars(self).items() if name not in unstored}
 

@@ -18,7 +18,7 @@ PRESUMED = "presumed"
 
 
 class Heading(Choice):
-    """Of the lines that follow a verdict, in their order."""
+    """The headings of the lines that follow a verdict, in their order."""
 
     REACHED = "reached"
     RANKS_RUN = "ranks run"

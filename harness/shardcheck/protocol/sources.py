@@ -16,7 +16,9 @@ def parse(path: Path) -> ast.Module:
 
 
 def imports_of(path: Path, roots: list[Path]) -> Iterator[tuple[list[Path], set[str]]]:
-    """Each module's files, from its outermost package's on, and the names taken from it, if any."""
+    """Yields, for each import in a file, the module's files from its outermost package on, and its
+    names.
+    """
     for node in ast.walk(parse(path)):
         if isinstance(node, ast.Import):
             yield from ((_files_of(alias.name, roots), set()) for alias in node.names)

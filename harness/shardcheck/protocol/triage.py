@@ -7,7 +7,7 @@ from shardcheck.protocol.messages import Message
 
 @dataclass
 class Triage(Message):
-    """From now on, check operators and collectives against the host."""
+    """Tells a rank to check operators and collectives against the host from now on."""
 
     only: list[str] = field(default_factory=list)
     """Names, as in `aten.mul`. If empty, all."""

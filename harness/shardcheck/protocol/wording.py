@@ -24,7 +24,7 @@ def count(number: int, noun: str) -> str:
 
 
 def amount(size: float) -> str:
-    """Of bytes, as in `1.50 GiB`."""
+    """Formats a number of bytes, as in `1.50 GiB`."""
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size >= 2**power:
             return f"{size / 2**power:.2f} {unit}"

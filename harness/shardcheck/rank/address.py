@@ -11,7 +11,10 @@ _relative = cache(os.path.relpath)
 
 
 def address_of(item: pytest.Item) -> Address:
-    """Both sides read it before plugins modify the items."""
+    """Returns the address by which the controller and the ranks name a test.
+
+    Both sides read it before plugins modify the items.
+    """
     names = [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
     return Address(path_of(item), "::".join(names))
 

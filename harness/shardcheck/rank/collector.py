@@ -83,7 +83,10 @@ class Collector:
                 yield from self._walk(self._expand(node), path)
 
     def _expand(self, node: pytest.Collector) -> Sequence[Any]:
-        """Each node is made once, because fixtures and their scopes belong to the object."""
+        """Collects a node's children.
+
+        Each node is made once, because fixtures and their scopes belong to the object.
+        """
         if node not in self._children:
             node.ihook.pytest_collectstart(collector=node)
             try:

@@ -36,7 +36,7 @@ State = dict[tuple[str, Any], Any]
 
 
 class NoIsolation:
-    """Each test finds what the last one left, as under plain pytest."""
+    """Lets each test find what the last one left, as under plain pytest."""
 
     def __init__(self) -> None:
         self.destroyed_by: dict[str, str] = {}

@@ -20,7 +20,10 @@ _served: list[dist.Store] = []
 
 
 def take_device(spec: RankSpec, folder: str, binds: bool = True) -> tuple[World, dist.Store]:
-    """With no process group. Unless it `binds`, the user's code chooses the card."""
+    """Gives this rank its device, with no process group.
+
+    Unless it `binds`, the user's code chooses the card.
+    """
     place = spec.rank, spec.size, spec.local_rank, spec.local_size
     os.environ.update(zip(PLACE_VARIABLES, map(str, place), strict=True))
     os.environ.pop("TORCHELASTIC_RUN_ID", None)  # A pytest that a test starts is not torchrun's.

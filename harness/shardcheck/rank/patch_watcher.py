@@ -91,7 +91,7 @@ def _module_classes() -> list[type]:
 
 
 def _is_patch(owner: Any, name: str, old: Any, new: Any) -> bool:
-    """Not a submodule's import, a private cache or a counter."""
+    """Whether a changed attribute is a patch, and not an import, a cache or a counter."""
     if old is ABSENT and isinstance(new, ModuleType):
         return False
     if (owner, name) in _SET_BY_TORCH:

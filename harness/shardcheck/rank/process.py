@@ -20,7 +20,7 @@ def prepare(stacks: int) -> None:
 
 
 def _leave_a_stack_on_exit(stacks: int) -> None:
-    """Without one, the verdict on `os._exit` or SIGTERM could name no line."""
+    """Writes a stack at `os._exit` and SIGTERM, so that the verdict can name a line."""
     pid = os.getpid()
 
     def exit_with_stack(status: int) -> NoReturn:

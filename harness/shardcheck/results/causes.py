@@ -11,7 +11,7 @@ _NUMBER = re.compile(r"(?<![A-Za-z\d])\d+(?:\.\d+)?(?:e[+-]?\d+)?")
 
 
 def without_numbers(text: str) -> str:
-    """Those in a name, as in float16, stay."""
+    """Replaces the numbers in a text by N, except those in a name such as float16."""
     return _NUMBER.sub("N", text)
 
 

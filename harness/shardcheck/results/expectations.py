@@ -70,7 +70,10 @@ class Expectation:
         return (not self.backends or bool(names & {*self.backends})) and release in self.torch
 
     def names(self, test_id: str) -> bool:
-        """Only `*` is special. A folder, file or function stands for every test in it."""
+        """Whether the pattern names this test.
+
+        Only `*` is special. A folder, file or function stands for every test in it.
+        """
         first, *others = self.pattern.rstrip("/").split("*")
         if not test_id.startswith(first):
             return False
@@ -232,7 +235,10 @@ def draft(runs: Iterable[Run]) -> str:
 
 
 def _naming(group: list[Result]) -> list[dict[str, Any]]:
-    """By their operator. Or else by their ids, in one entry for each set of sizes that failed."""
+    """Returns entries that name these tests by their operator.
+
+    If there is none, they go by their ids, in one entry for each set of sizes that failed.
+    """
     if _CAUSE.fullmatch(cause := group[0].cause.replace("`", "")):
         return [{"cause": cause}]
     sizes: dict[str, set[int]] = {}

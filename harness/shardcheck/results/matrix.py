@@ -43,7 +43,7 @@ class Column(NamedTuple):
 
 
 def _by_release(column: Column) -> tuple[str, list[int], str]:
-    """As text, 2.10 would come before 2.8."""
+    """Sorts columns by the numbers of their release, since as text 2.10 would come before 2.8."""
     return column.backend, [int(n) for n in re.findall(r"\d{1,9}", column.torch)], column.torch
 
 
@@ -99,7 +99,7 @@ class Matrix:
         return _area_of(path, path in self._adopted)
 
     def counts(self) -> dict[str, list[Counter[str]]]:
-        """For each area and then for `all`, the outcomes in each column."""
+        """Counts the outcomes in each column, for each area and then for `all`."""
         areas: dict[str, list[Test]] = defaultdict(list)
         for test in self.tests:
             areas[self.area_of(test[0])].append(test)

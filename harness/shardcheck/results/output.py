@@ -65,7 +65,10 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 def _moves(draft: Path, path: Path) -> bool:
-    """Not onto a file that has other names, or that is mounted, as into a container."""
+    """Moves a draft into place, and says whether it could.
+
+    It does not replace a file that has other names, or that is mounted.
+    """
     if path.exists():
         if path.stat().st_nlink > 1:
             return False

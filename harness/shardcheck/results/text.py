@@ -29,7 +29,7 @@ def failures(matrix: Matrix) -> Sections:
 
 
 def verdicts(matrix: Matrix) -> Sections:
-    """Of scripts that did not fail. A test has a report only if it did."""
+    """Lists the verdicts of scripts that did not fail. A test has a report only if it did."""
     found = [
         f"{label(result)} on {column}: {first_line(result.detail)}"
         for column, result in matrix.results()

@@ -93,7 +93,10 @@ def parameters_of(record: StepRecord) -> Tensors:
 
 
 def _to_judge(record: StepRecord, first: StepRecord, left_out: set[str]) -> StepRecord:
-    """Of the buffers, only a cache that it had to make anew: others may be another rank's."""
+    """Returns the part of a resumed step's record that is judged.
+
+    Of the buffers, that is only a cache that was made anew, as others may be another rank's.
+    """
 
     def is_new(name: str) -> bool:
         ours, theirs = (each.values.get(StateKey(Part.BUFFER, name)) for each in (record, first))

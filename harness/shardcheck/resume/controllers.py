@@ -220,7 +220,7 @@ class UntilSaved(RunController):
 
 
 def _of(stamps: checkpoint_files.Stamps, saved: checkpoint_files.Stamps) -> checkpoint_files.Stamps:
-    """Those beside a save, which may still be growing."""
+    """Keeps the files that lie beside a save, which may still be growing."""
     folders = {path.parent for path in saved}
     return {path: stamp for path, stamp in stamps.items() if path.parent in folders}
 

@@ -48,7 +48,7 @@ def _are_equal(a: Tensors, b: Tensors) -> bool:
 
 
 def _change(runs: StepComparison, holder: Holder, old: Ranks, new: Ranks) -> str:
-    """Of those of its kind in the resumed run, the nearest counts."""
+    """Says how a copy of the weights has changed, by the nearest of its kind in the resumed run."""
     wanted = {rank: record.copies.get(holder, {}) for rank, record in old.items()}
     if not (names := [own.keys() for own in wanted.values() if own]):
         return ""  # This step trains it, and so has compared it as a model.

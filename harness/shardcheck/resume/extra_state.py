@@ -107,7 +107,7 @@ def _outermost(everything: list[object], trained: set[nn.Module]) -> list[nn.Mod
 def _copies(
     everything: list[object], shapes: Counter[torch.Size], taken: set[int]
 ) -> Iterator[Named]:
-    """Each list or dict that has a tensor of its own for every trained parameter."""
+    """Yields each list or dict that has a tensor of its own for every trained parameter."""
     least = shapes.total()
     for kind in (dict, list) if least else ():
         # By the base class's methods, as a subclass's may do anything.

@@ -35,7 +35,10 @@ class InputRecorder:
         self._inputs.append((stream, shards.local(data).clone()))
 
     def batch(self, has_drawn: bool) -> BatchDigest:
-        """Of the step so far. With no loader, it is drawn if a generator moved before the step."""
+        """Returns the digest of what the step has read so far.
+
+        With no loader, it is drawn if a generator moved before the step.
+        """
         batch, self._loaded = self._loaded or BatchDigest(is_drawn=has_drawn), None
         inputs, self._inputs = self._inputs, []
         batch.digests = [checksum(data) for _, data in inputs]

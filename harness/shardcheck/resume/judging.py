@@ -31,7 +31,7 @@ def judge(
 
 
 def _lost_generators(runs: StepComparison) -> dict[str, list[int]]:
-    """Those that the steps draw from, each with its ranks."""
+    """Returns the generators that are drawn from and were not restored, with their ranks."""
     lost: dict[str, list[int]] = {}
     for rank, record in runs.new.items():
         own = [ranks[rank] for ranks in runs.first.records]

@@ -120,7 +120,7 @@ class ResumeRuns:
         request: RunScript,
         **order: Any,
     ) -> tuple[ScriptRun, str]:
-        """With the name of its records."""
+        """Runs the script once, and returns the run with the name of its records."""
         name, driver = f"run{next(self._names)}.", self.driver
         if not isinstance(controller, UntilSaved):
             resizes = driver.launcher.may_resize and not self.resume_size

@@ -96,7 +96,10 @@ def _kind_of_repeat(number: int, step: int, ours: BatchDigest, theirs: BatchDige
 
 
 def _on_other_ranks(first: Sequence[Batches], step: int, got: Batches) -> Difference | None:
-    """By the samples of the whole step. Padding may change their values, and not their indices."""
+    """Compares the samples of a whole step, on another number of ranks.
+
+    Padding may change their values, and not their indices.
+    """
 
     def samples(batches: Batches, field: str) -> set[int]:
         return {sample for batch in batches.values() for sample in getattr(batch, field)}
@@ -121,7 +124,10 @@ def _on_other_ranks(first: Sequence[Batches], step: int, got: Batches) -> Differ
 
 
 def compare_to_the_end(first: list[int], start: int, resumed: list[int]) -> Difference | None:
-    """By the checksums of each step's indices. A new order is no fault, as it may be random."""
+    """Finds a later step that reads another step's batch, by the checksums of each step's indices.
+
+    A new order is no fault, as it may be random.
+    """
     stretches = {tuple(first[at : at + _IN_A_ROW]): at + 1 for at in reversed(range(len(first)))}
     for step, at in zip(
         range(start, len(first) - _IN_A_ROW + 2), range(len(resumed)), strict=False

@@ -82,7 +82,7 @@ def _working() -> set[int]:
 
 
 def _is_idle(frame: Any) -> bool:
-    """Not while it waits for a future or a pipe, as a save's thread does."""
+    """Whether a thread is idle. One that waits for a future or a pipe, as a save's does, is not."""
     caller = frame.f_back.f_code.co_filename if frame.f_back else ""
     return frame.f_code.co_filename.endswith(_IDLE) and not any(
         name in caller for name in ("futures", "connection.py")

@@ -36,14 +36,14 @@ def _is_close(a: float, b: float) -> bool:
 
 
 def _grows_with_the_ranks(runs: StepComparison, rates: list[Measure]) -> bool:
-    """By one factor in every step, or its schedule is lost too."""
+    """Whether the learning rate has grown with the ranks, by one factor in every step."""
     ratio, pairs = len(runs.new) / len(runs.old), [each.sample[0][1:] for each in rates]
     factors = (ratio, ratio**0.5) if runs.is_resized else ()
     return any(all(_is_close(got, was * factor) for got, was in pairs) for factor in factors)
 
 
 def _traced(runs: StepComparison, text: str, rate: float, step: int) -> Difference:
-    """To the step of the first run that had this rate."""
+    """Traces a wrong learning rate to the step of the first run that had it."""
     rates = (next(iter(pauses.values())).rate for pauses in runs.first.pauses)
     steps = [n for n, old in enumerate(rates, 1) if old is not None and _is_close(old, rate)]
     if (again := step - runs.first.start + 1) in steps:

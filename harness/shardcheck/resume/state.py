@@ -72,7 +72,10 @@ def _snapshots(runs: StepComparison, old: Ranks, new: Ranks, seen: set[StateKey]
 
 
 def _fill_empty_state(old: Ranks, new: Ranks) -> None:
-    """With the zeros that the optimizer will start from. Other ranks may have loaded theirs."""
+    """Fills an empty optimizer state with the zeros that it will start from.
+
+    Other ranks may have loaded theirs.
+    """
     kept = {
         key: value for each in old.values() for key, value in (each.state | each.values).items()
     }
@@ -119,7 +122,7 @@ def _is_zero(snapshot: Snapshot, key: StateKey, ranks: set[int]) -> bool:
 def _origin(
     runs: StepComparison, saved: Snapshot, key: StateKey, parts: list[shards.LocalShard]
 ) -> Difference | None:
-    """Of wrong values, if it can be told."""
+    """Says where wrong values came from, if that can be told."""
     if key not in saved.tensors:
         return None
     shape, ranks = saved.tensors[key]

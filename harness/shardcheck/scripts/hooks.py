@@ -29,7 +29,9 @@ from shardcheck.scripts.models import LocalParameter, Model, Models
 
 @dataclass
 class Step:
-    """From a forward that records gradients, through the optimizers' steps that follow it."""
+    """One training step, from a forward that records gradients through the optimizers' steps after
+    it.
+    """
 
     number: int
     models: list[Model] = field(default_factory=list)
@@ -84,7 +86,10 @@ class Listener:
         """Data entered a model, at an argument that `stream` names."""
 
     def entered(self, module: nn.Module, name: str, args: Any) -> Any:
-        """As with `returned`, a checkpoint's recomputation counts too, and a result replaces."""
+        """A module's forward begins, perhaps as a checkpoint's recomputation.
+
+        A result other than None replaces its arguments.
+        """
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         """Anything but None takes the output's place."""
@@ -253,7 +258,10 @@ class TrainingHooks:
                 listener.found(model.params)
 
     def _after_forward(self, module: nn.Module, args: Any, *rest: Any) -> Any:
-        """After an exception, torch passes no keyword arguments."""
+        """The hook at the end of each forward.
+
+        After an exception, torch passes no keyword arguments.
+        """
         if torch.compiler.is_compiling():
             return None
         if tensors.in_backward():

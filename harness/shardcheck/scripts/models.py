@@ -110,7 +110,9 @@ class Models:
         return self._described[module]
 
     def holding(self, parameters: set[torch.Tensor]) -> list[Model]:
-        """For models whose calls no hook sees, as inside a compiled function."""
+        """Finds the models with these parameters, when no hook sees their calls, as in compiled
+        code.
+        """
         owners = [m for m in self._owners if not parameters.isdisjoint(m.parameters(recurse=False))]
         models = dict.fromkeys(map(self.around, owners))
         return sorted(models, key=lambda model: model.params[0].name)

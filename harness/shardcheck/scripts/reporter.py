@@ -35,7 +35,10 @@ class Reporter:
         self.note(what, Heading.WARNING)
 
     def halt_if_asked(self) -> None:
-        """At an optimizer's step, where the script is in the middle of no save."""
+        """Halts if the controller has asked for that.
+
+        It is called at a step, and so never in a save.
+        """
         has_word = os.getpid() == self._pid and select.select([self.channel], [], [], 0)[0]
         if has_word and isinstance(self.channel.receive(), Halt):
             self.abort(Report("passed"))
@@ -71,7 +74,10 @@ class Reporter:
         self.abort(Report("skipped", why, skips_all=True))
 
     def abort(self, report: Report) -> None:
-        """From inside the script's own call. It then gets SIGTERM, which it may handle."""
+        """Ends the rank from inside the script's own call.
+
+        It then gets SIGTERM, which it may handle.
+        """
         if os.getpid() == self._pid and not self._has_ended:
             self.end(report)
             signal.raise_signal(signal.SIGTERM)

@@ -58,7 +58,10 @@ def start_ranks(
 
 
 def prepare(path: str, rank: int) -> Callable[[], object]:
-    """In a child. It has the variables that the parent had set."""
+    """Prepares a spawned child to run its function.
+
+    It has the variables that the parent had set.
+    """
     file = Path(path).open("rb")  # noqa: SIM115
     variables, preparation = pickle.load(file)
     os.environ.update({name: value for name, value in variables.items() if name not in _OWN})

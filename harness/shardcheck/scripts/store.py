@@ -62,7 +62,7 @@ class Store:
         draft.replace(self.folder / name)
 
     def load(self, prefix: str) -> dict[int, Any]:
-        """By rank, from the files named `prefix-RANK`."""
+        """Loads the files named `prefix-RANK`, by rank."""
         paths = {int(p.name.rpartition("-")[2]): p for p in self.folder.glob(f"{prefix}-*")}
         return {rank: pickle.loads(paths[rank].read_bytes()) for rank in sorted(paths)}
 

@@ -45,7 +45,10 @@ class _AsyncSaves:
 
 
 class _NcclOptions:
-    """They only tune NCCL, so another library's group is made without them."""
+    """Stands for NCCL's options.
+
+    They only tune it, so another library's group is made without them.
+    """
 
     def __init__(self, is_high_priority_stream: bool = False) -> None:
         self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()

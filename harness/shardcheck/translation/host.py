@@ -62,7 +62,10 @@ class _Choice:
 
 
 def set_device(device: Any) -> None:
-    """Only an index tells one of these devices from another."""
+    """Notes which of the pretended devices is current.
+
+    Only an index tells one of these devices from another.
+    """
     if isinstance(device, int):
         _indices[-1] = device
 

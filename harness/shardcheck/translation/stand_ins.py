@@ -33,7 +33,7 @@ def _range(*_: Any, **__: Any) -> Iterator[None]:
 
 
 def _properties(name: str, card: cards.Card, memory: int) -> SimpleNamespace:
-    """Those that differ little between cards are an H100's."""
+    """Returns a card's properties. Those that differ little between cards are an H100's."""
     return SimpleNamespace(
         name=name,
         gcnArchName=name,

@@ -18,7 +18,10 @@ answered: set[str] = set()
 
 
 def is_read_by_a_user() -> bool:
-    """In a property's getter. If torch believed in CUDA, it would take CUDA's paths."""
+    """Whether the property whose getter calls this is being read by the user's code.
+
+    If torch believed in CUDA, it would take CUDA's paths.
+    """
     reader = f"{sys._getframe(2).f_globals.get('__name__')}."
     return reader.startswith(_TORCHS_USERS) or not reader.startswith((*_SEE_THE_TRUTH, *vendors))
 

@@ -26,13 +26,15 @@ class Operand:
 
 
 def end_of(tensor: torch.Tensor) -> int:
-    """Of its elements in its storage."""
+    """Returns the index in a tensor's storage at which its elements end."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return int(tensor.storage_offset()) + last + 1 if tensor.numel() else 0
 
 
 def buffers(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, int, list[int]]]:
-    """For each storage: the flat part that they use, where that starts, and which of them do."""
+    """Yields, for each storage, the flat part that tensors use, its start, and which of them use
+    it.
+    """
     sharing = defaultdict(list)
     for at, tensor in enumerate(tensors):
         sharing[(storage_id(tensor), tensor.dtype) if tensor.numel() else at].append(at)
@@ -47,7 +49,10 @@ def buffers(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, int
 def relocated(
     tensors: Sequence[torch.Tensor], copy: Callable[[torch.Tensor, int], torch.Tensor]
 ) -> list[torch.Tensor]:
-    """With the same strides and aliasing. `copy` gets each buffer, and its first user's index."""
+    """Copies tensors, and keeps their strides and aliasing.
+
+    `copy` gets each buffer, and its first user's index.
+    """
     moved = list(tensors)
     for flat, start, places in buffers(tensors):
         new = copy(flat, places[0])
@@ -68,7 +73,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 
 def labelled(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Each item in nested lists, with the expression that picks it."""
+    """Yields each item in nested lists, with the expression that picks it."""
     if isinstance(value, list | tuple):
         for at, item in enumerate(value):
             yield from labelled(f"{name}[{at}]", item)
@@ -101,7 +106,10 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 
 @dataclass(frozen=True)
 class OperatorCall:
-    """`arguments` are by name, and the first `positional` of them were passed by position."""
+    """One call of an operator.
+
+    `arguments` are by name, and the first `positional` of them were passed by position.
+    """
 
     op: dispatch.Operator
     arguments: dict[str, Any]

@@ -119,7 +119,10 @@ def _why_not_copied(arguments: dict[str, Any]) -> str:
 
 
 def _is_the_devices_fault(call: OperatorCall, error: Exception) -> bool:
-    """On the host, tensors that the program left on the wrong device would all be in one place."""
+    """Whether an operator's error is the device's, and not the program's.
+
+    On the host, tensors that the program left on the wrong device would all be in one place.
+    """
     is_mixed = any(each.tensor.ndim and not each.is_on_device for each in call.operands)
     if isinstance(error, torch.OutOfMemoryError) or (
         is_mixed and call.name not in contracts.COPIES
@@ -145,7 +148,7 @@ class Checker(Operators):
         self._has_ended, self._sending = False, threading.Lock()
 
     def start(self) -> None:
-        """For the rest of the process's life."""
+        """Starts checking, for the rest of the process's life."""
         self.__enter__()
         patches.wrap(Reason.TRIAGE, threading.Thread, "start", self._start_thread)
         patches.wrap(Reason.TRIAGE, dist.Work, "wait", self._wait)

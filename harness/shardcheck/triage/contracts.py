@@ -44,7 +44,7 @@ _SCATTERS = _aten("scatter scatter_ index_copy index_copy_ index_put index_put_ 
 
 
 def has_values(op: dispatch.Operator) -> bool:
-    """Not one that only allocates, or views."""
+    """Whether an operator computes values, and does not only allocate or view."""
     is_a_view = op.is_view or torch.Tag.inplace_view in op.tags
     return not (is_a_view or dispatch.name_of(op) in _NO_VALUES)
 
@@ -92,7 +92,11 @@ def on_host(call: OperatorCall, is_wide: bool = False) -> Results:
 
 
 def settled(call: OperatorCall, results: Results) -> Results:
-    """Without scratch space, and with each index as the value that it picks, as ties are open."""
+    """Returns the results that can be compared.
+
+    Scratch space is left out, and an index becomes the value that it picks, since ties may go
+    either way.
+    """
     is_unused = call.name == "aten.native_batch_norm" and not call.get("training")
     if is_unused or call.name in _WITH_SCRATCH:
         return {k: v for k, v in results.items() if k == "result[0]" or k in call.arguments}

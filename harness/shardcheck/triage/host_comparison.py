@@ -139,7 +139,10 @@ class HostResult:
     def _scaled(
         self, label: str, got: torch.Tensor, exact: torch.Tensor, allowed: float
     ) -> Mismatch | None:
-        """In half precision, errors of rounding cancel over many elements. A wrong scale stays."""
+        """Finds a result that is off by a constant factor.
+
+        In half precision, errors of rounding cancel over many elements. A wrong scale stays.
+        """
         if not (is_coarse(self._dtype) and exact.any() and exact.equal(without_masks(exact))):
             return None
         factor = float(got @ exact / (exact @ exact))
@@ -153,7 +156,9 @@ class HostResult:
     def _bounds(
         self, label: str, native: torch.Tensor, exact: torch.Tensor, is_plain: torch.Tensor
     ) -> tuple[float, float, float]:
-        """For each element, relative and absolute; and for all together."""
+        """Returns the relative and the absolute bound for an element, and the bound for all
+        together.
+        """
         rtol, tiny = rounding(self._dtype), torch.finfo(self._native[label].dtype).tiny
         if not is_plain.any():
             return rtol, tiny, 0.0

@@ -86,7 +86,7 @@ class Shrinker:
 
 
 def _single_items(call: OperatorCall) -> Iterator[OperatorCall]:
-    """Of the lists that a `foreach` operator takes, the same item of each."""
+    """Yields calls of a `foreach` operator with one item of each of its lists."""
     lists = {name: each for name, each in call.arguments.items() if isinstance(each, list)}
     length = max(map(len, lists.values()), default=0) if call.name.startswith("aten._f") else 0
     for at in range(length if length > 1 else 0):
@@ -103,7 +103,9 @@ def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _similar(tensor: torch.Tensor) -> torch.Tensor:
-    """In as little memory as keeps the order of its strides, its gaps and its odd offset."""
+    """Makes the smallest tensor that keeps this one's order of strides, its gaps and its odd
+    offset.
+    """
     strides, step, dense = [0] * tensor.ndim, 1, 1
     for dim in sorted(range(tensor.ndim), key=lambda dim: (tensor.stride(dim), tensor.size(dim))):
         if tensor.stride(dim):

@@ -70,7 +70,10 @@ class Process:
     stack: str = ""
 
     def death(self, has_another_cause: bool) -> str:
-        """Not one that its launcher brought about: SIGTERM leaves a stack, and SIGKILL nothing."""
+        """Says how the process died, unless its launcher ended it.
+
+        SIGTERM leaves a stack, and SIGKILL nothing.
+        """
         if self.exit or self.is_alive:
             return self.exit
         if crash := _CRASH.search(self.stack):
@@ -183,7 +186,10 @@ class Children:
         return living or [p for p in self.processes.values() if p.blocked_on and not p.started]
 
     def judge(self, own: Verdict, is_stuck: bool) -> tuple[Verdict, list[str]]:
-        """With the failures that the test has let pass. `own` is the verdict on its process."""
+        """Returns the verdict on a test's children, and the failures that the test has let pass.
+
+        `own` is the verdict on its process.
+        """
         if self._fault:
             return self._fault, []
         found = [verdict for group in self._active if (verdict := _judge_group(group))]

@@ -54,7 +54,10 @@ def _place(call: Call) -> tuple[str, int]:
 
 
 def _text(call: Call) -> str:
-    """With the rest of a statement that goes on over several lines. Empty if there is no source."""
+    """Returns the source of a call's statement, even over several lines.
+
+    Empty if there is no source.
+    """
     path, line = _place(call)
     lines = [each.partition("#")[0].strip() for each in linecache.getlines(path)[line - 1 :][:20]]
     for length in range(1, len(lines) + 1):
@@ -64,7 +67,9 @@ def _text(call: Call) -> str:
 
 
 def _takes_turns(calls: tuple[Call, Call]) -> bool:
-    """As in `if turn == rank: all_reduce(own)`, `else: all_reduce(zeros)`, which is meant."""
+    """Whether two calls are branches that are meant to meet, as under `if turn == rank:` and
+    `else:`.
+    """
     (path, first), (other_path, second) = map(_place, calls)
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(path)))):

@@ -140,7 +140,7 @@ class Matcher:
         self.completed += 1
 
     def mismatch(self) -> dict[int, Call]:
-        """Each rank's part in the first collective on which they disagree; empty if none."""
+        """Returns each rank's part in the first collective on which they disagree, or nothing."""
         self._pair_up()
         heads = next(iter(self._mismatches.values()), [])
         return {head.rank: head.call for head in sorted(heads, key=lambda head: head.rank)}
@@ -223,7 +223,7 @@ def _shapes_differ(shapes: Sequence[list[int]]) -> bool:
 
 
 def unequal_split(calls: dict[int, Call]) -> tuple[int, int, int, int] | None:
-    """In an all-to-all: a sender, a receiver, and the different numbers that they expect."""
+    """Finds a sender and a receiver of an all-to-all that expect different numbers, with those."""
     places = {rank: call.members.index(rank) for rank, call in calls.items() if call.sends}
     for sender, i in places.items():
         for receiver, j in places.items():

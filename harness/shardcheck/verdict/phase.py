@@ -83,7 +83,10 @@ class Phase:
         return waits.unmatchable(due, gone)
 
     def _untimed(self) -> list[Pending]:
-        """Not those whose own time-out comes before the test's: the test may be expecting it."""
+        """Returns the pending calls, less those whose own time-out comes before the test's.
+
+        The test may be expecting that time-out.
+        """
         working, soon = self.working(), min(self.timeout, self.patience)
         pending = self.matcher.pending()
         return [call for call in pending if call.timeout >= soon or call.rank not in working]

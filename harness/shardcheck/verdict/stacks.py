@@ -48,7 +48,7 @@ def short_path(where: str) -> str:
 
 
 def parse(dump: str) -> tuple[tuple[Frame, ...], ...]:
-    """Each thread's frames, outermost first and without pytest's own; the main thread first."""
+    """Parses each thread's frames, outermost first and without pytest's, the main thread first."""
     threads = []
     for block in re.split(r"^(?:Current thread|Thread) 0x.*$", dump, flags=re.MULTILINE)[:0:-1]:
         frames = [Frame(path, int(line), name) for path, line, name in _FRAME.findall(block)]

@@ -45,7 +45,11 @@ class StreamGraph:
         return [entry for number in numbers if (entry := self._open.get((rank, number)))]
 
     def cycle(self) -> list[tuple[Entry, Entry]]:
-        """Each call with the earlier one that it waits for, whose partner is in the next pair."""
+        """Returns a cycle of waits on the devices.
+
+        Each call is paired with the earlier one that it waits for, whose partner is in the next
+        pair.
+        """
         edges = {
             (meeting, self._meetings[before]): (entry, before)
             for entry, meeting in self._meetings.items()
@@ -71,5 +75,5 @@ class StreamGraph:
                 yield from () if earlier else [entry]
 
     def late_partners(self, entry: Entry) -> set[int]:
-        """Those that have made their call, and on whose device it cannot start yet."""
+        """Returns the partners that have made their call, but whose device cannot start it yet."""
         return {other.rank for other in self._meetings.get(entry, ()) if self._before(other)}

@@ -44,7 +44,10 @@ Ranks = dict[int, Stepped]
 
 
 class CrossRankChecks:
-    """`fault` is the first that any step showed."""
+    """Compares the summaries that the ranks send at each step.
+
+    `fault` is the first that any step showed.
+    """
 
     def __init__(self, size: int, ignored: Sequence[str] = ()) -> None:
         self._size, self._ignored = size, ignored
@@ -176,7 +179,10 @@ class CrossRankChecks:
                 self._leaders[name, other] = min(self._leaders[name, r] for r in (one, other))
 
     def _modes(self, ranks: Ranks) -> Iterator[Difference]:
-        """Each rank is compared with the first that runs the same modules."""
+        """Finds a module that trains on one rank and is in eval mode on another.
+
+        Each rank is compared with the first that runs the same modules.
+        """
         for other, theirs in ranks.items():
             one = next(r for r in ranks if r == other or self._share_a_model(r, other, ranks))
             for name, is_training in ranks[one].modes.items():

@@ -43,6 +43,8 @@ class Draws:
         return self._on_a_device.get(id(data)) is data
 
     def take(self, samples: int) -> dict[str, torch.Tensor]:
-        """By line, those since the last call that have a row for each of so many samples."""
+        """Returns, by line, the draws since the last call that have a row for each of so many
+        samples.
+        """
         drawn, self._drawn = self._drawn, {}
         return {line: start for line, (rows, start) in drawn.items() if rows == samples}

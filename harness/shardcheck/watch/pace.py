@@ -10,7 +10,10 @@ _ELEMENTS_A_SECOND = 1e11
 
 
 class Pace:
-    """Of one optimizer. Intervals are powers of two, so ranks meet without having to agree."""
+    """Decides how often all parameters of one optimizer are checked.
+
+    Intervals are powers of two, so ranks meet without having to agree.
+    """
 
     def __init__(self) -> None:
         self._last, self._cost, self._spent = time.perf_counter(), 0.0, 0.0

@@ -310,7 +310,7 @@ def _smallest_trained(update: OptimizerStep) -> LocalParameter | None:
 
 
 def _hidden_modes(step: Step) -> dict[str, bool]:
-    """Of compiled modules, whose calls no hook sees."""
+    """Returns whether each compiled module is in training mode, as no hook sees its calls."""
     names = {module: name for model in step.models for module, name in model.names.items()}
     hidden = (
         (m for outer in filter(is_compiled, names) for m in outer.modules())

@@ -65,7 +65,7 @@ class ScriptRun:
         )
 
     def allow_unmatched_collectives(self) -> None:
-        """For a run that we stopped: a rank may be waiting for one that was stopped first."""
+        """Excuses a rank that was left waiting, in a run that we stopped rank by rank."""
         if self.verdict.kind == Cause.MISSING_PARTNER:
             self.verdict = Verdict("passed")
 

@@ -49,7 +49,7 @@ class ZeroGradCheck:
                 tensor.register_hook(lambda _: self._norms.append(self._current_norm()))
 
     def faults(self, fetch: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[Difference]:
-        """To be read once what is fetched has arrived."""
+        """Returns the faults, as an iterator to be read once what is fetched has arrived."""
         self._hook.remove()
         return self._judge(list(map(fetch, (*self._norms, self._current_norm()))))
 
@@ -64,7 +64,10 @@ def watch_epochs(
     fail: Callable[[Difference], object],
     send: Callable[[Epoch], object],
 ) -> None:
-    """Only passes over which the model trains count: evaluation may well repeat its order."""
+    """Checks that a `DistributedSampler` which shuffles gets a new epoch for each pass.
+
+    Only passes over which the model trains count: evaluation may well repeat its order.
+    """
     trained_on = weakref.WeakKeyDictionary[DistributedSampler[Any], int]()
     reported = weakref.WeakSet[DistributedSampler[Any]]()
 
@@ -112,7 +115,7 @@ def watch_workers(loaders: LoaderTap, fail: Callable[[Difference], object]) -> N
 def watch_samples(
     loaders: LoaderTap, current_step: Callable[[], int], send: Callable[[Epoch], object]
 ) -> None:
-    """For any other sampler: reports a loader's first whole pass, if the model trained on it."""
+    """Reports the first whole pass of a loader with another sampler, if the model trained on it."""
     passes, datasets = weakref.WeakKeyDictionary[LoaderPass, list[Any]](), set[int]()
 
     def note(batch: Batch) -> None:

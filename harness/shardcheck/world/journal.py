@@ -77,7 +77,10 @@ class Journal:
         """Seconds into a wait after which threads that never communicated no longer count."""
 
     def open(self, descriptor: int, prefix: str = "") -> None:
-        """Each line starts with the `prefix`, where several processes share the file."""
+        """Starts to write to a descriptor.
+
+        Each line starts with the `prefix`, where several processes share the file.
+        """
         self.descriptor, self._prefix = descriptor, prefix.encode()
         if self._pid != os.getpid():
             self._pid = os.getpid()

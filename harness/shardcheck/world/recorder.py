@@ -150,6 +150,6 @@ def paused() -> Iterator[None]:
 
 
 def _seconds(timeout: object = None, *_: object) -> float:
-    """To torch, a time-out of zero is none."""
+    """Returns a wait's time-out in seconds. To torch, a time-out of zero is none."""
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     return seconds if isinstance(seconds, float) and seconds > 0 else math.inf

@@ -15,7 +15,7 @@ unlisted: set[int] = set()
 
 
 def busy_threads() -> list[threading.Thread]:
-    """Those that Python started, other than the caller's."""
+    """Returns the busy threads that Python started, other than the caller's."""
     busy = busy_identities({threading.get_ident()})
     return [t for t in threading.enumerate() if t.ident in busy and not python.is_foreign(t)]
 
@@ -33,7 +33,7 @@ def busy_identities(apart_from: Set[int]) -> set[int]:
 
 
 class Owners:
-    """On whose behalf each thread communicates."""
+    """Keeps track of on whose behalf each thread communicates."""
 
     def __init__(self) -> None:
         self._now: Owner = "test"

@@ -90,7 +90,10 @@ def mesh_sizes(dimensions: Mapping[str, int], ranks: int) -> dict[str, int]:
 
 @contextmanager
 def as_one_process(world: World) -> Iterator[dict[int, int]]:
-    """For the user's code on an unsharded copy. It yields what `alone` does."""
+    """Runs the user's code on an unsharded copy, as if in one process.
+
+    It yields what `alone` does.
+    """
     with alone(world.device) as reduced:
         place = {"rank": world.rank, "size": world.size}
         vars(world).update(rank=0, size=1)

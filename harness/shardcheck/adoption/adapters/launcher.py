@@ -83,7 +83,7 @@ class HarnessLauncher:
                 self._share(None)
 
     def serve(self, when: str) -> None:
-        """Each phase on the other ranks."""
+        """Serves one phase of a test on a rank other than 0, by running what rank 0 launches."""
         __tracebackhide__ = True
         self._when, self.took_part = when, False
         while when != "teardown" and (launch := self._share(None)):
@@ -92,7 +92,10 @@ class HarnessLauncher:
                 return
 
     def launch(self, launch: Launch) -> None:
-        """On rank 0. In a test's call it returns once this rank's part is done."""
+        """Starts a function on the ranks, from rank 0.
+
+        In a test's call it returns once this rank's part is done.
+        """
         __tracebackhide__ = True
         if launch.size > self.world.size:
             pytest.fail(

@@ -22,7 +22,10 @@ from shardcheck.world.recorder import CollectiveRecorder
 
 
 def load(log: Log) -> None:
-    """In a new interpreter. As under any launcher, the program chooses its card."""
+    """Loads the backend in a test's new child interpreter.
+
+    As under any launcher, the program chooses its card.
+    """
     settings = log.settings
     count, visible = settings.device_count, os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible not in (None, settings.visible_devices):
@@ -49,7 +52,10 @@ def load(log: Log) -> None:
 
 
 def record(log: Log, devices: Devices, recorder: CollectiveRecorder, joins: bool) -> None:
-    """In a rank too, for its forks. It `joins` if its own groups are no part of a pool's."""
+    """Logs this process's use of the device and its collectives.
+
+    A rank does so too, for its forks. It `joins` if its own groups are no part of a pool's.
+    """
     rank = None if joins else os.getpid()
 
     def note_faults(check: Callable[[], None]) -> None:

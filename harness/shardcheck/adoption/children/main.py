@@ -28,7 +28,7 @@ _wrap = partial(patches.wrap, Reason.CHILDREN)
 
 
 def start() -> None:
-    """In a new interpreter, before its program."""
+    """Sets up a test's new child interpreter, before its program runs."""
     settings = decode(os.environ[SETTINGS])
     is_pythons_own = "multiprocessing.resource_tracker" in sys.orig_argv[-1]
     if is_pythons_own or not os.path.isdir(settings.folder):  # It may outlive the tests.
@@ -67,7 +67,9 @@ def with_settings(environment: Mapping[Any, Any], log: Log) -> dict[str, str]:
 
 
 def _pass_settings_on(log: Log) -> None:
-    """As each child starts, since tests clear, replace and compare their environment."""
+    """Gives our settings to each child as it starts, since tests may clear or compare their
+    environment.
+    """
 
     def exporting(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         variables = with_settings(os.environ, log)

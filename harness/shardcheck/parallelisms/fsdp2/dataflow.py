@@ -103,7 +103,7 @@ class Dataflow(TorchFunctionMode):
 
 
 def lost_by_sharding(model: nn.Module, before: dict[str, torch.Tensor]) -> Facts:
-    """After a pass: what it did to parameters that their sharded replacements would not keep."""
+    """Finds what a pass did to parameters that their sharded replacements would not keep."""
     for name, parameter in parameters_of(model).items():
         if not torch.equal(parameter.detach().nan_to_num(), before[name].nan_to_num()):
             yield Fact.CHANGED_IN_FORWARD, name

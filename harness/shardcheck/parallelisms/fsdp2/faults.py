@@ -88,7 +88,7 @@ def uneven_use(units: list[Unit], ranks: list[dict[str, Any]]) -> Iterator[Diffe
 
 
 def served(trace: Trace) -> dict[str, list[str]]:
-    """By group, what each of a rank's collectives was for."""
+    """Says, by group, which unit each of a rank's collectives served."""
     found: dict[str, list[str]] = {}
     for call in trace:
         if call.unit:

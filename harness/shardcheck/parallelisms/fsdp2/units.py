@@ -20,7 +20,7 @@ from shardcheck.parallelisms.parallelism import Facts, Parallelism, ShardedModel
 
 
 class Fsdp2(Parallelism):
-    """Each unit gathers its parameters for its forward and its backward."""
+    """Checks FSDP2, in which each unit gathers its parameters for its forward and its backward."""
 
     def __init__(self, subject: ShardedModel) -> None:
         super().__init__(subject)

@@ -75,7 +75,7 @@ class Ballots:
         box.checks_until = max(box.checks_until, first + steps - 1)
 
     def stop_soon(self) -> None:
-        """At the first step that no rank has begun, so that none is left waiting for another."""
+        """Stops all ranks at the first step that none has begun, so that none is left waiting."""
         with self._opened() as box:
             box.stops_at = min(box.stops_at, box.decided[0] + 1)
 

@@ -39,7 +39,10 @@ def call_site() -> int:
 
 
 class Events:
-    """`on_event` is told of each, and of how often its line has caused one."""
+    """Notices evaluations, saves, loads and the ends of epochs.
+
+    `on_event` is told of each, and of how often its line has caused one.
+    """
 
     def __init__(
         self, loaders: LoaderTap, step: Callable[[], int], on_event: Callable[[Event, int], object]
@@ -86,7 +89,10 @@ class Events:
             self._is_inside = False
 
     def _take(self, batch: Batch) -> None:
-        """Only a loader on which the model trains has epochs."""
+        """Notes an epoch's last batch, and its end.
+
+        Only a loader on which the model trains has epochs.
+        """
         source = batch.source
         if self._first_steps.setdefault(source, self._step()) == self._step():
             return

@@ -17,7 +17,10 @@ from shardcheck.integrations import INTEGRATIONS
 
 
 class Idling:
-    """`is_on` from a skipped forward to the next one that runs."""
+    """Makes backward and the updates do nothing.
+
+    `is_on` is true from a skipped forward to the next one that runs.
+    """
 
     def __init__(self, on_step: Callable[[Any], object]) -> None:
         """`on_step` is for a library that steps without the optimizer being called."""

@@ -106,7 +106,7 @@ class StandInOutputs:
         return any(math.prod(each) > most for each, most in zip(shapes, self._most, strict=False))
 
     def plan(self, shapes: Shapes) -> list[tuple[_Result, tuple[int, ...]]] | None:
-        """Each result with its shape, if that is known for these inputs."""
+        """Returns each output with its shape, if that is known for these inputs."""
         if results := self._samples.get(shapes):
             return [(result, result.shape) for result in results]
         if shapes in self._samples:
@@ -138,6 +138,6 @@ class StandInOutputs:
 
 
 def _sizes(shapes: Shapes) -> list[int]:
-    """Each dimension, and the tokens of a batch, whole or shifted by one."""
+    """Returns each dimension of the inputs, whole and less one, and the tokens of a batch."""
     dims = [size - less for shape in shapes for size in shape for less in (0, 1)]
     return dims + [math.prod(shape[:2]) for shape in shapes]

@@ -40,7 +40,10 @@ _Run = Callable[..., Any]
 
 
 class Skipper(Listener):
-    """It stands around `Module.__call__`, but only while no module is running."""
+    """Decides for each outermost forward whether it runs or is skipped.
+
+    It wraps `Module.__call__`, but only while no module is running.
+    """
 
     hooks: TrainingHooks
 
@@ -275,7 +278,7 @@ class Skipper(Listener):
         self._evaluated, self._previous = 0.0, None
 
     def _note_rate(self, step: int, optimizer: Any) -> None:
-        """Of the first optimizer, each time that it changes."""
+        """Notes the first optimizer's learning rate, each time that it changes."""
         rate, rates = optimizer.param_groups[0].get("lr"), self.reached.rates
         is_first = optimizer is next(iter(self._optimizers.values()), None)
         if is_first and isinstance(rate, float) and (not rates or rates[-1][1] != rate):
@@ -298,7 +301,7 @@ class Skipper(Listener):
 
 
 def unchecked_optimizers(checked: set[torch.Tensor]) -> list[str]:
-    """Those with parameters to train, of which none has been in a checked step."""
+    """Describes the optimizers that have parameters to train, none of which has been checked."""
     found = []
     for each in (each for each in gc.get_objects() if issubclass(type(each), Optimizer)):
         own = [p for group in getattr(each, "param_groups", ()) for p in group["params"]]

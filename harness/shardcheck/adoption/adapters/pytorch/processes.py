@@ -61,7 +61,9 @@ class MultiProcess(cases.PyTorchAdapter):
         self.launcher.launch(launch)
 
     def _tear_down_later(self, case: Any) -> None:
-        """In the teardown phase, which starts once every rank has ended the test."""
+        """Puts the test case's teardown off to the teardown phase, when every rank has ended the
+        test.
+        """
         item = self.launcher.item
         item.addfinalizer(partial(Path(case.file_name).unlink, missing_ok=True))
         item.addfinalizer(partial(_clean_up, case, case.doCleanups))

@@ -89,7 +89,9 @@ class MultiThreaded(cases.PyTorchAdapter):
         patch(base, _check_return_codes=staticmethod(self._raise_first))
 
     def _watch(self, threads: list[threading.Thread]) -> tuple[int, Any] | None:
-        """Until all have ended, or those that are left wait for partners that cannot come."""
+        """Waits until all threads have ended, or those that are left wait for partners that cannot
+        come.
+        """
         last, since = None, time.monotonic()
         while alive := [thread for thread in threads if thread.is_alive()]:
             alive[0].join(0.05)
