@@ -47,6 +47,11 @@ class GrowthOfSteps:
             self._first = self._first if self.size else (steps[0], sizes[0])
             self.size, self.times = size, times[:2]
 
+    def is_suspected(self) -> bool:
+        """Whether the last step kept memory, so that one more would show if each does."""
+        (before, _, old), (step, _, new) = [(0, 0, 0), *self._starts][-2:]
+        return step == before + 1 > 2 and new > old and not self.size
+
     def matters(self, capacity: int | None) -> bool:
         return self.size * _LONGEST_JOB > (capacity or CARDS["H100"].memory)
 

@@ -138,11 +138,8 @@ class UsageRecorder(Listener):
         self._traffic = Traffic(self._spec.rank, self._spec.local_size)
         self._begin("activations")
         self._growth.note(step.number, self._device.now(), self._devices.backend.memory_allocated())
-        if (
-            self._skipper
-            and self._growth.matters(self._capacity)
-            and time.monotonic() < self._patience
-        ):
+        grows = self._growth.matters(self._capacity) or self._growth.is_suspected()
+        if self._skipper and grows and time.monotonic() < self._patience:
             self._skipper.ballots.check_next(1)  # A step that keeps memory is no repeat.
 
     def skipped(self, number: int) -> None:

@@ -34,6 +34,8 @@ _AFTER_AN_EVENT, _TIMES_NEW = 2, 2
 """So many steps run in full after an event, the first so many times that a line causes it."""
 _FIRST_SAMPLE, _SAMPLE_LENGTH = 8, 3
 """Three steps also run from step 8, 32, 128 and so on, for what changes with no sign."""
+_QUICK_STEP = 0.25
+"""In seconds. Slower steps are not sampled."""
 _MOST_LATE, _MOST_AWAITED = 3, 128
 _EVALUATION_SECONDS, _GRACE, _PROGRESS_SECONDS = 2.0, 10.0, 1.0
 _Run = Callable[..., Any]
@@ -77,7 +79,7 @@ class Skipper(Listener):
         """The last forward of this step. A known one is new in another place of the step."""
         self._endings: set[Hashable] = set()
         """The last forwards of the steps that ran in full."""
-        self._indices = 0
+        self._indices, self._began, self._quickest = 0, 0.0, float("inf")
         if job.checks_saves and not spec.rank:
             loaders.subscribers.append(self._note_indices)
         pipelining.around_schedules(self._call)
@@ -187,6 +189,7 @@ class Skipper(Listener):
             self.ballots.check_next(1 + bool(self._forwards))
         power = step.bit_length() - 1
         is_sampled = step >= _FIRST_SAMPLE and power % 2 and step - 2**power < _SAMPLE_LENGTH
+        is_sampled = is_sampled and self._quickest < _QUICK_STEP
         is_awaited = any(times < _MOST_AWAITED for times in self._awaited.values())
         self._awaited.update(self._awaited.keys())
         must_run = job.runs[0] <= step <= job.runs[1] or self._late >= _MOST_LATE
@@ -219,7 +222,7 @@ class Skipper(Listener):
         self._collectives += 1
 
     def began(self, step: Step) -> None:
-        self._step = step
+        self._step, self._began = step, time.monotonic()
         if self._is_armed and not (self._is_inside or self._forwards):
             self._skips(Decision.RUN)  # No call of ours has seen it, and still it is voted on.
 
@@ -240,6 +243,7 @@ class Skipper(Listener):
         if step.number > self._last_step:
             self.reached.in_full += 1
             self._endings.add(self._previous)
+            self._quickest = min(self._quickest, time.monotonic() - self._began)
         self._end_step(step.number)
         if step.number >= self._job.first_steps:
             self._deadline = min(self._deadline, time.monotonic() + self._job.budget)
