@@ -43,7 +43,6 @@ _OF_THE_BATCH = (
     Kind.LOST_MASK,
     Kind.OTHER_DRAWS,
 )
-_UNSEEN_DATA = (Kind.BATCH_SIZE, Kind.INPUT)
 _OF_THE_STEP = (Kind.ACTIVATION, Kind.GRADIENT, Kind.SLOPE, Kind.CLIPPING_NORM, *_OF_THE_BATCH)
 """The differences from the joined step that the mean of one-process runs might not have."""
 _MEAN_NOTE = (
@@ -127,7 +126,9 @@ def _against_the_reference(known: Known, plain: Replay) -> Outcome:
             return _no_reference(known, known.run(replace(joined, devices=0, in_turn=False)))
         return _against_the_reference(known, Replay(devices=known.judged.size))
     whole = _judged(known, joined)
-    if (found := whole.steps.difference) and found.kind in _UNSEEN_DATA and not found.is_fault:
+    found, has_loader = whole.steps.difference, known.run(joined).steps[0].has_loader
+    is_unseen = found and found.kind == Kind.INPUT and not (found.is_fault or has_loader)
+    if is_unseen or whole.steps.kind == Kind.BATCH_SIZE:
         whole = _at_the_models_entry(known, joined) or whole
         joined = whole.replay
     if not (whole.steps.is_gross or whole.steps.wrong_module()):

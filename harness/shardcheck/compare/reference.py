@@ -191,6 +191,7 @@ class ReferenceRecorder(CompareRecorder):
         self._take_over("updated", update.params)
         noted, giving = self._noted(self.record), self._giving
         noted.shares, noted.has_ended = self._shares.of_rank, giving.has_ended
+        noted.has_loader = self._shares.has_loader
         noted.has_grown, noted.has_shrunk = giving.has_grown, giving.has_shrunk
         noted.has_padded, noted.settings = giving.has_padded, self.record.settings
         noted.ranks_settings = self.leader.merged("settings")

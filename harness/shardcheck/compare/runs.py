@@ -121,7 +121,8 @@ class CompareRuns:
 
     def _add_schedule(self, outcome: Outcome, run: ScriptRun) -> Outcome:
         """One process runs the job by itself for this, with its own epochs."""
-        if len(run.reached.rates) < 2 or run.reached.has_stopped or run.reached.step < _SHORTEST:
+        is_scheduled = run.reached.has_scheduler or len(run.reached.rates) > 1
+        if not is_scheduled or run.reached.has_stopped or run.reached.step < _SHORTEST:
             return outcome
         request = replace(self._as_the_reference(), entry=watch_main.__name__, whole_job=self._job)
         alone = self._run_again(

@@ -18,6 +18,7 @@ class Replayed:
 
     shares: dict[int, int] = field(default_factory=dict)
     """By rank. Ranks that read the same have one share of the data."""
+    has_loader: bool = False
     growth: int = 1
     """How many times as many samples the ranks take in a step as the script does by itself."""
     has_grown: bool = False

@@ -6,13 +6,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 _BYTES_PER_RANK = 100 * 2**20  # An idle rank's own pages, with room for a small test.
 _DESCRIPTORS_PER_RANK = 6  # In the fork server.
 
 
 def available_memory() -> int:
+    import psutil  # The plugin loads this module in projects that do not use it.
+
     limits = [psutil.virtual_memory().available]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):

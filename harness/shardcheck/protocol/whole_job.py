@@ -53,6 +53,7 @@ class Reached(Message):
     """For each step, a checksum of the indices that the first rank's loaders gave, or 0."""
     unchecked: list[str] = field(default_factory=list)
     """The optimizers that never stepped in a step that ran in full."""
+    has_scheduler: bool = False
     is_past_first: bool = False
     has_stopped: bool = False
     """Whether we ended it, and it did not reach its exit."""

@@ -1,5 +1,6 @@
 """Did the resumed run read what the first run read next?"""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -133,7 +134,7 @@ def compare_to_the_end(first: list[int], start: int, resumed: list[int]) -> Diff
         range(start, len(first) - _IN_A_ROW + 2), range(len(resumed)), strict=False
     ):
         got, wanted = resumed[at : at + _IN_A_ROW], first[step - 1 : step - 1 + _IN_A_ROW]
-        is_other = len({*got} - {0}) == _IN_A_ROW and {*got}.isdisjoint(wanted[:1])
+        is_other = len({*got} - {0}) == _IN_A_ROW and all(map(operator.ne, got, wanted))
         if is_other and (number := stretches.get(tuple(got))):
             text = f"step {step:,} reads the batch that step {number:,} read in the first run"
             return Difference(Kind.DATA_REPEATED if number < step else Kind.DATA_SKIPPED, text)

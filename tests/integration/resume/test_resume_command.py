@@ -70,7 +70,7 @@ def test_state_that_no_checkpoint_has_shows_in_the_next_step(project):
 def test_the_random_state_alone_is_a_note(project, is_exact):
     run = resume(project, "dropout no_random", *(["--exact"] if is_exact else []))
 
-    more = "FAILED" if is_exact else "results of 3 steps\nshardcheck: note: the random"
+    more = "FAILED" if is_exact else "results of 3 steps.*\nshardcheck: note: the random"
     run.assert_says(int(is_exact), "the random state is not restored", more)
 
 
@@ -80,9 +80,9 @@ def test_the_random_state_alone_is_a_note(project, is_exact):
         (
             "never_saves",
             ["--save-within=12"],
-            "saved nothing within 12 steps. Shorten its interval",
+            "saved nothing within 12 steps. Raise --save-within",
         ),
-        ("at_the_end", [], "saved only at its end, after 10 steps. Shorten"),
+        ("at_the_end", [], "saved only at its end, after 10 steps. Have it save"),
         ("never_loads", [], "the second run loaded nothing.*\n.*--resume-args"),
     ],
 )

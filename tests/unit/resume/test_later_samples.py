@@ -12,6 +12,7 @@ SHUFFLED, UNSHUFFLED = list(range(1, 13)), [1, 2, 3, 4] * 3
         (SHUFFLED, SHUFFLED[2:]),
         (UNSHUFFLED, UNSHUFFLED[2:]),
         (SHUFFLED, [3, 4, 21, 22, 23, 24, 2, 25]),
+        ([1, 2, 3, 4, 15, 2, 3, 4], [3, 4, 1, 2, 3, 4]),
         ([0] * 12, [0] * 10),
     ],
 )

@@ -285,6 +285,7 @@ class Skipper(Listener):
         """Notes the first optimizer's learning rate, each time that it changes."""
         rate, rates = optimizer.param_groups[0].get("lr"), self.reached.rates
         is_first = optimizer is next(iter(self._optimizers.values()), None)
+        self.reached.has_scheduler |= "initial_lr" in optimizer.param_groups[0]
         if is_first and isinstance(rate, float) and (not rates or rates[-1][1] != rate):
             rates.append((step, rate))
 
