@@ -3,7 +3,6 @@
 python benchmarks/skipping.py
 """
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -16,13 +15,13 @@ def milliseconds(*command: str, words: tuple[str, ...] = ()) -> float:
     """Of a step, in the first run that the command starts."""
     with tempfile.TemporaryDirectory() as folder:
         full = [sys.executable, "-m", "shardcheck", *command, "--world-size=2", SCRIPT, *words]
-        run = subprocess.run(full, cwd=folder, capture_output=True, text=True)
-    return float(re.findall(r"(\S+) ms a step", run.stdout)[0])
+        subprocess.run(full, cwd=folder, capture_output=True)
+        return float(Path(folder, "milliseconds").read_text().split()[0])
 
 
 if __name__ == "__main__":
     own = milliseconds("watch", words=("no-model",))
     print(f"the loop alone: {own:.2f} ms")
     for command in ("compare", "resume", "dry-run"):
-        taken = milliseconds(command)
+        taken = milliseconds(command, "--allow-writes")
         print(f"{command}: {taken:.2f} ms, or {taken - own:.2f} ms more ({taken / own:.1f} times)")

@@ -1,4 +1,4 @@
-"""A long loop around a transformer. It prints the median time of a step."""
+"""A long loop around a transformer. It writes down the median time of a step."""
 
 import os
 import statistics
@@ -25,5 +25,6 @@ for step in range(3000):
     optimizer.zero_grad()
     loss.item()
     times.append(time.perf_counter() - began)
-print(f"{statistics.median(times) * 1000:.3f} ms a step\n", end="")
+with open("milliseconds", "a") as file:
+    print(statistics.median(times) * 1000, file=file)
 dist.destroy_process_group()

@@ -129,6 +129,8 @@ def compare_to_the_end(first: list[int], start: int, resumed: list[int]) -> Diff
 
     A new order is no fault, as it may be random.
     """
+    if resumed[1:2] != first[start : start + 1]:  # As when it resumes on a slice of its dataset.
+        return None
     stretches = {tuple(first[at : at + _IN_A_ROW]): at + 1 for at in reversed(range(len(first)))}
     for step, at in zip(
         range(start, len(first) - _IN_A_ROW + 2), range(len(resumed)), strict=False

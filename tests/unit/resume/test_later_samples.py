@@ -13,6 +13,7 @@ SHUFFLED, UNSHUFFLED = list(range(1, 13)), [1, 2, 3, 4] * 3
         (UNSHUFFLED, UNSHUFFLED[2:]),
         (SHUFFLED, [3, 4, 21, 22, 23, 24, 2, 25]),
         ([1, 2, 3, 4, 15, 2, 3, 4], [3, 4, 1, 2, 3, 4]),
+        (SHUFFLED, SHUFFLED[:10]),
         ([0] * 12, [0] * 10),
     ],
 )
