@@ -1,9 +1,7 @@
-"""A long loop around a transformer. It writes down the median time of a step."""
+"""A long loop around a transformer. Its first argument is the number of steps."""
 
 import os
-import statistics
 import sys
-import time
 
 import torch
 import torch.distributed as dist
@@ -14,9 +12,9 @@ dist.init_process_group("nccl")
 layers = (nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(8))
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).cuda())
 optimizer, has_model = torch.optim.AdamW(model.parameters()), "no-model" not in sys.argv
-data, times = torch.randn(64, 4, 16, 128), []
-for step in range(3000):
-    began, x = time.perf_counter(), data[(2 * step + dist.get_rank()) % 64].cuda()
+data = torch.randn(64, 4, 16, 128)
+for step in range(int(sys.argv[1])):
+    x = data[(2 * step + dist.get_rank()) % 64].cuda()
     loss = (model(x) if has_model else x).square().mean()
     if has_model:
         loss.backward()
@@ -24,7 +22,4 @@ for step in range(3000):
         optimizer.step()
     optimizer.zero_grad()
     loss.item()
-    times.append(time.perf_counter() - began)
-with open("milliseconds", "a") as file:
-    print(statistics.median(times) * 1000, file=file)
 dist.destroy_process_group()
