@@ -137,6 +137,8 @@ def _mismatch(phase: Phase) -> Verdict | None:
     evidence = [*table(rows), *_other_ranks(phase, waiters=False)]
     if len(ops) == 1 and (split := unequal_split(calls)):
         message += ": rank {0} sends {2} elements to rank {1}, which expects {3}".format(*split)
+    if ops == ["all_gather"] and len({str(call.shapes) for call in calls.values()}) > 1:
+        evidence.append("Hint: pad each rank's tensor to one size, or gather the sizes first.")
     return Verdict("failed", message, first.where, evidence)
 
 
