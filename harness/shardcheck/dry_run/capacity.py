@@ -7,12 +7,12 @@ import numpy
 
 from shardcheck.dry_run.allocator import Block, CachingAllocator, OutOfMemory
 from shardcheck.dry_run.allocator_options import MIB, AllocatorOptions
+from shardcheck.dry_run.memory import NEVER
 
 CONTEXT = round(0.82 * 2**30)
 """What a training process took on an H100 beyond what torch reserved, with no NCCL."""
 COMMUNICATOR = 158 * MIB
 """Half of what a rank with two NCCL groups took beyond that, among ranks that shared an H100."""
-NEVER = numpy.iinfo(numpy.int64).max
 _ALLOCATE, _FREE, _REUSE = range(3)
 _PRECISION = 1.002
 

@@ -14,7 +14,7 @@ from shardcheck.protocol.dry_run import KINDS
 from shardcheck.protocol.wording import amount
 
 _LARGEST, _POINTS = 5, 400
-_NEVER = numpy.iinfo(numpy.int64).max
+NEVER = numpy.iinfo(numpy.int64).max
 _OF_PURPOSE = {1: "parameters", 2: "cuBLAS's workspaces", 3: "kernels' temporaries"}
 """The kinds that the device knows by itself. The first is a freed storage that FSDP fills again."""
 
@@ -27,7 +27,7 @@ class Place(IntEnum):
 
 def usage_over_time(rows: numpy.ndarray, length: int = 0) -> numpy.ndarray:
     """The bytes of these rows that are in use at each time."""
-    freed = rows[rows["released"] != _NEVER]
+    freed = rows[rows["released"] != NEVER]
     last = max(rows["allocated"].max(initial=0), freed["released"].max(initial=0))
     changes = numpy.zeros(max(length, last + 1), numpy.int64)
     changes[rows["allocated"]], changes[freed["released"]] = rows["size"], -freed["size"]
@@ -135,7 +135,7 @@ class MemoryLog:
         """The rows of that time which are still alive, the largest first."""
         rows = self.allocations
         is_new = (start <= rows["allocated"]) & (rows["allocated"] < end)
-        alive = numpy.flatnonzero(is_new & (rows["released"] == _NEVER))
+        alive = numpy.flatnonzero(is_new & (rows["released"] == NEVER))
         return sorted(alive.tolist(), key=lambda row: -rows["size"][row])
 
     def timeline(self) -> list[list[int]]:

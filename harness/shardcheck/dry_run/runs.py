@@ -101,12 +101,11 @@ class DryRuns(Follower):
         if ending := run.ending():
             return ending
         layout = run.size, self._local_size(run.size)
-        found = DryRunResult(*layout, reasons, self.usages, self.order.capacity, run.notes)
-        outcome, job = (
-            conclude(replace(found, host_capacity=self.host_capacity)),
-            self.request.whole_job,
+        found = DryRunResult(
+            *layout, reasons, self.usages, self.order.capacity, run.notes, self.host_capacity
         )
-        return say_how_far(outcome, run.reached, job.budget if job else None)
+        job = self.request.whole_job
+        return say_how_far(conclude(found), run.reached, job.budget if job else None)
 
     def _our_part_in(self, run: ScriptRun) -> str:
         """What the dry run made up, if that may have caused the failure."""

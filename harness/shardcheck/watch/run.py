@@ -47,13 +47,10 @@ class ScriptRun:
 
     def take(self, reached: Reached) -> None:
         """Some ranks may evaluate or save alone."""
-        old, self.reached = (
-            self.reached,
-            reached if reached.step >= self.reached.step else self.reached,
-        )
+        old = self.reached
         events = Counter(old.events) | Counter(reached.events)
         self.reached = replace(
-            self.reached,
+            reached if reached.step >= old.step else old,
             events=dict(events),
             rates=old.rates or reached.rates,
             samples=old.samples or reached.samples,

@@ -70,7 +70,6 @@ class Skipper(Listener):
         self._thread, self._patch = (os.getpid(), threading.get_ident()), ExitStack()
         self._is_armed = self._is_running = self._is_inside = False
         self._last_step = self._forwards = self._late = self._collectives = 0
-        self._optimizers = self.idling.optimizers
         self._checked: set[torch.Tensor] = set()
         self._awaited = Counter[int]()
         self._deadline, self._evaluated, self._told = float("inf"), 0.0, 0.0
@@ -199,7 +198,7 @@ class Skipper(Listener):
 
     def _token(self) -> object:
         """Ranks whose learning rates have parted must run a step, which then shows it."""
-        first = next(iter(self._optimizers.values()), None)
+        first = next(iter(self.idling.optimizers.values()), None)
         rate = first and first.param_groups[0].get("lr")
         return rate if isinstance(rate, float) else None
 
@@ -234,7 +233,7 @@ class Skipper(Listener):
     def before(self, update: OptimizerStep) -> None:
         self._checked.update(update.groups)
         self._awaited.pop(id(update.optimizer), None)
-        self._optimizers[id(update.optimizer)] = update.optimizer
+        self.idling.optimizers[id(update.optimizer)] = update.optimizer
         self.idling.trained.update(each for each in update.groups if each.grad is not None)
         self._note_rate(self._step.number, update.optimizer)
 
@@ -265,7 +264,7 @@ class Skipper(Listener):
 
     def stepped_idly(self, optimizer: Any) -> None:
         self.idling.after_step()
-        if id(optimizer) not in self._optimizers and isinstance(optimizer, Optimizer):
+        if id(optimizer) not in self.idling.optimizers and isinstance(optimizer, Optimizer):
             self._awaited[id(optimizer)] += 0  # Steps run until it has stepped in one of them.
         if self._forwards:
             if self._previous not in self._endings:
@@ -284,7 +283,7 @@ class Skipper(Listener):
     def _note_rate(self, step: int, optimizer: Any) -> None:
         """Notes the first optimizer's learning rate, each time that it changes."""
         rate, rates = optimizer.param_groups[0].get("lr"), self.reached.rates
-        is_first = optimizer is next(iter(self._optimizers.values()), None)
+        is_first = optimizer is next(iter(self.idling.optimizers.values()), None)
         self.reached.has_scheduler |= "initial_lr" in optimizer.param_groups[0]
         if is_first and isinstance(rate, float) and (not rates or rates[-1][1] != rate):
             rates.append((step, rate))
