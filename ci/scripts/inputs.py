@@ -46,13 +46,13 @@ def text(folder: Path) -> None:
     write(folder / "c4/data.json", "\n".join(json.dumps({"text": sentence()}) for _ in range(999)))
 
 
-def images(folder: Path) -> None:
+def images(folder: Path, count: int = 24) -> None:
     from PIL import Image
 
-    for split, count in (("train", 24), ("val", 2)):
+    for split, number_of_images in (("train", count), ("val", 2)):
         for kind in range(6):
             (place := folder / "images" / split / str(kind)).mkdir(parents=True)
-            for number in range(count):
+            for number in range(number_of_images):
                 pixels = numpy.random.randint(256, size=(64, 64, 3), dtype="uint8")
                 Image.fromarray(pixels).save(place / f"{number}.jpeg")
     rows = (f"{p.relative_to(folder)}\t{sentence()}\n" for p in sorted(folder.rglob("*.jpeg")))
@@ -69,8 +69,7 @@ def _dataset(folder: Path, config: str, row: object) -> None:
     )
 
 
-def hub(folder: Path) -> None:
-    """A folder with a model's or a dataset's name is taken in the hub's place."""
+def _save_tokenizer(folder: Path) -> None:
     import tokenizers
     import transformers
 
@@ -79,6 +78,16 @@ def hub(folder: Path) -> None:
         {w: n for n, w in enumerate([*special.values(), *WORDS])}, "[unk]"
     )
     (inner := tokenizers.Tokenizer(words)).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special).save_pretrained(folder)
+    # transformers 5 names a class there that the earlier releases lack.
+    settings = folder / "tokenizer_config.json"
+    write(settings, settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
+
+
+def hub(folder: Path) -> None:
+    """A folder with a model's or a dataset's name is taken in the hub's place."""
+    import transformers
+
     sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 128, "pad_token_id": 0}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2}
     for name, model in {
@@ -88,9 +97,7 @@ def hub(folder: Path) -> None:
         ),
     }.items():
         model.save_pretrained(folder / name)
-        transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special).save_pretrained(
-            folder / name
-        )
+        _save_tokenizer(folder / name)
     pair = {"sentence1": sentence, "sentence2": sentence}
     _dataset(
         folder / "nyu-mll/glue",
@@ -101,6 +108,54 @@ def hub(folder: Path) -> None:
     _dataset(folder / "texts", "default", lambda n: {"text": sentence()})
     _dataset(folder / "pairs", "default", lambda n: {"chosen": sentence(), "rejected": sentence()})
     write(folder / "glue/glue.py", METRIC)
+
+
+def few_images(folder: Path) -> None:
+    images(folder, count=4)
+
+
+def autoencoder(folder: Path) -> None:
+    """A small one of Stable Diffusion's kind, which shrinks an image eightfold."""
+    import diffusers
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "block_out_channels": [4] * 4}
+    blocks |= {"up_block_types": ["UpDecoderBlock2D"] * 4, "norm_num_groups": 2}
+    for name in ("ema", "mse"):
+        diffusers.AutoencoderKL(**blocks).save_pretrained(folder / f"stabilityai/sd-vae-ft-{name}")
+
+
+def c4(folder: Path) -> None:
+    def row(number: int) -> dict:
+        return {"text": sentence(), "timestamp": "", "url": ""}
+
+    for name in ("allenai/c4", "c4"):
+        _dataset(folder / name, "en", row)
+    _save_tokenizer(folder / "t5-base")
+
+
+def speech(folder: Path) -> None:
+    """Clips of noise, listed in the ways that several projects want."""
+    from scipy.io import wavfile
+
+    def clip(path: Path, seconds: float) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        wavfile.write(path, 16000, numpy.random.normal(0, 3000, int(16000 * seconds)).astype("i2"))
+
+    for split, count in (("train", 32), ("valid", 4), ("test", 4)):
+        clips = {f"{split}{n}": random.uniform(0.6, 1.0) for n in range(count)}
+        for name, seconds in clips.items():
+            clip(folder / f"wavs/{name}.wav", seconds)
+        write(folder / f"{split}.txt", "".join(f"{name}|{sentence(2, 4)}\n" for name in clips))
+        rows = {
+            name: {"wav": f"wavs/{name}.wav", "length": seconds, "spk_id": str(at % 4)}
+            for at, (name, seconds) in enumerate(clips.items())
+        }
+        write(folder / f"{split}.json", json.dumps(rows))
+        lines = ({"key": n, "wav": row["wav"], "txt": sentence(1, 2)} for n, row in rows.items())
+        write(folder / f"{split}.jsonl", "".join(f"{json.dumps(line)}\n" for line in lines))
+    for number in range(8):
+        clip(folder / f"data/noise/{number}.wav", 1.5)
+    write(folder / "data/noise/data.zip", "")
 
 
 if __name__ == "__main__":

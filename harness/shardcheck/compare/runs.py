@@ -12,6 +12,7 @@ from shardcheck.compare.schedule import other_schedule
 from shardcheck.compare.trials import Fit, Known, Mean, ReferenceRun, Trial
 from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver, Follower
+from shardcheck.launch.one_rank_arguments import for_one_rank
 from shardcheck.launch.whole_job import run_until_sure, say_how_far
 from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.outcome import Outcome, Row, Status
@@ -77,7 +78,7 @@ class CompareRuns:
         self._is_on_a_device = run.backend.device_type != "cpu" and not run.kept_to_host
         numbers = self._store.numbers(RANKS)
         first = [number for number in numbers if number <= (request.steps or 0)]
-        outcome = self._decide(request, run, first)
+        outcome = self._decide_first_steps(request, run, first)
         if job := request.whole_job:
             if outcome.status == Status.PASSED and numbers != first:
                 outcome = self._add_later_steps(outcome, request, run, numbers)
@@ -92,6 +93,22 @@ class CompareRuns:
         recorded = replace(request, observes=RecordComparison(folder))
         self._job = request.whole_job
         return self.driver.run("the ranks", self.judged, recorded, Follower())
+
+    def _decide_first_steps(
+        self, request: RunScript, run: ScriptRun, numbers: list[int]
+    ) -> Outcome:
+        """Tries the reference with its arguments converted for one rank, and then as typed."""
+        typed = self.reference
+        if typed.size == 1 and typed.arguments == self.judged.arguments:
+            converted = for_one_rank(typed.arguments, run.size, self.driver.folder)
+            if converted.changes:
+                self.reference = replace(typed, arguments=converted.arguments)
+                outcome = self._decide(request, run, numbers)
+                if Kind.NO_REFERENCE not in outcome.found:
+                    changes = (f"the reference got {change}" for change in converted.changes)
+                    return outcome.add(Heading.CHANGED, *changes)
+                self.reference = typed
+        return self._decide(request, run, numbers)
 
     def _decide(self, request: RunScript, run: ScriptRun, numbers: list[int]) -> Outcome:
         records = [load_step(self._store, number) for number in numbers]

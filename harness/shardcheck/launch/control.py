@@ -7,6 +7,7 @@ either a plain bug or something that the stand-in lacks, and nothing shows which
 from dataclasses import replace
 
 from shardcheck.launch.driver import Driver, Follower
+from shardcheck.launch.one_rank_arguments import for_one_rank
 from shardcheck.protocol.scripts import RunConfig, RunScript
 from shardcheck.protocol.wording import first_line
 from shardcheck.verdict.judge import Cause, Verdict
@@ -68,5 +69,5 @@ def _control(driver: Driver, run: ScriptRun, request: RunScript, arguments: list
     )
     if (job := request.whole_job) and run.reached.step < job.first_steps:
         request = replace(request, whole_job=None)
-    side = RunConfig(run.backend, 1, arguments)
+    side = RunConfig(run.backend, 1, for_one_rank(arguments, run.size, driver.folder).arguments)
     return driver.run("the script again, on one rank", side, request, Follower())
