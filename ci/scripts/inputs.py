@@ -147,7 +147,7 @@ def speech(folder: Path) -> None:
             clip(folder / f"wavs/{name}.wav", seconds)
         write(folder / f"{split}.txt", "".join(f"{name}|{sentence(2, 4)}\n" for name in clips))
         rows = {
-            name: {"wav": f"wavs/{name}.wav", "length": seconds, "spk_id": str(at % 4)}
+            name: {"wav": f"wavs/{name}.wav", "length": seconds, "spk_id": str(at % 28)}
             for at, (name, seconds) in enumerate(clips.items())
         }
         write(folder / f"{split}.json", json.dumps(rows))
@@ -156,6 +156,33 @@ def speech(folder: Path) -> None:
     for number in range(8):
         clip(folder / f"data/noise/{number}.wav", 1.5)
     write(folder / "data/noise/data.zip", "")
+
+
+def coco(folder: Path) -> None:
+    from PIL import Image
+
+    for split, count in (("train2017", 12), ("val2017", 4)):
+        (folder / "coco" / split).mkdir(parents=True)
+        pictures, boxes = [], []
+        for number in range(count):
+            pixels = numpy.random.randint(256, size=(64, 80, 3), dtype="uint8")
+            Image.fromarray(pixels).save(folder / f"coco/{split}/{number}.jpeg")
+            pictures += [{"id": number, "file_name": f"{number}.jpeg", "height": 64, "width": 80}]
+            for kind in range(1, random.randint(2, 4)):
+                box = [random.randint(5, 30) for _ in range(4)]
+                boxes += [{"id": len(boxes), "image_id": number, "category_id": kind, "bbox": box}]
+        boxes = [box | {"area": 100, "iscrowd": 0} for box in boxes]
+        kinds = [{"id": kind} for kind in (1, 2, 3)]
+        listed = {"info": {}, "images": pictures, "annotations": boxes, "categories": kinds}
+        write(folder / f"coco/annotations/instances_{split}.json", json.dumps(listed))
+
+
+def instructions(folder: Path) -> None:
+    """Every answer has the same length, so that a mean of the ranks' losses is the right one."""
+    rows = [{"instruction": sentence(), "input": "", "output": sentence(6, 6)} for _ in range(50)]
+    write(folder / "instructions.json", json.dumps(rows))
+    queries = ({"query": sentence(), "pos": [sentence()], "neg": [sentence()]} for _ in range(64))
+    write(folder / "queries.jsonl", "\n".join(map(json.dumps, queries)))
 
 
 if __name__ == "__main__":

@@ -58,12 +58,15 @@ def copy_of(script: dict, checkouts: Path, folder: Path) -> None:
         shutil.copytree(source, folder / package)
     if part := script.get("folder"):
         ignored = shutil.ignore_patterns(".git", "*.ipynb", "*.png", "*.jpg")
-        shutil.copytree(checkouts / part, folder, ignore=ignored, dirs_exist_ok=True)
+        into = folder / script.get("into", ".")
+        shutil.copytree(checkouts / part, into, ignore=ignored, dirs_exist_ok=True)
     for made in inputs_of(script):
         shutil.copytree(made, folder, dirs_exist_ok=True)
     for name, text in script.get("files", {}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
+    for edit in script.get("edits", ()):
+        plant(folder, *edit)
 
 
 def plant(folder: Path, file: str, pattern: str, replacement: str) -> None:
@@ -106,13 +109,15 @@ def run(name: str, script: dict, checkouts: Path, kind: str) -> None:
         if kind != command:
             plant(folder, *bug_of(script, command))
         paths = [*libraries_of(script), folder / script.get("path", "."), os.getenv("PYTHONPATH")]
-        variables = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+        if code := script.get("prepare"):
+            subprocess.run([sys.executable, "-c", code], cwd=folder, env=variables, check=True)
         line = [sys.executable, "-m", "shardcheck", command, *arguments_of(script, command)]
         began = time.monotonic()
         code = subprocess.call(
             ["timeout", "600", *line],
             cwd=folder / script.get("cwd", "."),
-            env=os.environ | variables | script.get("environment", {}),
+            env=variables | script.get("environment", {}),
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,

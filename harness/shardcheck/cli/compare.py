@@ -1,6 +1,6 @@
 """Check a training script against one process, and name the first wrong tensor.
 
-The reference is the same script on one CPU rank, given what the ranks read. Steps that only repeat
+The reference is the same script in one process, given what the ranks read. Steps that only repeat
 are skipped, so that it reaches each evaluation and save, and the exit. No file is changed.
 Exits with 0 if the two agree, 1 on a fault, and 2 if they could not be compared.
 
@@ -31,12 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the reference's ranks; default: 1",
     )
-    add(
-        "--reference-backend",
-        default="cpu",
-        metavar="NAME",
-        help="the reference's backend; default: cpu",
-    )
+    about = "the reference's backend; default: the ranks' card if --backend is not given, else cpu"
+    add("--reference-backend", metavar="NAME", help=about)
     about = "added to the reference's arguments, or used in their place if the first is no option"
     add("--reference-args", metavar='"..."', help=about)
     add("--seed", type=_seed, metavar="N", help="also compare with all ranks seeded alike")
@@ -60,16 +56,22 @@ def run(arguments: list[str]) -> int:
         request.seed = options.seed
         own = _reference_arguments(request.arguments, options.reference_args)
         backend, other = scripts.backends_of(
-            check.server, options.backend, options.reference_backend
+            check.server, options.backend, options.reference_backend or "cpu"
         )
         driver = check.driver(backend)
         from shardcheck.compare.runs import CompareRuns
 
         judged = RunConfig(backend, driver.launcher.node.size, request.arguments)
         reference = RunConfig(other, scripts.size_on(other, options.reference_size), own)
-        scripts.say(f"shardcheck: comparing {request.target} on {judged} with {reference}")
-        triages = not (backend.simulated and options.backend == "auto")
-        outcome = (runs := CompareRuns(driver, request, judged, reference, triages)).compare()
+        runs = CompareRuns(driver, request, judged, reference)
+        # Whoever names a backend may be testing it, and the host then shows its faults.
+        is_chosen = options.backend == "auto"
+        runs.triages = not (backend.simulated and is_chosen)
+        is_a_card = backend.device_type != "cpu" and not backend.simulated
+        runs.trusts_the_device = is_a_card and is_chosen and not options.reference_backend
+        against = "one process" if runs.trusts_the_device and reference.size == 1 else reference
+        scripts.say(f"shardcheck: comparing {request.target} on {judged} with {against}")
+        outcome = runs.compare()
     results = check.results(outcome, runs.judged)
     _add_errors(results, outcome)
     check.writer.write(results)

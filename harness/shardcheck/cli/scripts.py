@@ -402,6 +402,13 @@ class Check:
         print(f"shardcheck: to plot {of}: shardcheck report {results} --html {self.name}.html")
 
 
+def _use_one_thread() -> None:
+    """torch's threads spin until all have finished an operator, which stalls on a busy machine."""
+    import torch
+
+    torch.set_num_threads(1)
+
+
 @contextmanager
 def checking(
     arguments: list[str], command: ModuleType, entry: ModuleType, *preload: str
@@ -414,6 +421,7 @@ def checking(
         ExitStack() as stack,
     ):
         options = parse(arguments, command)
+        _use_one_thread()
         request, writer = request_of(options, entry), _writer_of(options)
         request.steps = options.steps or _FIRST_STEPS
         request.whole_job = None if options.steps else WholeJob(options.budget, _FIRST_STEPS)

@@ -1,7 +1,8 @@
 """Takes the records that the runs have left to the oracle."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -9,14 +10,18 @@ import torch
 from shardcheck.compare.parameter_matching import renamed
 from shardcheck.compare.record import CompareRecord
 from shardcheck.compare.trials import Replayed
-from shardcheck.oracle import measures
-from shardcheck.oracle.findings import Difference, Findings
+from shardcheck.launch.limits import usable_cores
+from shardcheck.oracle import differences, measures
+from shardcheck.oracle.findings import Difference, Evidence, Findings, Measure
 from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.record import Parts, Record, Reference, partly_held, whole_parts
 from shardcheck.oracle.tensors import largest
 
-Run = list[dict[int, CompareRecord]]
-"""For each step, each rank's record."""
+Step = dict[int, CompareRecord]
+"""Each rank's record of one step."""
+Run = list[Step]
+_MOST_THREADS = 4
+"""Each may hold a copy of the gradients."""
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 """Batch norm's, which each rank may learn from its own samples."""
 
@@ -29,23 +34,28 @@ def replayed(ranks: dict[int, CompareRecord]) -> Replayed:
     return first
 
 
-def against(ranks: Run, reference: Run) -> Iterator[Findings]:
-    for step, (theirs, ours) in enumerate(zip(ranks, reference, strict=False), 1):
+def against(ranks: Run, reference: Run) -> list[Findings]:
+    """Measures each step of the ranks against the same step of a reference."""
+
+    def counterparts(theirs: Step, ours: Step) -> dict[int, Reference]:
         own: list[Record] = list(ours.values())
         turned = {r: own[(at := r * len(own) // len(theirs)) :] + own[:at] for r in theirs}
-        yield from _findings(step, theirs, {rank: Reference(turned[rank]) for rank in theirs})
+        return {rank: Reference(turned[rank]) for rank in theirs}
+
+    return _measured(ranks[: len(reference)], lambda at: counterparts(ranks[at], reference[at]))
 
 
 def against_the_mean(
     ranks: Run, shares: list[Run], weights: Sequence[Sequence[float]]
-) -> Iterator[Findings]:
-    """`shares` are one-process runs, each on one share of the data. Each step has its weights."""
-    for step, (theirs, weighed, *runs) in enumerate(zip(ranks, weights, *shares, strict=False), 1):
-        records = [run[0] for run in runs]
-        mean, scales = _mean(records, weighed)
+) -> list[Findings]:
+    """Measures the ranks against a weighted mean of one-process runs, one for each rank's batch."""
+
+    def counterparts(step: int) -> dict[int, Reference]:
+        theirs, records = ranks[step], [run[step][0] for run in shares]
+        mean, scales = _mean(records, weights[step])
         references, shared = {}, _learnt_buffers(records, next(iter(theirs.values())))
         for rank in theirs:
-            own = records[at := replayed(runs[0]).shares[rank]]
+            own = records[at := replayed(shares[0][step]).shares[rank]]
             # DDP gives the others the first's buffers in the middle of a step.
             own = replace(own, **mean, buffers=({} if at else own.buffers) | shared)
             others = [
@@ -54,7 +64,35 @@ def against_the_mean(
                 if r is not records[at]
             ]
             references[rank] = Reference([own, *others], scales)
-        yield from _findings(step, theirs, references)
+        return references
+
+    return _measured(ranks[: min(map(len, [weights, *shares]))], counterparts)
+
+
+def _measured(ranks: Run, counterparts: Callable[[int], dict[int, Reference]]) -> list[Findings]:
+    """Measures the steps side by side. `counterparts` gives each rank's reference for a step.
+
+    Finding a rank's activations in the reference's is slow, and they only explain a wrong result.
+    So they are measured in the first step, and in each wrong one up to the first that rounding
+    cannot explain. A rerun needs all of them, as it measures their rounding.
+    """
+    gross_steps: list[int] = []
+
+    def measure(step: int) -> list[Findings]:
+        pairs = list(_findings(step + 1, ranks[step], counterparts(step)))
+        evidence = Evidence([found for found, _ in pairs])
+        is_wrong = differences.has_wrong_result(evidence)
+        is_rerun = any(record.replayed for record in ranks[step].values())
+        if not step or is_rerun or (is_wrong and min(gross_steps, default=step) >= step):
+            for found, activations in pairs:
+                found.measures += activations
+        if any(each.is_gross for each in evidence.wrong(Kind.GRADIENT)):
+            gross_steps.append(step)
+        return evidence.ranks
+
+    # torch's own threads meet after each operator, which stalls on a busy machine. These never do.
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+        return [found for step in pool.map(measure, range(len(ranks))) for found in step]
 
 
 def _learnt_buffers(shares: list[CompareRecord], first: CompareRecord) -> dict[str, torch.Tensor]:
@@ -69,7 +107,8 @@ def _learnt_buffers(shares: list[CompareRecord], first: CompareRecord) -> dict[s
 
 def _findings(
     step: int, ranks: dict[int, CompareRecord], references: dict[int, Reference]
-) -> Iterator[Findings]:
+) -> Iterator[tuple[Findings, Iterator[Measure]]]:
+    """Yields each rank's findings, and its activations, which are not measured until asked for."""
     seen: set[object] = set()
     for rank, own in ranks.items():
         reference, counterpart = references[rank], references[rank].own
@@ -86,7 +125,6 @@ def _findings(
                 new["gradients"].pop(name, None)
         record = replace(record, **new, mask_seeds=counterpart.ranks_mask_seeds.get(rank, {}))  # type: ignore[arg-type]
         found = measures.findings_of(reference, record, rank, len(ranks), step)
-        found.measures += measures.activations(reference, record, rank, whole)
         for name in (name for name in own.start if matches is not None and name not in matches):
             text = (
                 f"{name} {tuple(own.shapes[name])} is no parameter of the reference's, by its "
@@ -100,7 +138,7 @@ def _findings(
         found.facts[Fact.JOINS_BATCHES] = len(ranks) > len(reference.ranks)
         if any(each.is_wrong and each.ratio for each in found.measures):
             found.facts[Fact.GRADIENT_NORM] = _norm(unclipped(*reference.ranks)[0])
-        yield found
+        yield found, measures.activations(reference, record, rank, whole)
 
 
 def _unseen(moment: str, parts: Parts, seen: set[object]) -> Parts:

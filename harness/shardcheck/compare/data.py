@@ -33,6 +33,7 @@ from shardcheck.scripts.store import Store
 
 _MOST_ELEMENTS, _MOST_BYTES = 2**26, 2**32
 """Of one tensor, and of all that a rank keeps, as an evaluation may read much before step 1."""
+_MOST_UNDER_NO_GRAD = 64
 _STEPS_AHEAD = 1
 """A loader may fetch a batch so many steps before the one that trains on it."""
 _Recent = tuple["Source", int, str, Any, Any]
@@ -189,7 +190,10 @@ class DataCapture(DataHooks):
         if value is END or not (self._recent or self._room < 0):
             taken.append(self._captured(stack, value, _generators()))
             return value
-        if self._recent and torch.is_grad_enabled():
+        # A script may fetch its training batch under `no_grad`, but an evaluation fetches many.
+        if self._recent and (
+            torch.is_grad_enabled() or len(self._recent[-1]) < _MOST_UNDER_NO_GRAD
+        ):
             self._recent[-1].append((source, len(taken), stack, value, _generators()))
         is_needed = torch.is_grad_enabled() and not self._recent
         taken.append(

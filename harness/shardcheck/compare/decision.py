@@ -122,7 +122,7 @@ def _against_the_reference(known: Known, plain: Replay) -> Outcome:
     if not known.run(joined):
         if is_one_process and known.run(replace(plain, share=0)):
             return _against_the_mean(known, plain, None)
-        if plain.devices or known.request.devices or known.judged.size <= known.reference.size:
+        if plain.devices or known.judged.size <= known.reference.size:
             return _no_reference(known, known.run(replace(joined, devices=0, in_turn=False)))
         return _against_the_reference(known, Replay(devices=known.judged.size))
     whole = _judged(known, joined)

@@ -12,7 +12,7 @@ from shardcheck.compare.schedule import other_schedule
 from shardcheck.compare.trials import Fit, Known, Mean, ReferenceRun, Trial
 from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver, Follower
-from shardcheck.launch.one_rank_arguments import for_one_rank
+from shardcheck.launch.one_rank_arguments import OneRankArguments, for_one_rank
 from shardcheck.launch.whole_job import run_until_sure, say_how_far
 from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.outcome import Outcome, Row, Status
@@ -56,11 +56,14 @@ class CompareRuns:
     reference: RunConfig
     triages: bool = True
     """Whether a failure may be the device's."""
+    trusts_the_device: bool = False
+    """Whether the reference may run on the ranks' device, where it would share its faults."""
     _records: dict[Replay | None, comparison.Run] = field(default_factory=dict)
     """Of each run of the reference, and under None of the ranks."""
     _names: Iterator[int] = field(default_factory=count)
 
     def compare(self) -> Outcome:
+        self._typed_reference = self.reference
         if self.request.seed is None:
             return self._compare(self.request)
         unseeded = self._compare(replace(self.request, seed=None))  # A seed could hide a fault.
@@ -73,7 +76,7 @@ class CompareRuns:
     def _compare(self, request: RunScript, ignored: tuple[str, ...] = ()) -> Outcome:
         self._request = replace(request, ignored=[*request.ignored, *ignored])
         run = run_until_sure(self._run_ranks, self._request)
-        try_on_one_rank(self.driver, run, self._request, self.reference.arguments)
+        try_on_one_rank(self.driver, run, self._request, self._typed_reference.arguments)
         self.judged = replace(self.judged, size=run.size)
         self._is_on_a_device = run.backend.device_type != "cpu" and not run.kept_to_host
         numbers = self._store.numbers(RANKS)
@@ -97,18 +100,27 @@ class CompareRuns:
     def _decide_first_steps(
         self, request: RunScript, run: ScriptRun, numbers: list[int]
     ) -> Outcome:
-        """Tries the reference with its arguments converted for one rank, and then as typed."""
-        typed = self.reference
+        """Decides with the first reference that runs. Later runs use that one too."""
+        for self.reference, changes in self._references(run):  # noqa: B020
+            outcome = self._decide(request, run, numbers)
+            if Kind.NO_REFERENCE not in outcome.found:
+                return outcome.add(Heading.CHANGED, *(f"the reference got {c}" for c in changes))
+        return outcome
+
+    def _references(self, run: ScriptRun) -> Iterator[tuple[RunConfig, list[str]]]:
+        """Yields the ways to run the reference, best first, each with its changes to the arguments.
+
+        A card is quicker than the host, but the unsharded model may not fit on it.
+        """
+        typed = self._typed_reference
+        converted = OneRankArguments(typed.arguments)
         if typed.size == 1 and typed.arguments == self.judged.arguments:
             converted = for_one_rank(typed.arguments, run.size, self.driver.folder)
-            if converted.changes:
-                self.reference = replace(typed, arguments=converted.arguments)
-                outcome = self._decide(request, run, numbers)
-                if Kind.NO_REFERENCE not in outcome.found:
-                    changes = (f"the reference got {change}" for change in converted.changes)
-                    return outcome.add(Heading.CHANGED, *changes)
-                self.reference = typed
-        return self._decide(request, run, numbers)
+        if self.trusts_the_device and run.size > typed.size == 1 and not run.kept_to_host:
+            yield RunConfig(self.judged.backend, 1, converted.arguments), converted.changes
+        if converted.changes:
+            yield replace(typed, arguments=converted.arguments), converted.changes
+        yield typed, []
 
     def _decide(self, request: RunScript, run: ScriptRun, numbers: list[int]) -> Outcome:
         records = [load_step(self._store, number) for number in numbers]
@@ -159,7 +171,7 @@ class CompareRuns:
         shares = [self._records[share] for share in trial.shares]
         match trial:
             case Mean(_, weights):
-                return list(comparison.against_the_mean(self._records[None], shares, weights))
+                return comparison.against_the_mean(self._records[None], shares, weights)
             case Fit(whole, _, step):
                 own = [share[step - 1][0] for share in shares if share[step - 1 :]]
                 return weighing.fit([*self._records[whole][step - 1].values()], own)
@@ -189,7 +201,7 @@ class CompareRuns:
         request = replace(
             self._as_the_reference(),
             observes=RecordComparison(str(self._store.folder), name, replay),
-            devices=replay.devices or self._request.devices,
+            devices=replay.devices or min(self._request.devices, self.reference.size),
             whole_job=replace(self._job, plan=plan) if plan and self._job else None,
         )
         what = _title(replay) + ", for the later steps" * bool(plan)
@@ -205,7 +217,7 @@ class CompareRuns:
             is_whole = replay.share is None and run.verdict.outcome == "passed"
             findings = comparison.against(self._records[None] if is_whole else [], records)
         noted, trained = list(map(comparison.replayed, steps)), comparison.trained(records)
-        return ReferenceRun(run, noted, list(findings), trained, heard.takes_turns)
+        return ReferenceRun(run, noted, findings, trained, heard.takes_turns)
 
     def _triage(self, outcome: Outcome, first: ScriptRun) -> None:
         """The device may be at fault, and not the script."""

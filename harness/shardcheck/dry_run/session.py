@@ -19,6 +19,7 @@ class DrySession(Session):
         order = self.request.observes
         assert isinstance(order, RecordUsage)
         self._order, self.devices.card, self.devices.memory = order, order.card, order.capacity
+        self.devices.takes_triton_kernels = True  # It skips them, and counts their tensors.
         super().set_up_devices()
 
     def listeners(self) -> list[Listener]:

@@ -15,14 +15,21 @@ MODEL_MODULES = ("transformers.modeling_layers", "transformers.generation.utils"
 
 
 class Transformers(Integration):
-    """Its kernels from the Hub refuse a device that is not on their list."""
+    """Hugging Face's models and `Trainer`, with the libraries built on them, such as TRL."""
 
     requirement = "transformers>=4.51"
     argument_parser = "hf_argparser"
 
     def translate(self, devices: "Devices") -> None:
-        def adapt(module: Any) -> None:
+        def use_host_kernels(module: Any) -> None:
+            """The kernels from the Hub refuse a device that is not on their list."""
             patches.replace(Reason.CUDA, module, "get_device_type", lambda *_: "cpu")
 
+        def hide_triton(module: Any) -> None:
+            """Code that asks for Triton first has plain operators to fall back on."""
+            patches.replace(Reason.CUDA, module, "is_triton_available", lambda *_, **__: False)
+
         if devices.computes_on_host:
-            register_post_import_hook(adapt, "transformers.integrations.hub_kernels")
+            register_post_import_hook(use_host_kernels, "transformers.integrations.hub_kernels")
+        if not devices.takes_triton_kernels:
+            register_post_import_hook(hide_triton, "transformers.utils.import_utils")

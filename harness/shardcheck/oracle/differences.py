@@ -50,6 +50,11 @@ def first_difference(evidence: Evidence) -> Difference | None:
     return found
 
 
+def has_wrong_result(evidence: Evidence) -> bool:
+    """Whether a loss, a gradient, a clipping norm or a buffer is wrong."""
+    return any(_results(evidence))
+
+
 def could_not_fail(has_gradients: bool, has_trained: bool) -> Difference | None:
     """Says why a run in which nothing differed could not have failed, if that is so."""
     if not has_gradients:

@@ -43,6 +43,11 @@ class Measure(Message):
     """Of a setting: its key in the optimizer's group. Its `name` is then the parameter's."""
 
     @property
+    def is_gross(self) -> bool:
+        """Whether it is so far off that no measure of rounding could explain it."""
+        return self.error > 1000 * self.allowed
+
+    @property
     def is_wrong(self) -> bool:
         return not self.error <= self.allowed
 

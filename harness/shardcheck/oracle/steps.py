@@ -69,9 +69,7 @@ class Steps:
     def is_gross(self) -> bool:
         """Whether no other measure of the noise could explain it."""
         found = self.difference and self.difference.measure
-        return (
-            not found or found.kind not in differences.NOISY or found.error > 1000 * found.allowed
-        )
+        return not found or found.kind not in differences.NOISY or found.is_gross
 
     def next_jitter(self) -> float:
         """Returns how much the next rerun is to be disturbed, or 0 if none could change the

@@ -1,6 +1,7 @@
 """The protection's part in each Python process of a script."""
 
 import errno
+import socket
 import traceback
 from collections.abc import Iterator
 from functools import cache, partial
@@ -28,13 +29,15 @@ def start() -> Settings | None:
 
 
 def our_part_in(error: BaseException) -> str:
-    """How the protection may have caused an error that the script would not otherwise have."""
+    """Says how the protection or this machine caused an error that the job would not have."""
     if not (settings := start()):
         return ""
     for cause in _chain(error):
         number = cause.errno if isinstance(cause, OSError) else None
         if number in (errno.ENOSPC, errno.EDQUOT):
             return no_room()
+        if _is_offline(cause):
+            return f"the script needs a server that this machine cannot reach ({cause})"
         # The guard carries out a rename between the view's mounts.
         if settings.view and (
             number in _OF_THE_VIEW or (number == errno.EXDEV and not settings.guard)
@@ -45,6 +48,15 @@ def our_part_in(error: BaseException) -> str:
         for tracker in (each.package for each in TRACKERS if each.package in packages):
             return f"{tracker} is switched off, and so could not do what the script asks ({cause})"
     return ""
+
+
+def _is_offline(error: BaseException | None) -> bool:
+    """HTTP clients raise errors of their own while they handle the socket's."""
+    while error and not isinstance(error, socket.gaierror):
+        if isinstance(error, OSError) and error.errno == errno.ENETUNREACH:
+            break
+        error = error.__context__
+    return error is not None
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -49,6 +49,7 @@ class Devices:
         self.type = own.type
         self.is_host = own.type == "cpu"
         self.computes_on_host = self.is_host or backend.simulated
+        self.takes_triton_kernels = not self.computes_on_host
         self.stands_for_a_gpu = backend.simulated
         """Whether the code is meant for another device, as it is if it has named "cuda"."""
         self.touched = False
@@ -107,7 +108,8 @@ class Devices:
     def _name(self, kind: str, index: int | None) -> str:
         if kind == "cuda" != self.type:
             self.changes[f'"cuda" meant {self.type}'] = None
-            self.stands_for_a_gpu = self.computes_on_host
+            self.takes_triton_kernels = not self.computes_on_host
+        self.stands_for_a_gpu = self.computes_on_host
         if kind in ("cuda", self.type):
             kind, index = self.type, None if self.is_host else index and index % self._real_count
         return kind if index is None else f"{kind}:{index}"
