@@ -24,6 +24,7 @@ from torch import nn
 from shardcheck.compare.joining import CannotJoin, join
 from shardcheck.compat import patches, tensors
 from shardcheck.compat.patches import Reason
+from shardcheck.oracle.locating import nearest_samples
 from shardcheck.oracle.pytrees import map_tensors, tensors_in
 from shardcheck.oracle.recorder import StepRecorder
 from shardcheck.oracle.tensors import checksum
@@ -34,9 +35,10 @@ from shardcheck.scripts.store import Store
 _MOST_ELEMENTS, _MOST_BYTES = 2**26, 2**32
 """Of one tensor, and of all that a rank keeps, as an evaluation may read much before step 1."""
 _MOST_UNDER_NO_GRAD = 64
+_VALUES_OF_A_SAMPLE = 16
 _STEPS_AHEAD = 1
 """A loader may fetch a batch so many steps before the one that trains on it."""
-_Recent = tuple["Source", int, str, Any, Any]
+_Recent = tuple["Source", int, str, Any, Any, Any]
 _OURS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 
 
@@ -67,6 +69,8 @@ class CapturedValue(NamedTuple):
     """Python's, numpy's and torch's, just after."""
     is_bare: bool = False
     """Whether only its tensors are kept, as the rest cannot be pickled."""
+    samples: torch.Tensor | None = None
+    """For noise with a row for each sample: some values of those samples, to know them by."""
 
 
 class DataHooks:
@@ -75,6 +79,8 @@ class DataHooks:
     def __init__(self, recorder: StepRecorder, session: Session) -> None:
         self._recorder, self._loaders, self._is_busy = recorder, session.loaders, False
         self._reporter = session.reporter
+        self.module_input: torch.Tensor | None = None
+        """The first input of the module that was entered last."""
         session.loaders.subscribers.append(self._load)
         for name in ("to", "cuda"):
             patches.wrap(Reason.DATA, torch.Tensor, name, self._upload)
@@ -142,6 +148,16 @@ class DataHooks:
         drawn.detach().copy_(given)
         return drawn
 
+    def _samples_of(self, noise: torch.Tensor) -> torch.Tensor | None:
+        """Returns a few values of each sample that some noise is for, if it has a row for each."""
+        input = self.module_input
+        if type(input) is not torch.Tensor or not noise.ndim or input.shape[:1] != noise.shape[:1]:
+            return None
+        if input.layout != torch.strided or input.is_complex() or not input.numel():
+            return None
+        rows = input.detach().reshape(len(input), -1)
+        return rows[:, :: rows.size(1) // _VALUES_OF_A_SAMPLE | 1].to(torch.float32, copy=True)
+
     def enter(self, args: tuple[Any, ...], name: str) -> Any:
         return self._pass(ENTRY, args, name) if all(map(_is_data, args)) and args else args
 
@@ -187,21 +203,24 @@ class DataCapture(DataHooks):
         if tensors.in_backward():
             return value
         taken = self.taken.setdefault(source, [])
+        samples = self._samples_of(value) if source.kind == NOISE else None
         if value is END or not (self._recent or self._room < 0):
-            taken.append(self._captured(stack, value, _generators()))
+            taken.append(self._captured(stack, value, _generators(), samples))
             return value
         # A script may fetch its training batch under `no_grad`, but an evaluation fetches many.
         if self._recent and (
             torch.is_grad_enabled() or len(self._recent[-1]) < _MOST_UNDER_NO_GRAD
         ):
-            self._recent[-1].append((source, len(taken), stack, value, _generators()))
+            self._recent[-1].append((source, len(taken), stack, value, _generators(), samples))
         is_needed = torch.is_grad_enabled() and not self._recent
         taken.append(
             self._captured(stack, value, _generators()) if is_needed else _passed_over(stack)
         )
         return value
 
-    def _captured(self, stack: str, value: Any, generators: Any) -> CapturedValue:
+    def _captured(
+        self, stack: str, value: Any, generators: Any, samples: torch.Tensor | None = None
+    ) -> CapturedValue:
         held = list(tensors_in(value))
         self._room -= sum(tensor.numel() * tensor.itemsize for tensor in held)
         try:
@@ -209,7 +228,8 @@ class DataCapture(DataHooks):
         except (pickle.PicklingError, TypeError, AttributeError):
             data, is_bare = self._store.dumps(held), True
         digest = checksum(*held) if held else hashlib.sha256(data).hexdigest()
-        return CapturedValue(stack, digest, data, generators, is_bare)
+        samples = None if samples is None else samples.cpu()
+        return CapturedValue(stack, digest, data, generators, is_bare, samples)
 
 
 def _generators() -> tuple[Any, Any, torch.Tensor]:
@@ -322,7 +342,8 @@ class DataReplay(DataHooks):
         if len(taken) < len(chosen):
             self.unmet |= kind == NOISE and torch.is_grad_enabled()
             return own
-        if kind in (LOADER, UPLOAD):
+        # What all ranks read alike is kept with the first rank's generators, and not this share's.
+        if kind == LOADER or (kind == UPLOAD and len(shares) == self._shares.count):
             random.setstate(taken[0].generators[0])
             numpy.random.set_state(taken[0].generators[1])
             torch.set_rng_state(taken[0].generators[2])
@@ -330,16 +351,17 @@ class DataReplay(DataHooks):
             self.has_ended = True
             return END
         # What is uploaded from a loader's batch was given already, and the script may split that.
-        is_derived = self._shares.has_loader and (len(chosen) > 1 or self._shares.count == 1)
+        is_derived = self._shares.has_loader and (len(self._chosen) > 1 or self._shares.count == 1)
         if kind == UPLOAD and (len(shares) == 1 or is_derived):
             return own
         values = [map_tensors(torch.clone, pickle.loads(each.value or b"")) for each in taken]
         if any(each.is_bare for each in taken):
             values = [self._in_place_of(own, list(tensors_in(each))) for each in values]
         if kind not in (LOADER, ENTRY):
-            return self._fitted(
+            given = self._fitted(
                 kind, own, values, is_repeated=len(shares[0]) > 1, differ=len(shares) > 1
             )
+            return self._by_sample(given, taken) if kind == NOISE and given is not own else given
         self.has_padded |= (
             len({t.shape[1:] for each in values for t in islice(tensors_in(each), 1)}) > 1
         )
@@ -353,6 +375,18 @@ class DataReplay(DataHooks):
         self.has_grown |= len(theirs) > len(ours)
         self.has_shrunk |= 2 * len(theirs) <= len(ours)
         return given if ours.is_cpu else map_tensors(lambda each: each.to(ours.device), given)
+
+    def _by_sample(self, noise: torch.Tensor, parts: list[CapturedValue]) -> torch.Tensor:
+        """Gives each sample its own row of the joined noise.
+
+        A model may stack several views of its batch, and the ranks' samples then alternate.
+        """
+        ours, theirs = self._samples_of(noise), [part.samples for part in parts]
+        if ours is None or any(each is None or each.size(1) != ours.size(1) for each in theirs):
+            return noise
+        order = nearest_samples(ours.cpu(), torch.cat(theirs))  # type: ignore[arg-type]
+        is_an_order = order is not None and order.sort().values.tolist() == [*range(len(noise))]
+        return noise[order] if is_an_order else noise
 
     def _in_place_of(self, own: Any, theirs: list[torch.Tensor]) -> Any:
         if not theirs or len(theirs) != len(list(tensors_in(own))):

@@ -120,6 +120,7 @@ class CompareRecorder(Recorder):
         if is_outermost and not self.record.calls:  # By now DDP has broadcast them.
             self.start_buffers(dict(self.step.buffers()))
         given = self.sources.enter(args, name) if is_outermost else args
+        self.sources.module_input = next(tensors_in(given), None)
         self.recorder.entered(name, module, given, {})
         return None if given is args else given
 
@@ -130,6 +131,7 @@ class CompareRecorder(Recorder):
         disturbed = super().returned(module, name, output)
         self.recorder.returned(name, module, (), output if disturbed is None else disturbed)
         if self.recorder.running is None and not tensors.in_backward():
+            self.sources.module_input = None
             for tensor in islice(tensors_in(output), 1):
                 self.recorder.seeds.look_at(tensor.device)
         return disturbed

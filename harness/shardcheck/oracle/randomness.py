@@ -15,11 +15,12 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn import functional
 
 from shardcheck.oracle import shards
-from shardcheck.oracle.pytrees import map_tensors, tensors_in
+from shardcheck.oracle.pytrees import map_tensors
 
 Draw = Callable[..., torch.Tensor]
 _FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
-_SAMPLERS = ("bernoulli", "multinomial", "normal", "randint", "randint_like", "randperm")
+_SAMPLERS = ("bernoulli", "multinomial", "normal", "randint_like")
+_INTEGER_FACTORIES = ("randint", "randperm")
 
 
 def seed_host(seed: int) -> None:
@@ -97,6 +98,8 @@ def draws_on_the_host() -> Iterator[tuple[Any, str, Draw]]:
     for name in ("rand", "randn"):
         yield torch, name, _draw
         yield torch, f"{name}_like", _draw_like
+    for name in _INTEGER_FACTORIES:
+        yield torch, name, _create
     for name in _FILLS:
         yield torch.Tensor, name, _fill
     for owner, name in product((torch, torch.Tensor), _SAMPLERS):
@@ -134,15 +137,24 @@ def _fill(original: Draw, tensor: torch.Tensor, *args: Any, **options: Any) -> t
     return tensor
 
 
+def _create(original: Draw, *args: Any, **options: Any) -> torch.Tensor:
+    """A bound or a size may be a tensor on any device, which says nothing about the result's."""
+    if _has_a_devices_generator(options) or "out" in options:
+        return original(*args, **options)
+    device = options.pop("device", None)
+    drawn = original(*args, device="cpu", **options)
+    return drawn.to(torch.get_default_device() if device is None else device)
+
+
 def _sample(original: Draw, *args: Any, **options: Any) -> torch.Tensor:
-    like = next(tensors_in((args, options)), None)
+    """The result follows the first tensor among the arguments, such as the probabilities."""
+    like = next((a for a in (*args, *options.values()) if isinstance(a, torch.Tensor)), None)
+    if like is None:
+        return _create(original, *args, **options)
     if _has_a_devices_generator(options) or "out" in options or isinstance(like, DTensor):
         return original(*args, **options)
     device = options.pop("device", None)
     args, options = map_tensors(_in_host_float32, (args, options))
-    if like is None:
-        drawn = original(*args, device="cpu", **options)
-        return drawn.to(torch.get_default_device() if device is None else device)
     drawn = original(*args, **options)
     follows = drawn.is_floating_point() and not options.get("dtype")
     return drawn.to(device or like.device, like.dtype if follows else drawn.dtype)

@@ -10,6 +10,7 @@ import json
 import os
 import select
 import shutil
+import site
 import stat
 import struct
 import subprocess
@@ -47,6 +48,8 @@ def private_view(scratch: Path, shared: list[str], is_guarded: bool) -> Iterator
             except OSError:
                 view = None
             yield view
+            if view:
+                view.keep_bytecode()
         finally:
             holder.kill()
 
@@ -122,6 +125,20 @@ class View:
         """What differs from the real files. A removal shows as a change of its folder."""
         changed = [path for path, _ in set(self._in_layers()) - self._at_the_start]
         return [path for path in changed if "__pycache__" not in path.parts]
+
+    def keep_bytecode(self) -> None:
+        """Copies out the bytecode that Python has cached for installed packages.
+
+        uv installs none, and each run would otherwise compile torch and its neighbours again.
+        """
+        installed = [Path(each).resolve() for each in site.getsitepackages()]
+        for path in (path for path, _ in self._in_layers() if path.match("__pycache__/*.pyc")):
+            if any(map(path.is_relative_to, installed)):
+                with suppress(OSError):  # As in Python, a cache that cannot be written is no error.
+                    path.parent.mkdir(exist_ok=True)
+                    draft = path.with_name(f"{path.name}.{os.getpid()}")
+                    shutil.copy(self.outside(path), draft)
+                    draft.replace(path)
 
     def _in_layers(self) -> Iterator[tuple[Path, int]]:
         """Yields each path in the private layers, with the time of its last change."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -29,6 +30,18 @@ class ExtraState:
         self._first = WeakIdKeyDictionary()
         self.changed: set[Holder] = set()
         """The modules that have changed since they were first found."""
+        self._earlier_buffers = WeakKeyDictionary[nn.Module, Named]()
+
+    def before_call(self, module: nn.Module) -> None:
+        """Keeps a module's buffers as the step found them, since its forward may update them."""
+        if module not in self._earlier_buffers and not torch.compiler.is_compiling():
+            buffers = module.named_buffers()
+            self._earlier_buffers[module] = {
+                n: b.detach().clone() for n, b in buffers if _is_dense(b)
+            }
+
+    def forget_calls(self) -> None:
+        self._earlier_buffers.clear()
 
     def find(self, step: Step, optimizers: Iterable[torch.optim.Optimizer]) -> dict[Holder, Named]:
         trained = [param.tensor for param in step.params()]
@@ -41,6 +54,8 @@ class ExtraState:
             named = {clean_name(n): t for n, t in own if _is_dense(t) and _storage(t) not in taken}
             if named:
                 taken |= set(map(_storage, named.values()))
+                earlier = self._earlier_buffers.get(module, {}).items()
+                named |= {clean_name(n): t for n, t in earlier if clean_name(n) in named}
                 found.append((type(module).__name__, named, module))
         shapes = Counter(each.shape for each in trained if each.requires_grad)
         copies = [("", c, None) for c in _copies(everything, shapes, taken)]

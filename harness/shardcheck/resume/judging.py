@@ -77,9 +77,8 @@ def _is_late(runs: StepComparison, generator: str, rank: int, reads_otherwise: b
     new, (old, *later) = runs.new[rank], (ranks[rank] for ranks in runs.first.records)
     to_come = old.drawn_inside.union(*(each.drawn_before | each.drawn_inside for each in later))
     has_an_effect = reads_otherwise or generator in to_come
-    return (
-        has_an_effect and generators.digest(new.generators[generator]) in old.at_the_save[generator]
-    )
+    saved = old.at_the_save.get(generator, ())
+    return has_an_effect and generators.digest(new.generators[generator]) in saved
 
 
 def _compare_results(

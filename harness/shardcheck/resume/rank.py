@@ -50,10 +50,12 @@ class ResumeRecorder(Recorder):
         self._device, self._scaler = torch.device("cpu"), dict[StateKey, Any]()
         self._last_states = self._start_states = generators.read(self._device)
         self._saved_states: list[dict[str, Any]] = []
+        self._first_states: dict[str, Any] = {}
         patches.wrap(Reason.RECORD, torch.amp.GradScaler, "scale", self._note_scale)
 
     def _note_save(self) -> None:
         self._saved_states.append(generators.read(self._device))
+        self._extra.forget_calls()
 
     def _note_scale(
         self, original: Callable[..., Any], scaler: Any, *args: Any, **more: Any
@@ -80,9 +82,11 @@ class ResumeRecorder(Recorder):
             self._device = (first.tensor if first.working is None else first.working).device
             record.generators = self._start_states = generators.read(self._device)
             record.drawn_before = generators.differing(self._last_states, record.generators)
+            self._first_states = self._first_states or record.generators
             for states in (self._last_states, *self._saved_states):
-                for name, state in states.items():
-                    record.at_the_save.setdefault(name, set()).add(generators.digest(state))
+                # A new run comes to the first step's state by its seed, with nothing restored.
+                for name in generators.differing(self._first_states, states):
+                    record.at_the_save.setdefault(name, set()).add(generators.digest(states[name]))
             if self._counterpart:
                 self._start_states = self._counterpart.generators
                 generators.write(self._device, self._start_states)
@@ -90,6 +94,12 @@ class ResumeRecorder(Recorder):
     def entered(self, module: nn.Module, name: str, args: Any) -> None:
         if self._buffers is None and not tensors.in_backward():  # By now DDP has broadcast them.
             self._buffers = {name: each.clone() for name, each in self.step.buffers()}
+        if not any(module in model.names for model in self.step.models):
+            self._extra.before_call(module)
+
+    def ran_aside(self, module: nn.Module) -> None:
+        if not self._skipper.hooks.is_skipping:
+            self._extra.before_call(module)
 
     def read(self, stream: str, data: torch.Tensor) -> None:
         self._reading.take(stream, data)
@@ -168,6 +178,7 @@ class ResumeRecorder(Recorder):
 
     def after(self, update: OptimizerStep) -> None:
         self._last_states, self._saved_states = generators.read(self._device), []
+        self._extra.forget_calls()
         if self._records:
             super().after(update)
             modules = (entry for model in self.step.models for entry in model.names.items())
