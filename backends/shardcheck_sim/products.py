@@ -20,6 +20,16 @@ def _with_out_dtype(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return kernel
 
 
+def into_out(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Returns the variant of a product that takes `out=`."""
+
+    def kernel(*arguments: Any, out: Tensor, **factors: Any) -> Tensor:
+        result = product(*arguments, **factors)
+        return out.resize_as_(result).copy_(result)
+
+    return kernel
+
+
 def _scaled_mm(
     left: Tensor,
     right: Tensor,

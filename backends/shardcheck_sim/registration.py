@@ -41,6 +41,7 @@ def _register_kernels() -> None:
             _register(kernel.__name__, kernel)
     for name, kernel in products.OVERLOADS.items():
         _register(name, kernel)
+        _aten.impl(f"{name}_out", products.into_out(compat.operator("aten", name)), "PrivateUse1")
     for kernel in batch_norm.KERNELS:
         _aten.impl(kernel.__name__, _as_one_op(kernel), "PrivateUse1")
     for name in recurrent.LAYERS:

@@ -227,8 +227,9 @@ class DataCapture(DataHooks):
             data, is_bare = b"" if value is END else self._store.dumps(value), False
         except (pickle.PicklingError, TypeError, AttributeError):
             data, is_bare = self._store.dumps(held), True
+        if samples is not None:  # Ranks with one seed draw the same noise for different samples.
+            held.append(samples := samples.cpu())
         digest = checksum(*held) if held else hashlib.sha256(data).hexdigest()
-        samples = None if samples is None else samples.cpu()
         return CapturedValue(stack, digest, data, generators, is_bare, samples)
 
 

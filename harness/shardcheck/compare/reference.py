@@ -126,9 +126,32 @@ class ReferenceRecorder(CompareRecorder):
                 (each.tensor if each.working is None else each.working).register_hook(self._trace)
         # After steps that were not recorded, our values are older than the ranks'.
         is_own_start = bool(self._load(number - 1)) if number > 1 else self._shows_a_fault(params)
+        taken_over = self._on_another_schedule(params) if is_own_start else params
         self._take_over("start", params)
-        for each in () if is_own_start else params:
+        for each in taken_over:
             self.keep(self.record.start, each)
+
+    def _on_another_schedule(self, params: list[LocalParameter]) -> list[LocalParameter]:
+        """Returns the parameters that the script itself moves, if our epochs have another length.
+
+        A teacher's momentum may follow the share of the job that is done, as a learning rate does.
+        """
+        if not self._replayed or self._replayed[0].growth == 1:
+            return []
+        stepped = {name for step in self._replayed for name in step.settings}
+        moved = [p for p in params if p.name not in stepped and not self._is_the_ranks(p)]
+        if moved:
+            self.reporter.changed(
+                f"the reference took the ranks' values of {moved[0].name} and its like, which "
+                "change without an optimizer"
+            )
+        return moved
+
+    def _is_the_ranks(self, param: LocalParameter) -> bool:
+        ours, theirs = (
+            r.whole("start", param.name) for r in (Reference([self.record]), self.leader)
+        )
+        return ours is None or theirs is None or ours.equal(theirs.to(ours.dtype))
 
     def _trace(self, gradient: torch.Tensor) -> None:
         sample = [float(gradient[tuple(at)].real) for at in self._replay.elements]

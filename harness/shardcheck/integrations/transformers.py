@@ -32,4 +32,6 @@ class Transformers(Integration):
         if devices.computes_on_host:
             register_post_import_hook(use_host_kernels, "transformers.integrations.hub_kernels")
         if not devices.takes_triton_kernels:
-            register_post_import_hook(hide_triton, "transformers.utils.import_utils")
+            # The package may have bound the name before the script imported torch.
+            for name in ("transformers.utils.import_utils", "transformers.utils"):
+                register_post_import_hook(hide_triton, name)

@@ -108,8 +108,7 @@ class Devices:
     def _name(self, kind: str, index: int | None) -> str:
         if kind == "cuda" != self.type:
             self.changes[f'"cuda" meant {self.type}'] = None
-            self.takes_triton_kernels = not self.computes_on_host
-        self.stands_for_a_gpu = self.computes_on_host
+            self.stands_for_a_gpu = self.computes_on_host
         if kind in ("cuda", self.type):
             kind, index = self.type, None if self.is_host else index and index % self._real_count
         return kind if index is None else f"{kind}:{index}"
