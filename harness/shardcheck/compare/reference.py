@@ -96,7 +96,7 @@ class ReferenceRecorder(CompareRecorder):
     def masks_for(self, number: int) -> MaskAssembly:
         ranks = self._theirs(number).items()
         own = {r: each.masks for r, each in ranks if self._shares.of_rank[r] in self._chosen}
-        self._assembly = MaskAssembly(own)
+        self._assembly = MaskAssembly(own, lambda: self._giving.has_padded)
         return self._assembly
 
     def must_skip(self, overflows: bool) -> bool:

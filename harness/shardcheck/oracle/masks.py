@@ -80,7 +80,9 @@ class MaskReplay:
 class MaskAssembly:
     """The other way round: the mask of a whole input is put together from the ranks' own."""
 
-    def __init__(self, ranks: dict[int, list[Mask]]) -> None:
+    def __init__(self, ranks: dict[int, list[Mask]], is_padded: Callable[[], bool]) -> None:
+        """If the whole batch `is_padded` to its longest part, no rank has a mask for the padding."""
+        self._is_padded = is_padded
         self._left = {rank: list(masks) for rank, masks in ranks.items()}
         self._within, self._calls = MaskReplay([m for masks in ranks.values() for m in masks]), 0
         self.parts: dict[int, dict[str, list[str]]] = {rank: {} for rank in ranks}
@@ -101,10 +103,12 @@ class MaskAssembly:
         ):
             return self._within.find(module, input, dtype)
         # In the end any place will do, since a wrong value is a fault for the rest to find.
-        for (allowed, by_rows), rank in product(((close, True), (math.inf, False)), missed):
-            if not self._covered.all():
-                self._take(rank, module, whole, allowed, by_rows)
-        return (self._kept, "") if self._covered.all() else None
+        for (allowed, by_rows), rank in product(((close, True), (math.inf, False)), [*missed]):
+            if rank in missed and not self._covered.all():
+                if self._take(rank, module, whole, allowed, by_rows):
+                    missed.remove(rank)
+        is_whole = self._covered.all() or (self._is_padded() and not missed)
+        return (self._kept, "") if is_whole else None
 
     def _next(self, rank: int, module: str) -> list[Mask]:
         """Returns a rank's next masks: of this module, a compiled one around it, or a renaming
