@@ -2,6 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "aliases.h"
@@ -106,8 +107,7 @@ class Launch {
     TORCH_CHECK_NOT_IMPLEMENTED(op_.hasComputedKernelForDispatchKey(key), "sim cannot run ", name_,
                                 ", because it has no CPU kernel");
     auto kernel = [&] {
-      if (!aliases_.empty() && holds(special_.widens, aliases_[0].ours.scalar_type()))
-        return run_widened(op_, stack_, aliases_[0].ours.scalar_type());
+      if (is_widened()) return run_widened(op_, stack_, aliases_[0].ours.scalar_type());
       op_.redispatchBoxed(c10::DispatchKeySet(key), stack_);
     };
     draws(op_, arguments_) ? draw(generator_, kernel) : kernel();
@@ -138,6 +138,17 @@ class Launch {
     at::Tensor ours, host;
     bool written;
   };
+
+  bool is_widened() const {
+    if (aliases_.empty()) return false;
+    at::ScalarType dtype = aliases_[0].ours.scalar_type();
+    // Mixed dtypes must still reach the kernel, which refuses them.
+    auto is_alike = [&](const Alias& alias) { return alias.ours.scalar_type() == dtype; };
+    bool is_product = special_.sums_in_float && !has_sparse_ && name_.starts_with("aten::");
+    return holds(special_.widens, dtype) ||
+           (is_product && (dtype == at::kHalf || dtype == at::kBFloat16) &&
+            std::ranges::all_of(aliases_, is_alike));
+  }
 
   void meet(c10::Device device) {
     SIM_REQUIRE(Error, !device_ || device == *device_,

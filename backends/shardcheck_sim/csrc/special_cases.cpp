@@ -112,6 +112,7 @@ constexpr std::pair<const char*, SpecialCase> kRows[] = {
 
     // Products. cuBLAS has the last two for some shapes only.
     {"mm addmm bmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm", {.uses_cublas = true}},
+    {"mm addmm bmm baddbmm convolution convolution_backward", {.sums_in_float = true}},
     {"_int_mm", {.check = check_int8_product}},
     {"_scaled_mm", {.check = check_float8_product}},
 
@@ -155,6 +156,7 @@ std::unordered_map<std::string, SpecialCase> by_name() {
       SpecialCase& own = cases["aten::" + name];
       own.refuses |= row.refuses;
       own.widens |= row.widens;
+      own.sums_in_float |= row.sums_in_float;
       own.normalizes |= row.normalizes;
       own.updates_statistics |= row.updates_statistics;
       own.refuses_host_scalars |= row.refuses_host_scalars;

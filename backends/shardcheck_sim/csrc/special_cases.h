@@ -14,6 +14,8 @@ struct SpecialCase {
   Dtypes refuses = 0;
   // CUDA has a kernel for these, so they are computed in a wider dtype that the CPU has.
   Dtypes widens = 0;
+  // CUDA's kernel sums halves in float32. Most CPUs are many times quicker if they do the same.
+  bool sums_in_float = false;
   // Its later results are statistics, or their parameters' gradients, which keep their precision.
   bool normalizes = false;
   // Its schema hides that it updates the running statistics in training.

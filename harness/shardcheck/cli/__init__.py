@@ -7,6 +7,7 @@ import argparse
 import errno
 import io
 import sys
+import traceback
 from functools import cache
 from importlib.metadata import entry_points, version
 from types import ModuleType
@@ -94,3 +95,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:  # Python's own exit code, 1, would blame the user's program.
+        traceback.print_exc()
+        print("shardcheck: not checked: the error above is a bug in shardcheck", file=sys.stderr)
+        return 2

@@ -5,6 +5,7 @@ such place is a *source*. Ranks that got the same from a source have one *share*
 """
 
 import hashlib
+import inspect
 import os
 import pickle
 import random
@@ -38,7 +39,7 @@ _MOST_UNDER_NO_GRAD = 64
 _VALUES_OF_A_SAMPLE = 16
 _STEPS_AHEAD = 1
 """A loader may fetch a batch so many steps before the one that trains on it."""
-_Recent = tuple["Source", int, str, Any, Any, Any]
+_Recent = tuple["Source", int, "CapturedValue", Any]
 _OURS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 
 
@@ -71,6 +72,8 @@ class CapturedValue(NamedTuple):
     """Whether only its tensors are kept, as the rest cannot be pickled."""
     samples: torch.Tensor | None = None
     """For noise with a row for each sample: some values of those samples, to know them by."""
+    size: int = 0
+    """For a loader's batch: how many samples it was made of, if they are numbered."""
 
 
 class DataHooks:
@@ -81,6 +84,8 @@ class DataHooks:
         self._reporter = session.reporter
         self.module_input: torch.Tensor | None = None
         """The first input of the module that was entered last."""
+        self._batch_size = 0
+        """The number of samples in the last loader's batch, if they are numbered."""
         session.loaders.subscribers.append(self._load)
         for name in ("to", "cuda"):
             patches.wrap(Reason.DATA, torch.Tensor, name, self._upload)
@@ -94,6 +99,8 @@ class DataHooks:
         if kind != LOADER and any(map(_is_building, frames)):
             return value
         own = [f for f in frames if not f.f_code.co_filename.startswith(_OURS)]
+        if kind == LOADER:  # A progress bar may stand between the loader and the loop on one rank.
+            own = [frame for frame in own if not frame.f_code.co_flags & inspect.CO_GENERATOR]
         lines = [f"{frame.f_code.co_filename}:{frame.f_lasti}" for frame in own]
         place = name if kind in (LOADER, ENTRY) else f"{lines[:1]} {torch.is_grad_enabled()} {name}"
         self._is_busy = True
@@ -110,6 +117,7 @@ class DataHooks:
 
     def _load(self, batch: Batch) -> None:
         if not self._is_off():
+            self._batch_size = len(batch.indices)
             batch.value = self._pass(LOADER, batch.value, batch.source.number)
 
     def _upload(
@@ -195,42 +203,43 @@ class DataCapture(DataHooks):
             self._recent.append([])
 
     def keep_recent(self) -> None:
-        for source, at, *read in (each for since in self._recent for each in since):
-            self.taken[source][at] = self._captured(*read)
+        for source, at, read, value in (each for since in self._recent for each in since):
+            self.taken[source][at] = self._filled(read, value)
         self._recent.clear()
 
     def _take(self, source: Source, stack: str, value: Any) -> Any:
         if tensors.in_backward():
             return value
         taken = self.taken.setdefault(source, [])
-        samples = self._samples_of(value) if source.kind == NOISE else None
+        read = CapturedValue(stack, "", None, _generators())
+        if source.kind == NOISE:
+            read = read._replace(samples=self._samples_of(value))
+        elif source.kind == LOADER:
+            read = read._replace(size=self._batch_size)
         if value is END or not (self._recent or self._room < 0):
-            taken.append(self._captured(stack, value, _generators(), samples))
+            taken.append(self._filled(read, value))
             return value
         # A script may fetch its training batch under `no_grad`, but an evaluation fetches many.
         if self._recent and (
             torch.is_grad_enabled() or len(self._recent[-1]) < _MOST_UNDER_NO_GRAD
         ):
-            self._recent[-1].append((source, len(taken), stack, value, _generators(), samples))
+            self._recent[-1].append((source, len(taken), read, value))
         is_needed = torch.is_grad_enabled() and not self._recent
-        taken.append(
-            self._captured(stack, value, _generators()) if is_needed else _passed_over(stack)
-        )
+        taken.append(self._filled(read, value) if is_needed else _passed_over(stack))
         return value
 
-    def _captured(
-        self, stack: str, value: Any, generators: Any, samples: torch.Tensor | None = None
-    ) -> CapturedValue:
+    def _filled(self, read: CapturedValue, value: Any) -> CapturedValue:
         held = list(tensors_in(value))
         self._room -= sum(tensor.numel() * tensor.itemsize for tensor in held)
         try:
             data, is_bare = b"" if value is END else self._store.dumps(value), False
         except (pickle.PicklingError, TypeError, AttributeError):
             data, is_bare = self._store.dumps(held), True
-        if samples is not None:  # Ranks with one seed draw the same noise for different samples.
-            held.append(samples := samples.cpu())
+        if read.samples is not None:  # Ranks with one seed draw the same noise for other samples.
+            read = read._replace(samples=read.samples.cpu())
+            held += tensors_in(read.samples)
         digest = checksum(*held) if held else hashlib.sha256(data).hexdigest()
-        return CapturedValue(stack, digest, data, generators, is_bare, samples)
+        return read._replace(digest=digest, value=data, is_bare=is_bare)
 
 
 def _generators() -> tuple[Any, Any, torch.Tensor]:
@@ -366,15 +375,18 @@ class DataReplay(DataHooks):
         self.has_padded |= (
             len({t.shape[1:] for each in values for t in islice(tensors_in(each), 1)}) > 1
         )
+        taken, values = (taken, values) if len(shares) > 1 else (taken[:1], values[:1])
         try:
-            given = join(values if len(shares) > 1 else values[:1])
+            given = join(values)
         except CannotJoin as error:
             return self._reporter.refuse(f"the ranks' batches cannot be joined: {error}")
         ours, theirs = (next(tensors_in(each), None) for each in (own, given))
         if ours is None or theirs is None or not (ours.ndim and theirs.ndim):
             return given
-        self.has_grown |= len(theirs) > len(ours)
-        self.has_shrunk |= 2 * len(theirs) <= len(ours)
+        sizes = sum(each.size for each in taken), self._batch_size
+        size, own_size = sizes if kind == LOADER and all(sizes) else (len(theirs), len(ours))
+        self.has_grown |= size > own_size
+        self.has_shrunk |= 2 * size <= own_size
         return given if ours.is_cpu else map_tensors(lambda each: each.to(ours.device), given)
 
     def _by_sample(self, noise: torch.Tensor, parts: list[CapturedValue]) -> torch.Tensor:

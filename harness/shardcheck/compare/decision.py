@@ -10,9 +10,9 @@ from functools import partial
 
 from shardcheck.compare import settings
 from shardcheck.compare.trials import Known, NotTried, ReferenceRun, Trial
-from shardcheck.oracle.differences import NOISY
+from shardcheck.oracle.differences import NOISY, common_ratio
 from shardcheck.oracle.findings import Difference, Findings, Measure
-from shardcheck.oracle.kinds import Kind
+from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.outcome import Outcome, Status, cannot_tell
 from shardcheck.oracle.rules import report
 from shardcheck.oracle.steps import Steps
@@ -249,6 +249,12 @@ def _without_a_joined_step(
             text = f"the ranks weigh their batches {_listed(fit.weights)}, and {unknown}"
             return cannot_tell(Kind.NO_JOINED_STEP, text)
     why = first_line(known.run(plain).run.verdict.message) or "its inputs were not the ranks'"
+    if (op := _mixing_collective(steps)) and not known.ranks.fault:
+        text = (
+            f"the ranks' losses depend on each other's samples, through {op} before backward, "
+            f"so only one process on all their batches could check them. That did not work: {why}"
+        )
+        return cannot_tell(Kind.NO_JOINED_STEP, text)
     note = f"the reference ran each rank's batch by itself, since a joined one did not work: {why}"
     outcome = _verdict(known, mean, Agreement.NO_JOINED_STEP, note)
     if outcome.status == Status.PASSED and known.run(shares[0]).steps[-1].has_shrunk:
@@ -258,6 +264,16 @@ def _without_a_joined_step(
         )
         return cannot_tell(Kind.NO_JOINED_STEP, f"{text}: {why}")
     return outcome
+
+
+def _mixing_collective(steps: Steps) -> str:
+    """Names a collective that may explain why the ranks' step is not the mean of their own.
+
+    It cannot explain gradients that are all wrong by one factor.
+    """
+    if steps.kind not in NOISY or steps.kind == Kind.UPDATE or common_ratio(steps.evidence):
+        return ""
+    return steps.evidence.fact(Fact.SHARED_BEFORE_BACKWARD) or ""
 
 
 def _mean(known: Known, shares: tuple[Replay, ...], weights: list[list[float]]) -> _Judged:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from shardcheck.compare.recording import CompareRecorder
+from shardcheck.protocol.journal import Call
 from shardcheck.scripts.hooks import Listener, OptimizerStep, Step
 from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.whole_job.skipping import Skipper
@@ -43,6 +44,9 @@ class OnlyCheckedSteps(Listener):
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         return self._to.returned(module, name, output)
+
+    def communicated(self, call: Call) -> None:
+        self._to.communicated(call)
 
     def before(self, update: OptimizerStep) -> None:
         self._to.before(update)

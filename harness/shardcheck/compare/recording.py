@@ -21,6 +21,7 @@ from shardcheck.oracle.masks import MaskAssembly
 from shardcheck.oracle.pytrees import tensors_in
 from shardcheck.oracle.recorder import StepRecorder, number
 from shardcheck.protocol.compare import RecordComparison
+from shardcheck.protocol.journal import Call
 from shardcheck.protocol.wording import dimensions_named
 from shardcheck.scripts.hooks import OptimizerStep, Step
 from shardcheck.scripts.models import LocalParameter
@@ -29,6 +30,7 @@ from shardcheck.scripts.session import Session
 from shardcheck.watch.rank import facts_of
 
 _MOST_SKIPS = 50
+_MIXING = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter")
 _LATER_ELEMENTS = 400_000_000
 """The later steps that are recorded have at most so many parameters together."""
 
@@ -190,6 +192,12 @@ class RankRecorder(CompareRecorder):
     def began(self, step: Step) -> None:
         self._capturing.keep_recent()
         super().began(step)
+
+    def communicated(self, call: Call) -> None:
+        """Notes a collective by which one rank's loss may depend on the others' samples."""
+        is_forward = self.record is self.recorder.record and not self.record.losses
+        if is_forward and not call.unit and call.op in _MIXING and not tensors.in_backward():
+            self.record.facts.setdefault(Fact.SHARED_BEFORE_BACKWARD, call.op)
 
     def skipped(self, number: int) -> None:
         self._capturing.pass_over(number)

@@ -16,7 +16,7 @@ from shardcheck.compare.parameter_matching import Match, matched, renamed
 from shardcheck.compare.record import BySample, CompareRecord
 from shardcheck.compare.recording import CompareRecorder
 from shardcheck.compare.trials import Replayed
-from shardcheck.compat import patches, tensors
+from shardcheck.compat import patches, scalers, tensors
 from shardcheck.compat.patches import Reason
 from shardcheck.launch.limits import usable_cores
 from shardcheck.oracle import shards
@@ -67,6 +67,7 @@ class ReferenceRecorder(CompareRecorder):
         )
         for loss in ("cross_entropy", "nll_loss"):
             patches.wrap(Reason.RECORD, functional, loss, self._count_targets)
+        patches.wrap(Reason.RECORD, torch.amp.GradScaler, "__init__", scalers.with_headroom)
         self._prepare(1)
 
     def _noted(self, record: CompareRecord) -> Replayed:
@@ -100,10 +101,12 @@ class ReferenceRecorder(CompareRecorder):
         return self._assembly
 
     def must_skip(self, overflows: bool) -> bool:
-        """Another device may overflow at another scale."""
-        return (
-            self._their_skips[at] if (at := len(self.skips)) < len(self._their_skips) else overflows
-        )
+        """Skips the steps that the ranks' scaler skipped, as the two round differently."""
+        at = len(self.skips)
+        skips = self._their_skips[at] if at < len(self._their_skips) else overflows
+        if overflows and not skips:
+            self.reporter.refuse("its gradients overflow in a step in which the ranks' do not")
+        return skips
 
     def began(self, step: Step) -> None:
         super().began(step)
@@ -203,7 +206,7 @@ class ReferenceRecorder(CompareRecorder):
 
     def before(self, update: OptimizerStep) -> None:
         theirs, shares = max(len(rank.losses) for rank in self.leader.ranks), len(self._chosen)
-        may_take_turns = self._giving.has_grown and not self._replay.in_turn
+        may_take_turns = shares > 1 and self._giving.has_grown and not self._replay.in_turn
         if may_take_turns and 0 < theirs * shares == len(self.record.losses):
             self.reporter.send(TakesTurns())
             self.reporter.refuse("the reference takes as many microbatches as all ranks together")

@@ -60,6 +60,8 @@ class CompareRuns:
     """Whether the reference may run on the ranks' device, where it would share its faults."""
     _records: dict[Replay | None, comparison.Run] = field(default_factory=dict)
     """Of each run of the reference, and under None of the ranks."""
+    _of_no_use: dict[Trial, ReferenceRun] = field(default_factory=dict)
+    """The runs that did not get through the first steps, and so are not tried for later ones."""
     _names: Iterator[int] = field(default_factory=count)
 
     def compare(self) -> Outcome:
@@ -102,6 +104,7 @@ class CompareRuns:
     ) -> Outcome:
         """Decides with the first reference that runs. Later runs use that one too."""
         for self.reference, changes in self._references(run):  # noqa: B020
+            self._of_no_use = {}
             outcome = self._decide(request, run, numbers)
             if Kind.NO_REFERENCE not in outcome.found:
                 return outcome.add(Heading.CHANGED, *(f"the reference got {c}" for c in changes))
@@ -128,8 +131,11 @@ class CompareRuns:
         self._plan = numbers if len(numbers) > (request.steps or 0) else []
         self._records = {None: records}
         known = Known(request, self.judged, self.reference, run, len(records), numbers=self._plan)
+        known.results |= self._of_no_use
         while not isinstance(decided := decide(known), Outcome):
-            known.results[decided] = self._try(decided)
+            result = known.results[decided] = self._try(decided)
+            if isinstance(result, ReferenceRun) and not result:
+                self._of_no_use[decided] = result
         return decided
 
     def _add_later_steps(

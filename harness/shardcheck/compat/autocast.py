@@ -59,8 +59,12 @@ def _run(op: Any, policy: _Policy | None, /, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
         tensors = list(filter(_is_cast, tree_leaves((args, kwargs))))
         if policy:
-            args, kwargs = _to(policy(tensors), (args, kwargs))
-            return op(*args, **kwargs)
+            args, kwargs = _to(dtype := policy(tensors), (args, kwargs))
+            if policy is not _lower:
+                return op(*args, **kwargs)
+            # CUDA sums these in float32, and most CPUs are many times quicker that way too.
+            args, kwargs = _to(torch.float32, (args, kwargs))
+            return _to(dtype, op(*args, **kwargs))
         try:
             return op(*args, **kwargs)
         except RuntimeError:  # The CPU casts this one because it has no kernel in half precision.

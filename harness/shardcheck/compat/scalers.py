@@ -18,6 +18,16 @@ def unscale(scaler: Any, optimizer: Any, must_skip: Callable[[bool], bool]) -> b
     return skips
 
 
+def with_headroom(start: Callable[..., None], scaler: Any, *args: Any, **options: Any) -> None:
+    """Starts a scaler at a sixteenth of its scale.
+
+    The scale settles just below overflow, where another run's rounding may tip it over.
+    """
+    start(scaler, *args, **options)
+    if scaler.is_enabled():
+        scaler._init_scale /= 16
+
+
 def good_steps(scaler: Any) -> int:
     """Since its scale last changed."""
     return int(scaler.state_dict()["_growth_tracker"])

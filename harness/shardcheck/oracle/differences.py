@@ -237,8 +237,8 @@ def _lasting(rank: Findings, evidence: Evidence) -> Iterator[Measure]:
 def _samples(evidence: Evidence) -> Iterator[Difference]:
     """Ranks with the same batch, as under tensor parallelism, count once."""
     readings = list({r.reading.digest: r.reading for r in evidence.ranks if r.reading}.values())
-    if not readings:
-        return
+    if len({reading.reference_samples for reading in readings}) != 1:
+        return  # There are none, or the ranks have counted different inputs, as queries and texts.
     ours, theirs = sum(reading.samples for reading in readings), readings[0].reference_samples
     found = len({index for reading in readings for index in reading.found or ()})
     if any(reading.found is None or reading.has_others for reading in readings):

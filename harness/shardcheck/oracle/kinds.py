@@ -181,3 +181,4 @@ class Fact(Choice):
     DESTROYED_GROUPS = "destroyed groups"
     DESTROYED_GROUPS_STILL_HELD = "destroyed groups still held"
     GRADIENT_NORM = "gradient norm"
+    SHARED_BEFORE_BACKWARD = "shared before backward"

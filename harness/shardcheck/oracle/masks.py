@@ -81,7 +81,7 @@ class MaskAssembly:
     """The other way round: the mask of a whole input is put together from the ranks' own."""
 
     def __init__(self, ranks: dict[int, list[Mask]], is_padded: Callable[[], bool]) -> None:
-        """If the whole batch `is_padded` to its longest part, no rank has a mask for the padding."""
+        """If the whole batch `is_padded`, no rank has a mask for the padding that was added."""
         self._is_padded = is_padded
         self._left = {rank: list(masks) for rank, masks in ranks.items()}
         self._within, self._calls = MaskReplay([m for masks in ranks.values() for m in masks]), 0
@@ -104,9 +104,9 @@ class MaskAssembly:
             return self._within.find(module, input, dtype)
         # In the end any place will do, since a wrong value is a fault for the rest to find.
         for (allowed, by_rows), rank in product(((close, True), (math.inf, False)), [*missed]):
-            if rank in missed and not self._covered.all():
-                if self._take(rank, module, whole, allowed, by_rows):
-                    missed.remove(rank)
+            is_needed = rank in missed and not self._covered.all()
+            if is_needed and self._take(rank, module, whole, allowed, by_rows):
+                missed.remove(rank)
         is_whole = self._covered.all() or (self._is_padded() and not missed)
         return (self._kept, "") if is_whole else None
 

@@ -93,8 +93,8 @@ def _report(error: BaseException, sessions: list[Any]) -> Report:
         return Report("skipped", f"the script rejected its arguments{why}", skips_all=True)
     if not innermost and "No module named" in str(error):  # It is the one that -m names.
         return Report("skipped", str(error).rpartition(": ")[2], skips_all=True)
-    if isinstance(error, ModuleNotFoundError) and inside.start():  # `watch` runs the real job.
-        lack = f"the script imports {error.name or 'a package'}, which is not installed here"
-        return Report("skipped", f"{lack}, at {where}", where, skips_all=True)
+    if isinstance(error, ImportError) and inside.start():  # `watch` runs the real job.
+        lack = f"an import fails in this environment, at {where}: {message}"
+        return Report("skipped", lack, where, skips_all=True)
     hints = [hint for each in sessions for hint in each.hints(error, message)]
     return Report("failed", message, where, "\n".join([text, *hints]))
