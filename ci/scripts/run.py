@@ -25,7 +25,8 @@ import tomllib
 HERE = Path(__file__).resolve().parent
 LOGS = HERE.parents[1] / "build" / "scripts"
 VERDICTS = {0: "passed", 1: "FAILED", 2: "not checked"}
-KINDS = [f"{name}{bug}" for name in ("compare", "resume", "dry-run") for bug in ("", "-planted")]
+COMMANDS = ("compare", "resume", "dry-run")
+KINDS = [f"{name}{bug}" for name in COMMANDS for bug in ("", "-planted")]
 PLACE = {"size": "WORLD_SIZE", "rank": "RANK"}
 LONE_REDUCTION = (
     r"\1if __import__('torch').distributed.get_rank() == 0: "
@@ -102,7 +103,7 @@ def arguments_of(script: dict, command: str) -> list[str]:
     return [f"--resume-args={resume.get('arguments', '')}", *shlex.split(line)]
 
 
-def run(name: str, script: dict, checkouts: Path, kind: str) -> None:
+def run(name: str, script: dict, checkouts: Path, kind: str) -> int:
     command, log = kind.removesuffix("-planted"), LOGS / f"{name}.{kind}.log"
     with tempfile.TemporaryDirectory() as temporary, log.open("w") as file:
         copy_of(script, checkouts, folder := Path(temporary))
@@ -125,6 +126,14 @@ def run(name: str, script: dict, checkouts: Path, kind: str) -> None:
     verdict, seconds = VERDICTS.get(code, f"exit {code}"), time.monotonic() - began
     said = re.search(rf"^shardcheck: {verdict}: (.*)", log.read_text(), re.M)
     print(f"{log.stem:34}{verdict:12}{seconds:4.0f} s  {said[1][:200] if said else ''}", flush=True)
+    return code
+
+
+def run_command(name: str, script: dict, checkouts: Path, kinds: list[str]) -> None:
+    """A planted bug shows something only in a script that passes without it."""
+    for kind in kinds:
+        if applies(script, kind) and run(name, script, checkouts, kind):
+            return
 
 
 def main() -> None:
@@ -140,13 +149,12 @@ def main() -> None:
     for name in names:  # Now, so that two runs do not both make them.
         inputs_of(scripts[name]), libraries_of(scripts[name])
     jobs = [
-        (name, scripts[name], options.checkouts, kind)
-        for kind in options.only
+        (name, scripts[name], options.checkouts, [k for k in options.only if k.startswith(command)])
+        for command in COMMANDS
         for name in names
-        if applies(scripts[name], kind)
     ]
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda job: run(*job), jobs))
+        list(pool.map(lambda job: run_command(*job), jobs))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -17,18 +18,26 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+)
 
 parser = argparse.ArgumentParser()
 parser.add_argument("layout")
 parser.add_argument("words", nargs="*")
 parser.add_argument("--batch-size", type=int, help="for each rank; by default 8 in all")
+parser.add_argument("--num-gpus", type=int)
 parser.add_argument("--steps", type=int, default=4)
 options = parser.parse_args()
 layout, has = options.layout, options.words.__contains__
 
 dist.init_process_group("nccl")
 rank, size = dist.get_rank(), dist.get_world_size()
+assert options.num_gpus in (None, size)
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 peers = min(size, 2) if layout in ("tp", "2d", "megatron", "pipeline") else 1
 mesh = init_device_mesh("cuda", (size // peers, peers), mesh_dim_names=("dp", "tp"))
@@ -70,9 +79,13 @@ class Net(nn.Module):
 
     def forward(self, tokens, labels=None):
         x = self.embed(tokens)
+        if has("two-views"):  # As multi-crop training stacks them.
+            x = torch.cat([x, x.flip(1)])
         for block in self.blocks:
             how = {"use_reentrant": has("reentrant"), "preserve_rng_state": not has("new-masks")}
             x = checkpoint(block, x, **how) if has("checkpoint") else block(x)
+        if has("two-views"):
+            x = sum(x.chunk(2))
         if has("scripted"):
             x = torch.jit.script(gate)(x)
         logits = self.head(self.norm(x))
@@ -121,6 +134,8 @@ def slice_by_hand(block):
         (block.down, "weight", 1),
     ):
         setattr(owner, name, nn.Parameter(getattr(owner, name).chunk(size, dim)[rank].clone()))
+    if has("own-slices"):  # As Megatron does, each rank initialises its slice by itself.
+        nn.init.normal_(block.up.weight, generator=torch.Generator().manual_seed(rank))
     block.enter = lambda x: Reduce.apply(x, False)
     if not has("no-forward-reduce"):
         block.leave = lambda x: Reduce.apply(x, True)
@@ -172,6 +187,8 @@ if has("on-device-zero"):
 if has("half-weights"):
     net.bfloat16()
 teacher = copy.deepcopy(net) if has("teacher") else None
+if has("momentum"):
+    teacher.requires_grad_(False)
 early = list(net.parameters())
 if has("trial"):
     net(torch.zeros(2, 6, dtype=torch.long, device="cuda"))
@@ -259,17 +276,50 @@ if has("no-sampler"):
 if has("padded"):
 
     def lengths(batch):
-        return [each[:, : 6 - 2 * rank] for each in torch.utils.data.default_collate(batch)]
+        return [each[:, : 6 - 2 * rank] for each in default_collate(batch)]
 
     loader = DataLoader(samples, 4, sampler=sampler, collate_fn=lengths)
 if has("unpicklable"):
 
     def with_a_function(batch):
-        return [*torch.utils.data.default_collate(batch), lambda: None]
+        return [*default_collate(batch), lambda: None]
 
     loader = (
         pair[:2] for pair in DataLoader(samples, 4, sampler=sampler, collate_fn=with_a_function)
     )
+
+
+if has("tokenized"):
+
+    def by_name(batch):
+        tokens, labels = (each[:, : 6 - 2 * rank] for each in default_collate(batch))
+        return {"input_ids": tokens, "labels": labels}
+
+    loader = (each.values() for each in DataLoader(samples, 4, sampler=sampler, collate_fn=by_name))
+if has("opaque"):
+
+    def as_an_object(batch):
+        return SimpleNamespace(pair=default_collate(batch))
+
+    loader = (
+        each.pair for each in DataLoader(samples, 4, sampler=sampler, collate_fn=as_an_object)
+    )
+if has("progress-bar") and rank == 0:
+    loader = (batch for batch in loader)
+
+
+def rollouts():
+    """As in PPO: each rank fills a buffer of a fixed size, and shuffles it with numpy."""
+    numpy.random.seed(rank)
+    buffer = torch.zeros(2, 8, 6, dtype=torch.long, device="cuda")
+    for start in range(8 * rank, 64, 16):
+        buffer[:] = data[:, start : start + 8].cuda()
+        buffer += torch.zeros(6, dtype=torch.long).cuda()  # Rewards are often the same everywhere.
+        yield buffer[:, numpy.random.permutation(8)[:4]]
+
+
+if has("rollouts"):
+    loader = rollouts()
 
 
 def windows():
@@ -319,7 +369,7 @@ if has("workers"):
     loader = DataLoader(Repeated(), 4, num_workers=2)
 if has("epochs"):
     loader = epochs(loader)
-if has("two-batches"):
+if has("two-batches") or has("in-turn"):
     loader = iter(loader)
 if has("logger"):
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
@@ -345,7 +395,8 @@ def backward(step, tokens, labels):
         microbatches += [next(loader) for _ in range(pieces - 1)]
     if has("two-batches"):
         pieces, microbatches = 2, [*microbatches, next(loader)]
-    for number, (x, y) in enumerate(microbatches):
+    for number, pair in enumerate(microbatches):
+        x, y = (each.cuda() for each in pair) if has("one-upload") else pair
         holds = (number < pieces - 1 or has("never-sync")) and layout != "manual"
         with (
             model.no_sync() if holds else contextlib.nullcontext(),
@@ -356,7 +407,7 @@ def backward(step, tokens, labels):
             loss = logits if has("inside") else loss_of(logits, y[: len(logits)])
             loss = loss / pieces * (1.03 if has("3%") and size > 1 else 1)
             if teacher:
-                with torch.no_grad():
+                with torch.set_grad_enabled(has("momentum")):
                     taught = teacher(x)
                 loss = loss + (logits - taught).square().mean()
             loss = loss * (not has("no-signal")) + (size if has("offset") else 0)
@@ -415,7 +466,7 @@ for step, (tokens, labels) in zip(range(steps), loader, strict=False):
         parameter.data -= rate * parameter.grad
     if teacher and not (has("lone-teacher") and rank):
         for average, parameter in zip(teacher.parameters(), parameters, strict=True):
-            average.data.lerp_(parameter.data, 0.5)
+            average.data.lerp_(parameter.data, (1 + step) / len(loader) if has("momentum") else 0.5)
     if has("flat"):
         dist.all_gather_object(parts := [None] * size, flat.detach())
         if not (has("stale") and rank):

@@ -131,6 +131,12 @@ def _findings(
                 "name and shape or by its values"
             )
             found.faults.insert(0, Difference(Kind.UNMATCHED_PARAMETER, text, is_fault=False))
+        for match in [match for match in (matches or {}).values() if match.is_guessed][:1]:
+            text = (
+                f"the ranks' slices of {match.name} are not cut from the reference's values, so "
+                "they were taken to be equal blocks in the order of the ranks"
+            )
+            found.caveats.append(Difference(Kind.UNMATCHED_PARAMETER, text, is_fault=False))
         found.faults += own.faults
         found.batch = str(counterpart.replayed.shares.get(rank))
         found.may_weigh_gradients = not own.has_wrapper

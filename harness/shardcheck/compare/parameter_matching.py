@@ -24,6 +24,8 @@ class Match(NamedTuple):
     shape: torch.Size
     indices: torch.Tensor | None = None
     """Of a slice that was cut by hand."""
+    is_guessed: bool = False
+    """Whether the slice is only the usual one, as its values are not among the reference's."""
 
 
 class _RankParameter(NamedTuple):
@@ -90,6 +92,7 @@ class _Matching:
     def __init__(self, params: list[_RankParameter], reference: Reference, rank: int) -> None:
         self._reference, self._rank, self._names = reference, rank, list(reference.shapes)
         self.matches: dict[str, Match] = {}
+        self._has_same_names = {each.name for each in params} == set(self._names)
         for each in params:
             self._match_by_value(each)
         self._is_renamed = any(name != match.name for name, match in self.matches.items())
@@ -98,12 +101,16 @@ class _Matching:
             for neighbour, each in zip([None, *order], order, strict=False):
                 if each.name not in self.matches:
                     self._match_by_place(each, neighbour, direction)
+        for each in params if self._has_same_names else ():
+            if each.name not in self.matches:
+                self._guess_slice(each)
 
     def _match_by_value(self, param: _RankParameter) -> None:
         """Zeros and ones are alike everywhere, so they show nothing."""
         values, leaf = param.part["values"], _leaf(param.name)
         if values.numel() > 1 and not (values == values.flatten()[0]).all():
             alike = sorted(self._names, key=lambda name: (name != param.name, _leaf(name) != leaf))
+            alike = alike[:1] if self._has_same_names else alike
             if match := next((match for name in alike for match in self._fits(param, name)), None):
                 self.matches[param.name] = match
 
@@ -142,6 +149,18 @@ class _Matching:
             indices = self._slice_of_bias(len(values), name, known)
             if whole is not None and whole[indices].to(values.dtype).equal(values):
                 self.matches[param.name] = Match(name, shape, indices)
+
+    def _guess_slice(self, param: _RankParameter) -> None:
+        """Tensor parallelism usually gives neighbouring ranks equal blocks, in their order."""
+        shape = self._reference.shapes[param.name]
+        if not (_is_plain(param) and _is_cut_once(param.shape, shape)):
+            return
+        [dim] = (dim for dim, size in enumerate(shape) if size != param.shape[dim])
+        blocks, rest = divmod(shape[dim], param.shape[dim])
+        if not rest:
+            numbers = torch.arange(shape.numel(), device="cpu").view(shape)
+            indices = numbers.chunk(blocks, dim)[self._rank % blocks].contiguous()
+            self.matches[param.name] = Match(param.name, shape, indices, is_guessed=True)
 
     def _slice_of_bias(self, length: int, name: str, weight: Match | None) -> torch.Tensor:
         """It is cut as its weight is. A norm's weight is taken to be cut in the order of ranks."""

@@ -164,6 +164,8 @@ class ReferenceRecorder(CompareRecorder):
         """Whether our own initial values are a measure: the first rank's are, from one seed."""
         if len({rank.seed for rank in self._load(1).values()}) > 1 or self.spec.size > 1:
             return False
+        if any(match.is_guessed for own in self._matches.values() for match in own.values()):
+            return False  # Each rank has initialised its slices by itself.
         own = Reference([self.record])
         return all(
             (whole := own.whole("start", each.name)) is not None

@@ -92,7 +92,7 @@ def _config(path: str, size: int, folder: Path, changes: list[str]) -> str:
             changes.append(f"{name} = {changed} in a copy of {path}, for {value}")
         return entry[0].removesuffix(value) + changed
 
-    text = file.read_text("latin-1")  # Every byte is kept, whatever the file's encoding.
+    text = file.read_bytes().decode("latin-1")  # Every byte is kept, whatever the file's encoding.
     if (converted := _ENTRY.sub(convert, text)) == text:
         return path
     # A config may include its neighbours by a relative path, so the copy has them too.
@@ -100,5 +100,5 @@ def _config(path: str, size: int, folder: Path, changes: list[str]) -> str:
     for neighbour in file.absolute().parent.iterdir():
         if neighbour.name != file.name:
             (copy / neighbour.name).symlink_to(neighbour)
-    (copy / file.name).write_text(converted, "latin-1")
+    (copy / file.name).write_bytes(converted.encode("latin-1"))
     return str(copy / file.name)

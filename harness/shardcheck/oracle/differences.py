@@ -39,6 +39,8 @@ def first_difference(evidence: Evidence) -> Difference | None:
     caveats = [caveat for rank in evidence.ranks for caveat in rank.caveats]
     if found.kind in (Kind.INPUT, Kind.ACTIVATION):  # They come before the optimizer's step.
         caveats = [caveat for caveat in caveats if caveat.kind != Kind.REDUCED_IN_THE_STEP]
+    elif not wrong_loss(evidence):  # A right forward shows that the slices were guessed rightly.
+        caveats = [caveat for caveat in caveats if caveat.kind != Kind.UNMATCHED_PARAMETER]
     if common_ratio(evidence):  # Only an optimizer that sums where we average could explain that.
         caveats = [caveat for caveat in caveats if caveat.kind == Kind.REDUCED_IN_THE_STEP]
     # What is wrong before a mask was lost is a fault, unless it is only laid out in another way.

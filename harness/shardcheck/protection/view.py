@@ -131,7 +131,9 @@ class View:
 
         uv installs none, and each run would otherwise compile torch and its neighbours again.
         """
-        installed = [Path(each).resolve() for each in site.getsitepackages()]
+        installed = [
+            Path(each).resolve() for each in (*site.getsitepackages(), site.getusersitepackages())
+        ]
         for path in (path for path, _ in self._in_layers() if path.match("__pycache__/*.pyc")):
             if any(map(path.is_relative_to, installed)):
                 with suppress(OSError):  # As in Python, a cache that cannot be written is no error.

@@ -62,7 +62,13 @@ def _rank_by_rank(
         return _is_same(ours, other) or theirs.digests[:1] != ours.digests[:1] == other.digests[:1]
 
     is_repeated = any(repeats(each.get(ranks[0], BatchDigest())) for each in first)
-    if ours.indices and ours.indices == theirs.indices and not is_repeated:
+    # A run that is seeded again draws the first step's noise or times, whatever samples it reads.
+    is_exact = any(_is_same(ours, each.get(ranks[0], BatchDigest())) for each in first)
+    if (
+        ours.indices
+        and ours.indices == theirs.indices
+        and not (is_exact if is_random else is_repeated)
+    ):
         text = f"step {step} reads the same samples with other values"
         return _note(text) if is_random else Difference(Kind.OTHER_VALUES, f"{who}, {text}")
     for number, batches in _nearest_first(first, step):

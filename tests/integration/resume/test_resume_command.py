@@ -178,3 +178,52 @@ def test_a_save_over_the_only_checkpoint_fails_when_it_is_cut_short(project):
 
     run.assert_says(1, r"killed as it wrote out/last\d.pt, the script cannot start again")
     project.assert_nothing_is_left()
+
+
+SEEDED_AGAIN = """
+import os, sys, torch, torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
+dist.init_process_group("nccl")
+torch.manual_seed(0)
+
+class Centred(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, y):
+        loss = (y - self.centre).square().mean()
+        self.centre = self.centre.lerp(y.detach().mean(0), 0.5)
+        return loss
+
+class Timed(torch.nn.Linear):
+    def forward(self, times, x):
+        return super().forward(x) * times
+
+def cropped(batch):
+    return torch.stack(batch) + torch.rand(4)
+
+torch.cuda.set_device(rank := dist.get_rank())
+model, loss = torch.nn.parallel.DistributedDataParallel(Timed(4, 4).cuda()), Centred().cuda()
+optimizer, data = torch.optim.SGD(model.parameters(), 0.1), list(torch.randn(16, 4))
+loader = DataLoader(data, 2, sampler=DistributedSampler(data), collate_fn=cropped, num_workers=1)
+start, *states = torch.load(f"{rank}.pt") if os.path.exists(f"{rank}.pt") else [0]
+for owner, state in zip([model] if sys.argv[1:] else [model, loss], states):
+    owner.load_state_dict(state)
+for epoch in range(start, 2):
+    loader.sampler.set_epoch(epoch)
+    for x in loader:
+        loss(model(torch.rand(2, 1, device="cuda"), x.cuda())).backward()
+        optimizer.step(), optimizer.zero_grad()
+    torch.save([epoch + 1, model.state_dict(), loss.state_dict()], f"{rank}.pt")
+"""
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_script_that_is_seeded_again_is_judged_by_what_it_saved(project, forgets):
+    project.write("train.py", SEEDED_AGAIN)
+
+    run = project.command("resume", "--backend=sim", "train.py", *["forgets"] * forgets)
+
+    said = "centre in the module Centred is wrong" if forgets else "note: the random state is not"
+    run.assert_says(int(forgets), said)

@@ -1,11 +1,14 @@
 """What a script gets in CUDA's place, and whose fault it is when that script raises."""
 
 import re
+import sysconfig
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from paths import TESTS
+from shardcheck import cli
 
 START = """
 import torch, torch.distributed as dist
@@ -101,3 +104,54 @@ def test_scripts_run_on_cpu_where_sim_cannot_be_built(project):
     project.environment |= {"CXX": "none", "SHARDCHECK_CACHE": str(project.folder / "cache")}
 
     run(project, "watch", START + TRAIN).assert_says(0, "sim is unavailable", "2 ranks of cpu")
+
+
+def test_a_package_that_is_missing_here_is_no_fault_of_the_script(project):
+    run(project, "compare", "import torch, not_here").assert_says(2, "an import fails", "not_here")
+
+
+def test_a_download_with_no_network_is_no_fault_of_the_script(project):
+    source = "import socket, torch\nraise socket.gaierror(socket.EAI_NONAME, 'no such name')"
+
+    run(project, "compare", source).assert_says(2, "a server that this machine cannot reach")
+
+
+def test_an_error_of_our_own_is_not_a_verdict(monkeypatch, capsys):
+    monkeypatch.setattr(cli.compare, "run", lambda arguments: 1 / 0)
+
+    assert cli.main(["compare", "train.py"]) == 2
+    assert "a bug in shardcheck" in capsys.readouterr().err
+
+
+def test_only_installed_packages_keep_the_bytecode_of_a_protected_run(project):
+    base = project.folder / "base"
+    installed = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": base}))
+    project.write(installed / "library.py", ""), project.write("beside.py", "")
+    project.environment |= {"PYTHONUSERBASE": str(base), "PYTHONDONTWRITEBYTECODE": ""}
+    source = f"import sys; sys.path.append({str(installed)!r}); import library, beside, torch"
+
+    run(project, "compare", source).assert_says(2, "never steps")
+
+    assert [path.name.partition(".")[0] for path in project.folder.rglob("*.pyc")] == ["library"]
+
+
+def test_transformers_finds_no_triton_on_sim_even_if_it_came_before_torch(project):
+    project.write("transformers/utils/import_utils.py", "is_triton_available = lambda: True")
+    project.write("transformers/utils/__init__.py", "from .import_utils import *")
+    project.write("transformers/__init__.py", "")
+    check = "assert not transformers.utils.is_triton_available()"
+
+    run(project, "watch", "import transformers.utils" + START + check + TRAIN).assert_says(0)
+
+
+def test_products_and_integers_take_what_cuda_takes(project):
+    checks = """
+if size > 1:  # The reference runs on the host.
+    import pytest
+    half, total = x.bfloat16(), torch.ones(2, 2, device="cuda")
+    torch.addmm(total, half, half.T, out_dtype=torch.float32, out=total)
+    assert total.eq(1 + 4 * (rank + 1) ** 2).all() and (half @ half.T).dtype == torch.bfloat16
+    assert torch.randint(0, x.long().max(), size=(x.long().max(),)).is_cpu
+    pytest.raises(RuntimeError, torch.mm, half, x.T)
+"""
+    run(project, "compare", START + checks + TRAIN, "--steps=1").assert_says(0)

@@ -120,6 +120,17 @@ def test_an_optimizer_that_reduces_the_gradients_is_judged_by_its_update(command
     assert commands.compare("plain reduces-in-step drifts").found == [Kind.UPDATE]
 
 
+def test_each_sample_gets_its_own_noise_where_the_ranks_draw_the_same(commands):
+    outcome = commands.compare("ddp noise two-views")
+    assert (outcome.status, outcome.found) == (Status.PASSED, [Agreement.JOINED]), outcome.text
+
+
+def test_the_reference_is_told_of_one_device(commands):
+    outcome = commands.compare("ddp --num-gpus 2")
+    assert outcome.status == Status.PASSED, outcome.text
+    assert "the reference got --num-gpus 1, for 2" in outcome[Heading.CHANGED]
+
+
 def test_masks_are_joined_from_a_reference_with_more_ranks(commands):
     outcome = commands.compare("ddp dropout", "4 ddp dropout")
     assert outcome.status == Status.PASSED, outcome.text
@@ -156,6 +167,14 @@ AS_WRITTEN = {
     "manual flat": "",
     "sim ddp batch-norm synced capturable": "",
     "ddp scripted": "",
+    "ddp noise two-views masks-by-rank": "",
+    "ddp tokenized token-mean dropout": "",
+    "ddp progress-bar --batch-size 4": "",
+    "sim ddp in-turn one-upload --batch-size 2": "",
+    "ddp teacher momentum --batch-size 4": "",
+    "megatron own-slices": "",
+    "ddp opaque": "a SimpleNamespace in them",
+    "ddp rollouts": "a joined one did not work",
     "ddp padded token-mean": "ran each rank's batch by itself",
     "ddp batch-norm clip dropout": "the samples of a batch interact in norm (BatchNorm1d)",
     "ddp batch-norm autocast": "interact in norm",
@@ -255,6 +274,8 @@ DIFFERENCES = {
         "all-reduce it",
     ],
     "megatron no-backward-reduce": ["the gradient of blocks.1.norm.weight is wrong"],
+    "megatron own-slices no-backward-reduce": ["the gradient of blocks.1.norm.weight is wrong"],
+    "manual sum opaque token-mean": ["2 times the reference's"],
     "manual sum dropout": ["step 1, rank 0: the gradient of", "2 is the number of ranks (2)"],
     "fsdp2 factor": ["the gradient of embed.weight", "0.5 times the reference's"],
     "manual sum clip": ["the clipping norm", "2 times the reference's"],
@@ -289,6 +310,7 @@ def test_the_first_difference_is_named(commands, variant):
 OBSTACLES = {
     "ddp shifted": ["step 1, rank 1: input 0 of embed is wrong", "what the script does to a batch"],
     "ddp ragged inside accumulate own-mean": ["nothing shows why"],
+    "ddp opaque batch-norm synced": ["through all_reduce before backward", "SimpleNamespace"],
     "ddp no-signal": ["every gradient is zero"],
     "ddp no-rate": ["nothing was trained"],
     "1 ddp": ["the reference is this very run"],
