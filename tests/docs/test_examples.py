@@ -2,9 +2,12 @@
 
 A Python block whose first line is a comment with a file's name is saved as that file. In a console
 block each command is run, and the lines below it must be in its output, where `...` stands for any
-text, and a number for any other.
+text. A command must exit with 0, unless it ends in a comment such as `# exits with 1`.
+
+Whole numbers must be the same as on the page. Others may be 1% off, as kernels differ by machine.
 """
 
+import math
 import re
 import shlex
 import shutil
@@ -15,20 +18,38 @@ import torch
 from paths import ROOT
 
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-NUMBER = re.compile(r"((?<!\w)-)?\d(,?\d)*(\.\d+)?(e[-+]\d+)?")
+NUMBER = r"(?:(?<!\w)-)?\d(?:,?\d)*(?:\.\d+)?(?:e[-+]\d+)?"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def is_printed(line, output):
-    words = map(re.escape, NUMBER.sub("0", line).split())
-    return bool(re.search(r"\s+".join(words).replace(r"\.\.\.", ".*"), NUMBER.sub("0", output)))
+    texts = (
+        r"\s+".join(map(re.escape, re.split(r"\s+", text)))
+        for text in re.split(NUMBER, line.strip())
+    )
+    pattern = f"({NUMBER})".join(texts).replace(r"\.\.\.", ".*")
+    shown = re.findall(NUMBER, line)
+    matches = re.finditer(rf"(?<![\d.,])(?={pattern})", output)
+    return any(all(map(is_the_same, shown, match.groups())) for match in matches)
 
 
-@pytest.mark.parametrize("number", ["7", "-0.0174", "3.5e-03", "-6.1e+14", "17,116,534"])
-def test_a_number_on_a_page_stands_for_any_other_and_for_no_word(number):
-    assert is_printed("got 0.0174, expected ...", f"got {number}, expected 1")
-    assert is_printed(f"got {number}, expected ...", "got 0.0174, expected 1")
-    assert not is_printed(f"got {number}, expected ...", "got nan, expected 1")
+def is_the_same(shown, printed):
+    a, b = (float(number.replace(",", "")) for number in (shown, printed))
+    return math.isclose(a, b, rel_tol=0.01 if "." in shown else 0)
+
+
+@pytest.mark.parametrize(
+    ("printed", "matches"),
+    [
+        ("12 of 0.0174", True),
+        ("12 of 1.741e-02", True),
+        ("112 of 0.0174", False),
+        ("12 of 0.018", False),
+        ("12 of nan", False),
+    ],
+)
+def test_the_numbers_on_a_page_are_checked(printed, matches):
+    assert is_printed("12 of 0.0174, ... more", f"got {printed}, and 3 more") == matches
 
 
 @pytest.mark.parametrize(
@@ -52,7 +73,8 @@ def test_each_command_prints_what_the_page_shows(project, page):
             run = project.finish(project.start(*words, CUDA_VISIBLE_DEVICES="", **variables))
 
             missing = [line for line in shown if not is_printed(line, run.output)]
-            assert shown and missing == [], f"{command}\n{run.output}"
+            status = int((re.findall(r"# exits with (\d)$", command) or [0])[0])
+            assert shown and (run.status, missing) == (status, []), f"{command}\n{run.output}"
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)

@@ -179,6 +179,8 @@ if not has("unseeded"):
     torch.manual_seed(rank if has("seed-by-rank") else 0)
 with torch.device("meta" if has("meta") else "cuda"):
     net = Net()
+if has("too-large") and size == 1 and not net.head.weight.is_cpu:
+    raise torch.OutOfMemoryError("the unsharded model does not fit")
 if has("loads-on-rank-0") and rank == 0:
     nn.init.constant_(net.embed.weight, 0.5)
 if has("on-device-zero"):

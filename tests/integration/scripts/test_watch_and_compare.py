@@ -37,14 +37,15 @@ class Commands:
         request = RunScript(str(SCRIPT), False, side.arguments, "shardcheck.watch.main", **options)
         return self._launcher.run(side.backend, side.size, request)
 
-    def compare(self, variant, reference=None, script=SCRIPT, **options):
+    def compare(self, variant, reference=None, script=SCRIPT, trusts=False, **options):
         side, self.progress = self._side(variant), []
         reference = self._side(reference or " ".join(["1", *side.arguments]))
         entry = "shardcheck.compare.main"
         request = RunScript(str(script), False, side.arguments, entry, steps=3, **options)
         with scratch.folder() as folder:
             driver = Driver(self._launcher, folder, self.progress.append)
-            return CompareRuns(driver, request, side, reference).compare()
+            self.runs = CompareRuns(driver, request, side, reference, trusts_the_device=trusts)
+            return self.runs.compare()
 
     @property
     def starts(self):
@@ -129,6 +130,12 @@ def test_the_reference_is_told_of_one_device(commands):
     outcome = commands.compare("ddp --num-gpus 2")
     assert outcome.status == Status.PASSED, outcome.text
     assert "the reference got --num-gpus 1, for 2" in outcome[Heading.CHANGED]
+
+
+@pytest.mark.parametrize(("words", "backend"), [("", "sim"), ("too-large", "cpu")])
+def test_the_reference_runs_on_a_trusted_device_if_it_fits(commands, words, backend):
+    outcome = commands.compare(f"sim ddp dropout {words}", trusts=True)
+    assert (outcome.status, commands.runs.reference.backend.name) == (Status.PASSED, backend)
 
 
 def test_masks_are_joined_from_a_reference_with_more_ranks(commands):
