@@ -32,7 +32,7 @@ class Sim(Accelerator):
         return "sim:gloo"  # With no library for host tensors, as on NCCL.
 
     def missing(self) -> dict[str, str]:
-        """It averages by itself, where gloo does not."""
+        """Returns the capabilities that sim lacks. It can average, although gloo cannot."""
         return {name: why for name, why in super().missing().items() if name != "reduce_avg"}
 
     def raise_faults(self) -> None:

@@ -10,7 +10,10 @@ from shardcheck_sim import compat, recurrent
 
 _SAVED = {"lstm": 5, "gru": 4, "rnn": 1}
 _WORKSPACE = {"lstm": 7, "gru": 6, "rnn": 4}
-"""In sequences of hidden states: what each layer keeps for backward, and what a call works in."""
+"""The sizes of cuDNN's buffers, counted in sequences of hidden states.
+
+The first is what each layer saves for backward, and the second what a call works in.
+"""
 
 
 def _unknown(like: Tensor, *shape: int) -> Tensor:

@@ -19,7 +19,7 @@ from shardcheck_sim.temporaries import temporaries
 _FIELDS = ("size", "place", "stream", "line", "allocated", "released", "reusable", "purpose")
 _ROW = numpy.dtype([(name, numpy.int64) for name in _FIELDS])
 _COUNTS = ("aten::all", "aten::sum", "aten::count_nonzero")
-"""They give 1, or True: a script asserts the first, and divides by the others."""
+"""These operators give 1 or True, since a script may assert the result or divide by it."""
 _HISTOGRAMS = ("aten::histc", "aten::bincount")
 _COUNTED_AS = {"addmm_": "addmm", "baddbmm_": "baddbmm", "_int_mm": "mm"}
 """Products for which torch has no formula of their own."""
@@ -125,7 +125,7 @@ def _answer(op: str, results: list[Tensor], shape: list[int]) -> None:
 
 
 def _flops(op: str, arguments: list[Any], results: list[Tensor]) -> int:
-    """By torch's own formulas, which count products, convolutions and attention."""
+    """Counts an operator's FLOPs. torch's formulas cover products, convolutions and attention."""
     name = op.partition("::")[2]  # Our own kernels have the names of aten's.
     packet = getattr(torch.ops.aten, _COUNTED_AS.get(name, name), None)
     if name == "_grouped_mm" and packet not in flop_registry:  # Each row meets one group's matrix.

@@ -43,7 +43,7 @@ def set_device(device: Any) -> None:
 
 
 class _Choice:
-    """Of a device or a stream, for a block. As CUDA's, it can be entered again."""
+    """Makes a device or a stream current in a block. As CUDA's, it can be entered again."""
 
     def __init__(self, chosen: Any, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
         self._chosen, self._read, self._write, self._before = chosen, read, write, list[Any]()
@@ -150,7 +150,7 @@ def reset_peak_memory_stats(device: Any = None) -> None:
 
 
 def _sleep(cycles: int) -> None:
-    """As `torch.cuda._sleep`, at 1 GHz. The host waits, since it runs every kernel."""
+    """Waits as `torch.cuda._sleep` does at 1 GHz. The host waits, since it runs every kernel."""
     time.sleep(cycles / 1e9)
 
 
@@ -160,7 +160,10 @@ def empty_cache() -> None:
 
 
 def return_at_once() -> None:
-    """From now on a wait holds up only its stream, as on NCCL, and the host blocks at a read."""
+    """Makes each later `wait()` hold up only its stream, as on NCCL.
+
+    The host then blocks only when it reads a result.
+    """
     library.sim_return_at_once()
 
 

@@ -58,11 +58,13 @@ class DryDevice(Protocol):
         """The number of allocations and releases so far, which is the time in `allocations`."""
 
     def allocation_of(self, tensor: "torch.Tensor") -> int:
-        """Its row in `allocations`, or -1."""
+        """Returns the row of a tensor's memory in `allocations`, or -1."""
 
     def allocations(self) -> "numpy.ndarray":
-        """Rows with `size`, `place`, `stream`, `line`, `purpose`, and the times `allocated`,
-        `released` and `reusable`. One with no size is a call of `empty_cache`.
+        """Returns a row for each allocation, and one with no size for each `empty_cache`.
+
+        A row has `size`, `place`, `stream`, `line` and `purpose`, and the times `allocated`,
+        `released` and `reusable`.
         """
 
     def unlogged(self) -> AbstractContextManager[None]:
@@ -171,7 +173,7 @@ class Backend(ABC):
         return None
 
     def select(self, devices: Sequence[int], local_rank: int) -> int:
-        """Before `load`, limit this process to the pool's devices. Returns the index to `bind`."""
+        """Limits this process to the pool's devices, before `load`. Returns the index to `bind`."""
         position = local_rank % len(devices)
         if self.visible_devices is None or list(devices) == list(range(len(devices))):
             return devices[position]
@@ -190,7 +192,10 @@ class Backend(ABC):
         """Make a device this rank's own, and return it."""
 
     def unbound(self, index: int) -> "torch.device":
-        """That device, left for the user's code to choose. CUDA must not start before it does."""
+        """Returns this rank's device without making it current.
+
+        The user's code must be the first to start CUDA.
+        """
         if self.device_type == "cuda":
             return importlib.import_module("torch").device("cuda", index)
         return self.bind(index)

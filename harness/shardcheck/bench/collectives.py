@@ -2,7 +2,7 @@
 
 WHOLE = ("all_reduce", "reduce", "broadcast", "send_recv")
 IN_PIECES = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
-"""Their largest buffer has a piece for each rank."""
+"""The collectives whose largest buffer has a piece for each rank."""
 COLLECTIVES = (*WHOLE, *IN_PIECES)
 _ALIGNMENT = 16
 SETTINGS = "SHARDCHECK_BENCH"

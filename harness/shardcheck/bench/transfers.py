@@ -133,7 +133,7 @@ class Transfer:
         return partial(dist.scatter, self._receiving(self._empty(), 0, world.rank), parts, 0)
 
     def _send_recv(self, world: World) -> Any:
-        """Around a ring, and always to its end."""
+        """Sends a buffer around the ring of ranks, and waits for both transfers."""
         before, after = ((world.rank + step) % world.size for step in (-1, 1))
         sent, received = self._own(), self._receiving(self._empty(), before)
 

@@ -88,7 +88,10 @@ def from_factory(factory: Callable[[], Any]) -> Target:
 
 
 def examine(factory: Callable[[], Any], ranks: int) -> int:
-    """Before any rank starts: does it fit, build and run? Returns the number of parameters."""
+    """Checks that a model fits, builds and runs, and returns its number of parameters.
+
+    This is done before any rank starts.
+    """
     try:
         with torch.device("meta"):
             model = _model_in(factory())

@@ -32,7 +32,7 @@ from shardcheck.results.output import ResultsError
 
 __all__ = ["CommandError", "main"]
 _OF_SCRIPTS = (watch, compare, resume, dry_run)
-"""These have torchrun's parser, which takes torch to make."""
+"""The commands that use torchrun's parser, which cannot be made without importing torch."""
 _RAW = argparse.RawDescriptionHelpFormatter
 _ABOUT = """Test distributed PyTorch code on any device. Each command has its own --help.
 
@@ -48,7 +48,7 @@ def commands() -> dict[str, ModuleType]:
 
 
 def parser_for(name: str) -> argparse.ArgumentParser:
-    """That of one command."""
+    """Returns the argument parser of one command."""
     if (module := commands()[name]) in _OF_SCRIPTS:
         return scripts.parser_for(module)
     parser = argparse.ArgumentParser(

@@ -349,7 +349,7 @@ def driving(
     request: RunScript,
     standard_input: str = os.devnull,
 ) -> Iterator["Driver"]:
-    """Its runs are protected, and their output is not shown."""
+    """Yields a driver whose runs are protected, and whose output is not shown."""
     from shardcheck.launch.driver import Driver
     from shardcheck.protection import scratch
 

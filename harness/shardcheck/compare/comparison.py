@@ -175,7 +175,7 @@ def _clipping(norm: float, limit: float) -> float:
 
 
 def unclipped(record: Record, *others: Record) -> tuple[dict[str, torch.Tensor], float]:
-    """Its gradients, and the factor that undoes their clipping."""
+    """Returns a record's whole gradients, and the factor that undoes their clipping."""
     own = Reference([record, *others])
     wholes = {name: own.whole("gradients", name) for name in own.shapes}
     factor = math.prod(_clipping(*each) for each in record.norms.values())

@@ -35,7 +35,7 @@ class Agreement(Choice):
 
 
 _VOID = (Kind.NEVER_INITIALISED, Kind.NOT_FINITE, Kind.STALE_OPTIMIZER)
-"""After one of these in its first step, nothing of the ranks' is worth comparing."""
+"""The faults after which nothing of the ranks' first step is worth comparing."""
 _OF_THE_BATCH = (
     Kind.INPUT,
     Kind.BATCH_SIZE,

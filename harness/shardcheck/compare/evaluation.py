@@ -19,7 +19,7 @@ from shardcheck.scripts.session import Session
 from shardcheck.world.journal import caller
 
 _MOST_ELEMENTS = 64
-"""Of a tensor of totals."""
+"""A larger tensor is not taken for an evaluation's totals."""
 
 
 class PaddedEvaluations(Listener):

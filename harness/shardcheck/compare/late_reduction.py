@@ -11,8 +11,9 @@ from shardcheck.scripts.store import Store
 
 
 def load_step(store: Store, number: int) -> dict[int, CompareRecord]:
-    """Loads each rank's record of a step, with the gradients averaged if the optimizer reduces
-    them.
+    """Loads each rank's record of a step.
+
+    If the optimizer reduces the gradients in its own step, they are averaged here.
     """
     ranks: dict[int, CompareRecord] = store.load(f"{RANKS}{number}")
     caveats = (caveat.kind for record in ranks.values() for caveat in record.caveats)

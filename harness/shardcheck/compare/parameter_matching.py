@@ -23,7 +23,7 @@ class Match(NamedTuple):
     name: str
     shape: torch.Size
     indices: torch.Tensor | None = None
-    """Of a slice that was cut by hand."""
+    """For a slice that was cut by hand: the flat index in the whole of each of its elements."""
     is_guessed: bool = False
     """Whether the slice is only the usual one, as its values are not among the reference's."""
 
@@ -163,7 +163,10 @@ class _Matching:
             self.matches[param.name] = Match(param.name, shape, indices, is_guessed=True)
 
     def _slice_of_bias(self, length: int, name: str, weight: Match | None) -> torch.Tensor:
-        """It is cut as its weight is. A norm's weight is taken to be cut in the order of ranks."""
+        """Returns the indices of a rank's slice of a bias, which is cut as its weight is.
+
+        A norm's weight is taken to be cut in the order of ranks.
+        """
         [size] = self._reference.shapes[name]
         indices = weight.indices if weight and module_of(weight.name) == module_of(name) else None
         if weight and indices is not None:

@@ -15,7 +15,7 @@ class BySample(NamedTuple):
     """A row for each sample of a module's output."""
 
     values: torch.Tensor
-    """Its first elements, which tell it from other samples."""
+    """The first elements of each sample's output, which tell it from the other samples."""
     gradient: torch.Tensor
     """A few sums, to which padding adds nothing."""
 
@@ -25,7 +25,7 @@ class CompareRecord(Record):
     """The fields from `replayed` on are filled only by a reference."""
 
     faults: list[Difference] = field(default_factory=list)
-    """Those that the rank found by itself."""
+    """The faults that the rank found with no reference."""
     seed: int = 0
     has_wrapper: bool = False
     """Whether DDP or FSDP averages its gradients."""

@@ -10,7 +10,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardcheck.compare.capacity import shortage
-from shardcheck.compare.data import DataCapture, DataHooks
+from shardcheck.compare.data import DataHooks
+from shardcheck.compare.data_capture import DataCapture
 from shardcheck.compare.record import CompareRecord
 from shardcheck.compat import patches, scalers, tensors, torch_state
 from shardcheck.compat.patches import Reason, stand_in

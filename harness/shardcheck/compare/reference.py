@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 from shardcheck.compare import settings
-from shardcheck.compare.data import CapturedData, DataReplay, SourceKind
+from shardcheck.compare.data import SourceKind
+from shardcheck.compare.data_capture import CapturedData
+from shardcheck.compare.data_replay import DataReplay
 from shardcheck.compare.late_reduction import load_step
 from shardcheck.compare.parameter_matching import Match, matched, renamed
 from shardcheck.compare.record import BySample, CompareRecord
@@ -31,7 +33,7 @@ from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.session import Session
 
 _MOST_ROWS, _COLUMNS = 2**14, 32
-"""Of an output's gradient, this much is kept."""
+"""So many rows and columns of an output's gradient are kept."""
 _ELEMENTS_PER_THREAD = 2**20
 """A model with fewer parameters than this for each thread gains nothing from them."""
 

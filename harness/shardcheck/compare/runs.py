@@ -29,7 +29,10 @@ from shardcheck.watch.run import ScriptRun
 
 _WRONG_RESULTS = {Kind.GRADIENT, Kind.SLOPE, Kind.UNEQUAL_MEANS, Kind.CLIPPING_NORM}
 _SHORTEST = 20
-"""In a job of fewer steps, a step more or less moves a schedule too far to compare it."""
+"""The fewest steps of a job whose schedule is compared.
+
+In a shorter job, one step more or less moves the schedule too far.
+"""
 
 
 class _Listening(Follower):
@@ -59,7 +62,7 @@ class CompareRuns:
     trusts_the_device: bool = False
     """Whether the reference may run on the ranks' device, where it would share its faults."""
     _records: dict[Replay | None, comparison.Run] = field(default_factory=dict)
-    """Of each run of the reference, and under None of the ranks."""
+    """The records of each run of the reference. The ranks' are under None."""
     _of_no_use: dict[Trial, ReferenceRun] = field(default_factory=dict)
     """The runs that did not get through the first steps, and so are not tried for later ones."""
     _names: Iterator[int] = field(default_factory=count)

@@ -23,5 +23,5 @@ class CompareSession(WatchSession):
         return [checked] if order.replay else [checked, PaddedEvaluations(self)]
 
     def translations(self) -> list[str]:
-        """That the reference runs on the host goes without saying."""
+        """Returns the changes to report, which leave out that the reference runs on the host."""
         return [] if self._is_reference else super().translations()

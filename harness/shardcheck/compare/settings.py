@@ -42,8 +42,9 @@ def steps_needed(steps: list[Replayed]) -> int:
 
 
 def _differing(steps: list[Replayed]) -> Iterator[tuple[_Setting, _Series, _Series]]:
-    """Yields each setting that differs, with the ranks' values and the reference's, which may be
-    more.
+    """Yields each setting that differs, with the ranks' values and the reference's.
+
+    The reference may have taken more steps, and so have more values.
     """
     settings = {(n, key): None for step in steps for n, own in step.settings.items() for key in own}
     for name, key in settings:

@@ -9,7 +9,7 @@ from shardcheck.protocol.scripts import RunConfig, RunScript
 from shardcheck.watch.run import ScriptRun
 
 Settings = dict[str, dict[str, Any]]
-"""By parameter, those of its optimizer."""
+"""The optimizer's settings for each parameter, by the parameter's name."""
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Replayed:
     """What a reference notes of one of its steps."""
 
     shares: dict[int, int] = field(default_factory=dict)
-    """By rank. Ranks that read the same have one share of the data."""
+    """Each rank's share of the data. Ranks that read the same batches have the same share."""
     has_loader: bool = False
     growth: int = 1
     """How many times as many samples the ranks take in a step as the script does by itself."""
@@ -27,9 +27,9 @@ class Replayed:
     has_ended: bool = False
     """Whether a batch was larger or smaller than the script's own, was padded, or ran out."""
     targets: int = 0
-    """Of its cross-entropies."""
+    """The number of targets in the step's cross-entropies."""
     averaged_targets: int = 0
-    """Those of them that the loss function itself divides by."""
+    """The number of those targets by which the loss function itself divides."""
     traced: list[list[float]] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)
     ranks_settings: Settings = field(default_factory=dict)
@@ -71,10 +71,10 @@ class Weighing(NamedTuple):
     """The result of a `Fit`."""
 
     weights: list[float]
-    """Those that bring the shares' gradients nearest to the whole's."""
+    """The weights that bring the sum of the shares' gradients nearest to the joined run's."""
     is_exact: bool
     unequal: list[float]
-    """Those of one microbatch at one module, if they are exact there and are not all the same."""
+    """The weights of the shares at one module's output, if they are exact and are unequal."""
     interacts: bool
     """Whether a sample's gradient has another direction when it is in the joined batch."""
 
@@ -100,7 +100,7 @@ class Known:
     taken: int
     results: dict[Trial, Any] = field(default_factory=dict)
     numbers: list[int] = field(default_factory=list)
-    """If later steps are among those taken: the number that each has in the job."""
+    """The number in the job of each step that was taken, if later steps are among them."""
 
     def number_of(self, step: int) -> int:
         return self.numbers[step - 1] if self.numbers else step

@@ -74,7 +74,7 @@ def _run(op: Any, policy: _Policy | None, /, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def cast_as_cuda() -> torch.library.Library:
-    """It lasts for the life of the process."""
+    """Makes the host's autocast follow CUDA's lists, for the life of the process."""
     listed = torch._C._dispatch_get_registrations_for_dispatch_key(_KEY.name)
     policies: dict[str, _Policy | None] = {name.removeprefix("aten::"): None for name in listed}
     library = torch.library.Library("aten", "IMPL")

@@ -17,7 +17,7 @@ STARTED: dict[str, Any] = {"_lazy_init": lambda: None, "_lazy_call": lambda call
 
 ALLOCATOR_SETTINGS = "_set_allocator_settings"
 MEMORY_TOOLS = ("_record_memory_history", "_dump_snapshot", ALLOCATOR_SETTINGS)
-"""They are private, and yet torch's documentation tells users to call them."""
+"""The memory tools that torch's documentation tells users to call, though they are private."""
 
 
 def script_as(replacement: Any, original: Any) -> None:

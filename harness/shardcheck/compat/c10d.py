@@ -36,7 +36,7 @@ def has_default_group() -> bool:
 
 
 def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
-    """None for a group that lives in one process, or is unknown to `torch.distributed`."""
+    """Returns a group's ranks, or None if it lives in one process or torch does not know it."""
     ranks = c10d._world.pg_group_ranks.get(group)
     if ranks is None or c10d._world.pg_map[group][0] in _IN_ONE_PROCESS:
         return None
@@ -44,7 +44,7 @@ def ranks_of(group: dist.ProcessGroup) -> list[int] | None:
 
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
-    """Its keys are that group's alone."""
+    """Returns a group's own store, whose keys no other group sees."""
     return c10d._world.pg_map[group][1]
 
 
@@ -75,8 +75,9 @@ def around_new_groups(
 
 
 def before_default_groups(tell: Callable[[dist.Store, int, int], object]) -> None:
-    """Calls `tell` with the store, rank and size of each real default group, before its members
-    meet.
+    """Calls `tell` with the store, rank and size of each real default group.
+
+    That happens before the group's members meet.
     """
 
     def new_group(
@@ -132,7 +133,7 @@ class Batching(Enum):
     NONE = auto()
     FIRST = auto()
     LATER = auto()
-    """Both of these are in one call of `batch_isend_irecv`."""
+    """`FIRST` and `LATER` both stand for a call inside `batch_isend_irecv`."""
     UNKNOWN = auto()
 
 

@@ -20,7 +20,10 @@ _COLLECTIVE = re.compile("_?(all|barrier|broadcast|gather|reduce|scatter)")
 
 @contextmanager
 def as_default(group: dist.ProcessGroup) -> Iterator[None]:
-    """Its members must be the first ranks, so that they keep their numbers."""
+    """Makes a group the default one in a block.
+
+    Its members must be the first ranks, so that they keep their numbers.
+    """
     default, made = c10d._get_default_group(), c10d._world.group_count
     c10d._update_default_pg(group)
     c10d._world.group_count = made * 10**6  # The other ranks will not count the groups made here.

@@ -21,7 +21,10 @@ def reset() -> None:
 
 
 def is_first_use_patch(value: object) -> bool:
-    """It tags every new module, and keeps itself out of tracers and optimizers."""
+    """Whether this is one of the patches that dynamo makes when it is first used.
+
+    dynamo tags every new module, and keeps itself out of tracers and optimizers.
+    """
     tags_modules = getattr(value, "__module__", None) == mutation_guard.__name__
     return tags_modules or getattr(value, "_torchdynamo_disable", None) is True
 

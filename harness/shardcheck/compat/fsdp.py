@@ -15,7 +15,7 @@ from shardcheck.compat.modules import clean_name
 from shardcheck.compat.tensors import tree_leaves
 
 UNIT_METHODS = ("unshard", "post_backward")
-"""Where FSDP2 communicates on behalf of a unit."""
+"""The methods in which FSDP2 communicates on behalf of a unit."""
 IMPLEMENTATION = "torch.distributed.fsdp._fully_shard"
 """The package of the classes that tests patch to observe FSDP2."""
 

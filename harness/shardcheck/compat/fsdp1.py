@@ -18,13 +18,11 @@ class Span(NamedTuple):
     start: int
     length: int
     offset: int | None
-    """None if the shard has nothing else."""
+    """Where the parameter starts in the shard. None if the shard holds nothing else."""
 
 
 def spans(wrapper: Any) -> Iterator[tuple[nn.Module, str, nn.Parameter, Span]]:
-    """Yields each original parameter's module and attribute, the tensor that is trained, and its
-    span.
-    """
+    """Yields each original parameter's module and attribute, trained tensor and span."""
     if (flat := wrapper._flat_param) is None:
         return
     views = flat._params or [flat] * len(flat._shapes)

@@ -40,7 +40,7 @@ class Kernel:
 
     allocates: dict[str, Any] = field(default_factory=dict)
     overwrites: dict[str, str] = field(default_factory=dict)
-    """By result, the input whose memory it takes."""
+    """For each result that is computed in place, the input whose memory it takes."""
     frees: list[str] = field(default_factory=list)
 
 
@@ -55,7 +55,7 @@ class Plan:
     outputs: list[str | None]
     kernels: list[Kernel]
     symbols: dict[Any, tuple[int, int | None]]
-    """Where each is found: in which argument, and in which of its dimensions."""
+    """For each symbolic size, the argument and the dimension that give its value."""
 
     def bytes_for(self, arguments: list[Any]) -> Callable[[Any], int]:
         values = {

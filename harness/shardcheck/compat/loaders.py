@@ -27,7 +27,7 @@ def workers_of_a_stream(iterator: Any) -> int:
 
 
 def source_of(iterator: Any) -> tuple[Any, Any, int]:
-    """Its dataset, its sampler, and its batch size."""
+    """Returns the dataset, the sampler and the batch size of a loader's iterator."""
     batches = iterator._index_sampler
     return (
         iterator._dataset,

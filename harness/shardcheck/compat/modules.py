@@ -23,5 +23,8 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def unsaved_buffers(module: nn.Module, prefix: str) -> set[str]:
-    """Its own with `persistent=False`. Asking `state_dict` would run hooks and collectives."""
+    """Returns the names of a module's own buffers that have `persistent=False`.
+
+    Asking `state_dict` would run hooks and collectives.
+    """
     return {f"{prefix}.{name}".lstrip(".") for name in module._non_persistent_buffers_set}

@@ -17,9 +17,9 @@ from typing import Any
 _ABSENT = object()
 _IMMUTABLE = 1 << 8
 _FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
-"""Of `tp_flags`, in a type object."""
+"""The offset of `tp_flags` in a type object."""
 _originals: dict[int, tuple[Any, Any]] = {}
-"""By a wrapper's id: the wrapper, which is thus kept alive, and what it wraps."""
+"""Each wrapper with the function that it wraps, by its id. This keeps the wrapper alive."""
 
 
 class Reason(Enum):

@@ -11,7 +11,7 @@ from shardcheck.compat.patches import Reason
 
 
 def in_each_child(begin: Callable[[BaseProcess], object]) -> None:
-    """Before its `run`, whatever the start method."""
+    """Has each new `multiprocessing` child call a function first, whatever the start method."""
 
     def bootstrap(original: Callable[..., int], process: Any, *args: Any, **options: Any) -> int:
         begin(process)

@@ -41,9 +41,9 @@ def fixture_definitions(node: pytest.Item, name: str) -> Sequence[pytest.Fixture
 def parametrize_each_case(
     metafunc: pytest.Metafunc, name: str, values: Callable[[list[pytest.Mark]], Sequence[object]]
 ) -> None:
-    """Once all others have parametrised: give each case `values(its marks)`, first in its id.
+    """Parametrises each existing case with `values(its marks)`, and puts that first in its id.
 
-    `parametrize` alone gives all cases the same values, and puts the latest last.
+    pytest's `parametrize` gives all cases the same values, and puts the latest last.
     """
     made = []
     cases: list[Any] = metafunc._calls
@@ -98,7 +98,7 @@ def mute_terminal(config: pytest.Config) -> None:
 
 
 def junit_writers(config: pytest.Config) -> list[object]:
-    """That plugin is registered with no name."""
+    """Returns pytest's JUnit plugins, which are registered with no name."""
     return [plugin for plugin in config.pluginmanager.get_plugins() if isinstance(plugin, LogXML)]
 
 

@@ -74,7 +74,7 @@ def efficient_attention_backward(
 
 
 def version(tensor: torch.Tensor) -> int:
-    """It grows with each change in place."""
+    """Returns a tensor's version counter, which grows with each change in place."""
     return 0 if tensor.is_inference() else tensor._version
 
 

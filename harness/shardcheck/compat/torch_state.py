@@ -51,7 +51,7 @@ def _default_device_context() -> Any:
 
 
 def default_device() -> torch.device | None:
-    """None if none was set, where `torch.get_default_device` gives the CPU."""
+    """Returns the default device, or None if none was set. torch would then say the CPU."""
     context = _default_device_context()
     return context.device if context else None
 

@@ -14,7 +14,10 @@ from shardcheck.dry_run.allocator_options import GRAIN, MIB, AllocatorOptions, r
 
 _SMALL, _SMALL_SEGMENT, _MEDIUM = MIB, 2 * MIB, 10 * MIB
 _ADDRESS_SPACE = math.factorial(12) * MIB
-"""Of one segment, a multiple of any page. Later ones lie lower, as cudaMalloc's mostly do."""
+"""The addresses set aside for one segment, which are a multiple of any page size.
+
+Later segments lie lower, as those of cudaMalloc mostly do.
+"""
 
 
 class OutOfMemory(Exception):
@@ -65,7 +68,7 @@ class _Pool:
     searches: int = 0
 
     def put(self, block: Block) -> None:
-        """It is merged with its neighbours, if they are as free and as mapped as it is."""
+        """Returns a block to the pool, merged with any neighbour that is as free and as mapped."""
         if (after := block.after) and after.is_free and after.is_mapped == block.is_mapped:
             self.take(after)
             block.absorb_next()
@@ -137,7 +140,7 @@ class CachingAllocator:
             block.pool.put(block)
 
     def empty_cache(self) -> None:
-        """It waits for all streams first."""
+        """Waits for all streams, and then releases the cached memory."""
         for block in self._held.copy():
             self.reuse(block)
         for pool in self._pools.values():
@@ -166,7 +169,7 @@ class CachingAllocator:
         return pool.take(cached[at][2]) if cached[at][0] < most else None
 
     def _reserved(self, pool: _Pool, size: int) -> Block:
-        """If there is no room, it releases some oversized blocks, and then the whole cache."""
+        """Reserves a new block. Without room, it releases oversized blocks, and then the cache."""
         segment = pool.page if size < _MEDIUM else round_up(size, _SMALL_SEGMENT)
         self._collect_garbage()
         if self.reserved + segment > self._limit:

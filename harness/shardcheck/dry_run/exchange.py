@@ -125,7 +125,7 @@ class SampledCollectives:
         return f"{queue}/{self._counts[queue]}"
 
     def _pack(self, tensors: _Tensors, whole: _Tensors) -> tuple[list[bytes] | None, bool]:
-        """Their bytes, and whether those are right. They are parts of the tensors in `whole`."""
+        """Returns the bytes of these parts of `whole`, and whether they are right."""
         states = set(map(self._device.values, whole))
         if "none" in states:
             return None, False

@@ -19,7 +19,7 @@ from shardcheck.world.journal import is_a_caller
 _CONTAINERS = (list, tuple, dict, set, deque)
 _DEPTH = 3
 _LONGEST_JOB = 10**6
-"""In steps. Memory that grows too slowly to run out by then is not worth a word."""
+"""Memory that would not run out within so many steps grows too slowly to report."""
 _ADDING = ("append", "appendleft", "extend", "add", "insert", "update", "setdefault")
 
 

@@ -21,7 +21,7 @@ _Note = Callable[[str], object]
 
 
 def skip_triton_kernels(device: DryDevice, note: _Note) -> None:
-    """Their callers allocate the results. Any argument may be one."""
+    """Makes Triton kernels do nothing. Any argument may be a result that the caller allocated."""
 
     def launch(*args: Any, **options: Any) -> None:
         note("Triton kernels were not launched, and their FLOPs were not counted")

@@ -20,7 +20,7 @@ _OF_PURPOSE = {1: "parameters", 2: "cuBLAS's workspaces", 3: "kernels' temporari
 
 
 class Place(IntEnum):
-    """Where an allocation is."""
+    """The kind of memory that an allocation is in."""
 
     DEVICE, PINNED, HOST = range(3)
 
@@ -41,7 +41,7 @@ class Interval:
     start: int
     step: int
     kind: str
-    """Of what is allocated here, unless it is known to be something else."""
+    """The kind of what is allocated in this interval, unless it is known to be something else."""
     phase: str = "in"
     """The words before "step 3", as in "in the evaluation after"."""
 

@@ -186,9 +186,7 @@ class UsageRecorder(Listener):
         self._begin("optimizer temporaries")
 
     def _label_state(self, optimizer: Optimizer, *_: object) -> None:
-        """Labels the state of every optimizer, as the one that the script steps may only wrap
-        others.
-        """
+        """Labels the state of every optimizer, as the script's own may only wrap others."""
         self._label(tree_leaves(list(optimizer.state.values())), "optimizer state")
 
     def after(self, update: OptimizerStep) -> None:

@@ -50,7 +50,10 @@ class DryRunResult:
         return max(usage.needed + sum(usage.beside.values()) for usage in self.usages.values())
 
     def fullest_node(self) -> tuple[int, Counter[str]]:
-        """Its number, and its ranks' peaks together. One that did not run counts as its double."""
+        """Returns the number of the fullest node, and the sum of its ranks' peaks.
+
+        A rank that did not run counts as much as the one that stands in for it.
+        """
         doubles, nodes = doubles_of(self.size, sorted(self.usages)), {}
         for node in {rank // self.local_size for rank in self.usages}:
             ranks = doubles[node * self.local_size :][: self.local_size]

@@ -107,6 +107,8 @@ def _in_our_names(node: ast.expr) -> ast.expr:
             return ast.Set(list(map(_in_our_names, items)))
         case ast.Call(ast.Name("int"), [inner]) | ast.Call(inner, [], []):
             return _in_our_names(inner)
+        case ast.Attribute(ast.Attribute(_, "shape"), _):  # A shape's rank is no process's.
+            pass
         case (
             ast.Name(word)
             | ast.Attribute(_, word)

@@ -35,7 +35,7 @@ class DryRuns(Follower):
     host_capacity: int | None
     usages: dict[int, Usage] = field(default_factory=dict)
     _roles: dict[int, Roles] = field(default_factory=dict)
-    """By size, since a script may start a number of ranks of its own."""
+    """The ranks to run for each world size, since a script may start a number of its own."""
     _uses_compiler: bool = False
 
     def check(self) -> Outcome:

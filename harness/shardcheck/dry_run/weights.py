@@ -49,7 +49,10 @@ def keep_weights_empty(device: DryDevice, note: Callable[[str], object]) -> None
         original(small, *args, **options)
 
     def meet_only(_: object, *args: Any, **options: Any) -> Any:
-        """Its plan needs every rank's shards. That all ranks call it can still be checked."""
+        """Stands in for a distributed checkpoint, whose plan would need every rank's shards.
+
+        The ranks still meet, which checks that all of them call it.
+        """
         note(_SKIPPED)
         if dist.is_initialized() and not options.get("no_dist"):
             dist.barrier(options.get("process_group"))

@@ -14,12 +14,12 @@ class Master(NamedTuple):
     """The float32 copy of a parameter that an optimizer steps in its place."""
 
     tensor: "torch.Tensor | None"
-    """None if this rank steps no element of it."""
+    """The copy that the optimizer steps. None if this rank steps no element of the parameter."""
     span: "Span"
     working: "torch.Tensor"
     """What forward computes with: the parameter, or under ZeRO-3 this rank's part."""
     ranks: list[int]
-    """Those that are data-parallel."""
+    """The data-parallel ranks."""
 
 
 class Integration:
@@ -37,7 +37,7 @@ class Integration:
         """Pass the number of devices that the script names for itself through `convert`."""
 
     def skip_updates(self, is_skipping: Callable[[], bool], stepped: Callable[[Any], Any]) -> None:
-        """In a skipped step, leave out the library's backward and update, and call `stepped`."""
+        """Leaves the library's backward and update out of a skipped step, and calls `stepped`."""
 
     def masters(self, parameters: Sequence[Any]) -> Iterator[tuple["torch.Tensor", Master]]:
         """Yields each parameter in whose place the library's optimizer steps a copy."""

@@ -21,7 +21,7 @@ _TRAINERS = {
 
 
 class Lightning(Integration):
-    """Its trainers name their own number of devices, and refuse any that is not CUDA's."""
+    """Lightning's trainers name their own number of devices, and refuse any but CUDA's."""
 
     requirement = "lightning>=2.5"
 

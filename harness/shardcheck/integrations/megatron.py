@@ -11,7 +11,7 @@ _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer"
 
 
 class Megatron(Integration):
-    """Its optimizers step float32 copies, whole or in flat partitions."""
+    """Megatron's optimizers step float32 copies, which are whole or in flat partitions."""
 
     requirement = "megatron-core>=0.16"
 

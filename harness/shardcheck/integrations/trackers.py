@@ -57,7 +57,7 @@ def _wandb(sandbox: Sandbox, module: Any) -> None:
 
 
 def _mlflow(sandbox: Sandbox, module: Any) -> None:
-    """It cannot be disabled, so it gets a store in a folder of ours."""
+    """Gives MLflow a store in a temporary folder, since it cannot be switched off."""
     store = (sandbox.folder / "mlflow").as_uri()
     names = ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI")
     os.environ.update(dict.fromkeys(names, store), MLFLOW_ALLOW_FILE_STORE="true")

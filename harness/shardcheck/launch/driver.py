@@ -29,7 +29,7 @@ class Follower:
 
     @contextmanager
     def during(self, protection: Protection) -> Iterator[None]:
-        """Around the run, while its files are there."""
+        """Surrounds the run. The files that the script writes exist only inside this block."""
         yield
 
 

@@ -32,7 +32,7 @@ class ForkServer:
         self.last_heard = time.monotonic()
         self.inheritance: Callable[[Start], Inheritance | None] = lambda start: inheritance()
         self.inboxes: dict[str, deque[FromChild]] = {}
-        """By job. One server serves many, so whoever reads its channel delivers to all."""
+        """The messages for each job. A server serves many, so whoever reads delivers to all."""
 
     def send(self, message: Message) -> None:
         with suppress(OSError):  # Its loss shows when we next read.
@@ -66,7 +66,7 @@ class LocalForkServer(ForkServer):
     """Starts one on this machine, and does not wait for it."""
 
     def __init__(self, preload: Sequence[str] = (), descriptors: Sequence[int] = ()) -> None:
-        """Its children may be given these descriptors as their standard streams."""
+        """Starts the server. Its children may get `descriptors` as their standard streams."""
         self._folders = ExitStack()
         self.scratch = self._folders.enter_context(scratch.folder())
         ours, theirs = socket.socketpair()

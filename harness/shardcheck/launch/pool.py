@@ -38,7 +38,7 @@ from shardcheck.verdict.phase import Phase, RankState
 
 _POLL_EVERY = 0.1
 _GRACE = 0.8
-"""After one rank fails, how long others that are still working get to fail likewise."""
+"""After one rank fails, the others get so many seconds to fail in the same way."""
 _GRACE_FOR_THE_CAUSE = 10.0
 """The same after a rank lost its peer, which may have closed its group as it failed."""
 _STALL = 0.4
@@ -66,9 +66,9 @@ class Pool:
         self.label = "its start"
         """What it last ran, for the report of a rank that dies while idle."""
         self.last_stacks: list[str] = []
-        """Where the ranks were when an exception here, such as a time-out's, ended a phase."""
+        """The ranks' stacks when an exception here, such as a time-out's, ended a phase."""
         self.kills_the_stuck = True
-        """That is the only abort that works on every collective library."""
+        """Killing a rank is the only abort that works on every collective library."""
         self.watch: ChildWatch | None = None
         """Over the processes that its tests start."""
         self._console = console

@@ -28,7 +28,7 @@ MOST_WARM = 3
 
 @dataclass
 class Placement:
-    """Where each rank of a pool runs."""
+    """The machine on which each rank of a pool runs."""
 
     servers: list[ForkServer]
     local: list[tuple[int, int]]
@@ -42,7 +42,7 @@ class Placement:
         return cls([server] * size, [(rank % local_size, local_size) for rank in range(size)])
 
     def for_each_local_rank(self) -> "Placement":
-        """Where each of these servers stands for a whole machine."""
+        """Returns the placement in which each of these servers stands for a whole machine."""
         places = [
             (s, (at, size))
             for s, (_, size) in zip(self.servers, self.local, strict=True)
@@ -107,7 +107,7 @@ class Pools:
         init_group: bool = True,
         cards: int = 0,
     ) -> Pool:
-        """It holds a card for each rank, or more `cards`, for the processes that they start."""
+        """Starts a pool. It holds a card for each rank, or `cards` if its ranks start processes."""
         world = WorldId(info.name, size)
         self._make_room(world, info)
         placement = self._place(size)

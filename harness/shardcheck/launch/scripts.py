@@ -74,7 +74,7 @@ class ScriptLauncher:
     timeout: float = math.inf
     shutdown_timeout: float = 30.0
     placement: Placement | None = None
-    """On several nodes."""
+    """The machine of each rank, if the job has several nodes."""
     is_fresh: bool = True
     """Whether each rank gets a new interpreter, as under torchrun, or is forked."""
     may_resize: bool = False
@@ -84,7 +84,7 @@ class ScriptLauncher:
     choose_ranks: Callable[[int], list[int]] | None = None
     """Given the world's size, the ranks that run, if not all do."""
     local_size: int | None = None
-    """That of the nodes which the ranks are told of, if they are not told the truth."""
+    """The number of ranks on a node that the ranks are told of, if it is not the true one."""
     signalled: tuple[int, float] | None = None
     """The signal that has asked for an end, and when."""
 
@@ -276,7 +276,10 @@ class _RunMonitor:
         return bool(self.protection and self.protection.ran_out_of_room())
 
     def _is_at_limit(self) -> bool:
-        """Once all ranks are, or one has gone on for a whole step, as another may take no steps."""
+        """Whether all ranks have taken their steps, or one has gone a whole step past its limit.
+
+        The second case is for a job in which some rank takes no steps at all.
+        """
         times = max(self._limits.values(), default=0)
         return times > 1 or (times == 1 and self._pool.job.alive <= {*self._limits, *self._ended})
 

@@ -173,7 +173,10 @@ def products(evidence: Evidence) -> list[float]:
 
 
 def wrong_loss(evidence: Evidence) -> str:
-    """Where ranks split a loss, they may sum it or average it, and divide the gradients later."""
+    """Describes a wrong loss, or returns "".
+
+    Ranks that split a loss may sum it or average it, and divide the gradients later.
+    """
     ranks = [rank for rank in evidence.ranks if rank.loss]
     if not (factors := {factor for rank in ranks for factor in rank.loss_factors}):
         return ""
@@ -212,7 +215,10 @@ def is_partial_sum(measure: Measure, evidence: Evidence) -> bool:
 
 
 def _lasting(rank: Findings, evidence: Evidence) -> Iterator[Measure]:
-    """None lasts if the forward ends rightly, nor one inside a module whose output is right."""
+    """Yields the wrong activations whose error is still there at the end of the forward.
+
+    An error inside a module does not last if that module's output is right.
+    """
 
     def call(measure: Measure) -> tuple[str, int]:
         return measure.module, measure.call

@@ -22,25 +22,25 @@ class Measure(Message):
     title: str = ""
     rank: int = 0
     order: int = 0
-    """Where the reference's forward first computes or uses it."""
+    """The position at which the reference's forward first computes or uses this tensor."""
     part: str = ""
     """The same on ranks that hold the same elements."""
     module: str = ""
     problem: str = "is wrong"
-    """With the worst element. It, `ratio` and `sample` are left out while there is no error."""
+    """What is wrong, with the worst element. With no error, it is not filled in."""
     ratio: float | None = None
-    """If it is a multiple of the reference's."""
+    """The factor, if this tensor is a multiple of the reference's."""
     sample: list[list[Any]] = field(default_factory=list)
     """The reference's largest elements in this part: the index, this rank's value and its own."""
     is_reordered: bool = False
     """Whether it has the right values in another order."""
     shapes: list[list[int]] = field(default_factory=list)
-    """Of an activation: the part's and the whole's."""
+    """For an activation: the shape of this rank's part, and that of the whole."""
     is_output: bool = False
     call: int = 0
-    """Of an activation: its side of the module, and in which of the module's calls it was."""
+    """For an activation: whether it is the module's output, and in which of its calls it was."""
     key: str = ""
-    """Of a setting: its key in the optimizer's group. Its `name` is then the parameter's."""
+    """For a setting: its key in the optimizer's group. `name` is then the parameter's."""
 
     @property
     def is_gross(self) -> bool:
@@ -72,7 +72,7 @@ class Difference(Message):
     rank: int | None = None
     measure: Measure | None = None
     is_fault: bool = True
-    """Otherwise it means that the step cannot be judged."""
+    """If false, the difference means that the step cannot be judged."""
 
 
 @dataclass
@@ -85,7 +85,7 @@ class InputSamples(Message):
     reference_samples: int
     reference_elements: int
     found: list[int] | None = None
-    """Those of the reference's that it has. None if the shapes differ, as with padding."""
+    """The reference's samples that this rank read. None if the shapes differ, as with padding."""
     has_others: bool = False
 
 
@@ -97,7 +97,7 @@ class Findings(Message):
     step: int = 1
     measures: list[Measure] = field(default_factory=list)
     faults: list[Difference] = field(default_factory=list)
-    """Those that it found by itself."""
+    """The faults that this rank found with no reference."""
     caveats: list[Difference] = field(default_factory=list)
     """Reasons why its values may differ from the reference's, with no fault."""
     facts: dict[Fact, Any] = field(default_factory=dict)
@@ -114,18 +114,21 @@ class Findings(Message):
     backwards: int = 0
     """How many losses backward started from."""
     loss: list[float] = field(default_factory=list)
-    """Its own and the reference's."""
+    """This rank's loss and the reference's."""
     loss_factors: list[float] = field(default_factory=list)
     """The ranks' losses add up to the reference's times one of these. With none, each equals it."""
     may_weigh_gradients: bool = False
     """Whether no wrapper averages them, so that the program may do that with any weights."""
     products: list[float] = field(default_factory=lambda: [0.0] * 6)
-    """Of the exact, native and own gradients, each with each."""
+    """The six dot products among three gradients, each over all parameters.
+
+    They are the exact reference's, the reference's in the run's own dtypes, and this rank's.
+    """
     slack: float = 0.0
     """The share by which rounding may scale all gradients at once."""
     has_gradients: bool = False
     has_trained: bool = False
-    """Both are of the reference: whether any is not zero, and whether any parameter moved."""
+    """Whether the reference has a gradient that is not zero, and whether it moved a parameter."""
 
 
 @dataclass
@@ -147,9 +150,7 @@ class Evidence:
         return (each for rank in self.ranks for each in rank.measures if each.kind == kind)
 
     def wrong(self, kind: Kind) -> list[Measure]:
-        """Returns the wrong measures of a kind in the order of forward, each from the first such
-        rank.
-        """
+        """Returns the wrong measures of a kind in forward's order, each from its first rank."""
         first: dict[str, Measure] = {}
         for measure in self.measures(kind):
             if measure.is_wrong:

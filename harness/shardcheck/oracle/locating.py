@@ -16,7 +16,7 @@ _MOST_BLOCKS, _MOST_PAIRS, _MOST_CALLS = 256, 2**24, 32
 
 @dataclass
 class Place:
-    """Where a rank's part of an activation lies in the whole one."""
+    """The place of a rank's part of an activation in the whole activation."""
 
     error: float
     bounds: shards.Bounds
@@ -39,7 +39,10 @@ def ordinary(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def runs_of(calls: Sequence[torch.Tensor]) -> Iterator[list[int]]:
-    """Where a rank's call may lie: in one of these, or in all of one shape, as microbatches."""
+    """Yields the reference's calls in which a rank's call may lie, by their numbers.
+
+    That is any single call, or all the calls of one shape together, as with microbatches.
+    """
     yield from ([number] for number in range(min(len(calls), _MOST_CALLS)))
     alike: dict[torch.Size, list[int]] = {}
     for number, tensor in enumerate(calls):

@@ -15,7 +15,10 @@ from shardcheck.world.journal import caller
 
 Dropout = Callable[[torch.Tensor], torch.Tensor]
 _EXACT = 1e-6
-"""As a share of the input. Attention starts out nearly even, so a looser fit may be another's."""
+"""A fit counts as exact within this share of the input.
+
+Attention starts out nearly even, so a looser fit might belong to another sample.
+"""
 
 
 def new_mask(input: torch.Tensor, dropout: Dropout, seed: int) -> torch.Tensor:
@@ -81,7 +84,7 @@ class MaskAssembly:
     """The other way round: the mask of a whole input is put together from the ranks' own."""
 
     def __init__(self, ranks: dict[int, list[Mask]], is_padded: Callable[[], bool]) -> None:
-        """If the whole batch `is_padded`, no rank has a mask for the padding that was added."""
+        """Takes each rank's masks. If the joined batch `is_padded`, they do not cover all of it."""
         self._is_padded = is_padded
         self._left = {rank: list(masks) for rank, masks in ranks.items()}
         self._within, self._calls = MaskReplay([m for masks in ranks.values() for m in masks]), 0
@@ -111,8 +114,9 @@ class MaskAssembly:
         return (self._kept, "") if is_whole else None
 
     def _next(self, rank: int, module: str) -> list[Mask]:
-        """Returns a rank's next masks: of this module, a compiled one around it, or a renaming
-        stage.
+        """Returns a rank's next mask for this module, in a list that may be empty.
+
+        It may be filed under a compiled module around this one, or under a pipeline stage.
         """
         left = self._left[rank]
         own = [m for m in left if m.module == module]
@@ -122,7 +126,7 @@ class MaskAssembly:
     def _take(
         self, rank: int, module: str, whole: torch.Tensor, allowed: float, by_rows: bool
     ) -> bool:
-        """Its next mask, and then those of its further microbatches."""
+        """Places a rank's next mask in the whole, and then those of its further microbatches."""
         has_taken = False
         while masks := self._next(rank, module):
             part = ordinary(masks[0].input)

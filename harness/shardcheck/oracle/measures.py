@@ -334,7 +334,10 @@ def _modes(reference: Reference, record: Record, rank: int) -> Iterator[Differen
 
 
 def recomputation(record: Record, rank: int) -> Iterator[Difference]:
-    """It needs no reference, which would share the fault."""
+    """Yields the first activation that a checkpoint recomputes differently.
+
+    This needs no reference, which would share the fault.
+    """
     for key, again in record.recomputed:
         firsts = (t if t.shape == again.shape else sample(t) for t in record.computed[key][::-1])
         ours, error = ordinary(again.cpu().real), math.inf

@@ -84,7 +84,7 @@ class MaskSeeds:
         return seed
 
     def rewind(self) -> None:
-        """Before any other draw, which must not depend on how often dropout has run."""
+        """Undoes dropout's use of the host's generator, so that other draws do not depend on it."""
         if self._earlier and (state := self._earlier.get(_key(torch.get_rng_state()))) is not None:
             torch.set_rng_state(state)
 

@@ -11,7 +11,7 @@ from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.kinds import Fact
 
 Parts = dict[str, list[shards.LocalShard]]
-"""By the name of the unsharded parameter. A rank may hold none of one, or several parts."""
+"""The parts of each parameter that a rank holds, by its unsharded name. There may be none."""
 Moment = Literal["start", "gradients", "updated"]
 
 
@@ -53,7 +53,7 @@ class Record:
     modes: dict[str, bool] = field(default_factory=dict)
     """`training`, of the modules that read it."""
     rates: dict[str, set[float]] = field(default_factory=dict)
-    """Of each module's dropout."""
+    """The rates of each module's dropout."""
     activations: dict[Activation, torch.Tensor] = field(default_factory=dict)
     masks: list[Mask] = field(default_factory=list)
     mask_seeds: dict[str, list[str]] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Record:
     """Reasons why the two sides may differ with no fault."""
     computed: dict[tuple[str, torch.Size], list[torch.Tensor]] = field(default_factory=dict)
     recomputed: list[tuple[tuple[str, torch.Size], torch.Tensor]] = field(default_factory=list)
-    """Both hold what forward computed, by title and shape: the first time, and during backward."""
+    """These two hold what forward computed, by title and shape: at first, and again in backward."""
     losses: list[torch.Tensor] = field(default_factory=list)
     loss_terms: int = 0
     """The ranks' losses may count the batch's this often, or by any divisor. With 0, just once."""
@@ -100,7 +100,7 @@ class Reference:
     scales: dict[str, float] = field(default_factory=dict)
     """The size of a gradient's terms, where it is known and may exceed their sum's."""
     native: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Its gradients in the judged run's dtypes, if it has finer ones."""
+    """The reference's gradients in the judged run's dtypes, if its own dtypes are finer."""
     slack: float = 0.0
 
     def __post_init__(self) -> None:

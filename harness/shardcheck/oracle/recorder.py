@@ -26,7 +26,10 @@ from shardcheck.oracle.tensors import distance
 from shardcheck.world.journal import caller
 
 _MOST_ELEMENTS = 2**25
-"""Of a step's activations. Past that, only samples are kept, for the check of recomputation."""
+"""So many elements of a step's activations are kept.
+
+Past that, only samples of them are, for the check of recomputation.
+"""
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _Call = Callable[..., Any]
 
@@ -59,7 +62,10 @@ class StepRecorder:
         self._copies: dict[int, tuple[weakref.ref[torch.Tensor], int, torch.Tensor]] = {}
         self._unscaled: dict[Any, torch.Tensor] = {}
         self._roots: list[Any] | None = []
-        """Where backward started. None once a loss has gone another way."""
+        """The nodes at which backward started.
+
+        None once a loss has gone through `autograd.grad`.
+        """
 
     @property
     def running(self) -> str | None:

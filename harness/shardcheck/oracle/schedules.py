@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 _RATES = 20_000
-"""So many are foreseen, over all of the optimizer's groups."""
+"""So many learning rates are worked out ahead, over all of the optimizer's groups."""
 
 
 def forecast(scheduler: LRScheduler) -> list[list[float]]:

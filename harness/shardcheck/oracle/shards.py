@@ -116,7 +116,7 @@ def local_shard(tensor: torch.Tensor) -> LocalShard:
 
 
 def assemble(shards: list[LocalShard], shape: torch.Size) -> torch.Tensor:
-    """Where parts overlap, the first counts."""
+    """Puts a whole tensor together from its parts. Where they overlap, the first counts."""
     if isinstance(shards[0]["bounds"], list) and shards[0]["values"].shape == shape:
         return shards[0]["values"].clone()
     whole = torch.zeros(shape, dtype=shards[0]["values"].dtype, device="cpu")
@@ -158,9 +158,9 @@ class Piece:
 
     owner: torch.Tensor
     indices: torch.Tensor | range | None = None
-    """Their flat indices in the whole. None if the owner's shape and placements say it."""
+    """The elements' flat indices in the whole. None if shape and placements already say them."""
     positions: torch.Tensor | range | None = None
-    """Their flat places in the owner, if it has padding or others' elements too."""
+    """The elements' flat places in their owner, if that also has padding or other parameters."""
 
     def of(self, tensor: torch.Tensor) -> LocalShard:
         tensor = tensor.to_dense() if tensor.is_sparse else tensor

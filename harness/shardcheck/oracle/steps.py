@@ -13,7 +13,7 @@ from shardcheck.protocol.scripts import Heading
 from shardcheck.protocol.wording import count, some
 
 _EXPLANATORY = (Kind.INPUT, Kind.ACTIVATION)
-"""These may differ with no fault, as partial sums do."""
+"""The kinds that only explain a failure, since they may differ with no fault."""
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Steps:
 
     run: list[Findings]
     trained: Mapping[int, set[str]] = field(default_factory=dict)
-    """By step, the parameters that the reference trains. A run must not pass by leaving one out."""
+    """The parameters that the reference trains in each step. The ranks must train them too."""
     reruns: tuple[list[Findings], ...] = ()
     """How far each rerun with a jitter is from the run that it repeats."""
     unrepeatable: Difference | None = None
@@ -72,18 +72,14 @@ class Steps:
         return not found or found.kind not in differences.NOISY or found.is_gross
 
     def next_jitter(self) -> float:
-        """Returns how much the next rerun is to be disturbed, or 0 if none could change the
-        verdict.
-
-        A pass needs none.
-        """
+        """Returns how much to disturb the next rerun, or 0 if none could change the verdict."""
         is_settled = self.kind in (None, *differences.CERTAIN) or self.unrepeatable
         if is_settled or len(self.reruns) >= (1 if self.is_gross else 2):
             return 0.0
         return tolerance.jitter_for(self.dtype) * (-1 if self.reruns else 1)
 
     def with_rerun(self, rerun: list[Findings], ending: str) -> "Steps":
-        """Its noise widens the tolerance, unless it is more than its jitter explains."""
+        """Widens the tolerance by a rerun's noise, unless that is more than its jitter explains."""
         steps = _by_step(rerun)
         moved = ((step, _unrepeatable(each, self.dtype)) for step, each in steps.items())
         reasons = [f"step {step}: {how}" for step, how in moved if how]
@@ -122,7 +118,7 @@ class Steps:
         return [worst[key] for key in sorted(worst)]
 
     def conclusion(self, most_steps: int) -> Outcome:
-        """Where no step shows a difference."""
+        """Returns the outcome of a run in which no step shows a difference."""
         flags = any(r.has_gradients for r in self.run), any(r.has_trained for r in self.run)
         if found := differences.could_not_fail(*flags):
             return cannot_tell(found.kind, found.text)

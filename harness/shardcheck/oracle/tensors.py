@@ -87,11 +87,11 @@ class Expected:
     dtype: object
     """The one that sets the tolerance."""
     must_be_finite: bool = False
-    """Otherwise an infinity is right where the reference has the same one. NaN never is."""
+    """If false, an infinity is right where the reference has the same one. NaN never is."""
     relative: float = 0.0
     """An element may also be off by this share of itself, as a mask is in another dtype."""
     scale: float | None = None
-    """By default its largest element."""
+    """The size of the reference's tensor, which by default is that of its largest element."""
 
     def mismatch(self, what: str, shard: shards.LocalShard) -> str | None:
         """What is wrong with this part, if anything is."""
@@ -101,7 +101,7 @@ class Expected:
         return str(measure) if measure and measure.is_wrong else None
 
     def measure(self, kind: Kind, name: str, shard: shards.LocalShard) -> Measure | None:
-        """None if the rank holds no element."""
+        """Measures a rank's part against the reference. Returns None if it holds no element."""
         got, held, whole = shard["values"], shard["bounds"], tuple(self.values.shape)
         expected = got if held is None else shards.take(self.values, held)
         if held is None or not (got.numel() or expected.numel()):
@@ -244,7 +244,7 @@ def buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def fresh_memory_is_nan(wanted: bool) -> Iterator[None]:
-    """So that what `to_empty` allocates, and nothing then fills, can be told."""
+    """Fills new memory with NaN, which shows what `to_empty` allocates and nothing then sets."""
     mode = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(mode or int(wanted))
     try:

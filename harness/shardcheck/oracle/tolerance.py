@@ -16,7 +16,10 @@ from shardcheck.oracle.kinds import Kind
 
 _LEAST_SLOPE = 0.01
 _MOST_NOISE, _MOST_NOISE_IN_HALF = 0.05, 0.5
-"""Of the gradients' size. A ReLU or a router that flips on a rounding error stays below these."""
+"""Rounding may move the gradients by at most this share of their size.
+
+A ReLU or a router that flips on a rounding error stays below it.
+"""
 _MANTISSAS = {"float16": 10, "complex32": 10, "bfloat16": 7, "float8_e4": 3, "float8_e5": 2}
 
 
@@ -114,7 +117,7 @@ class Tolerance:
     worst_error: float | None = None
     """Relative to the reference's largest element."""
     used: float | None = None
-    """As a share of what is allowed without the factor."""
+    """The largest error so far, as a share of what is allowed without the factor."""
     remarks: list[str] = field(default_factory=list)
     """What was not compared, or was changed in the program, as `heading: text`."""
 
@@ -137,7 +140,7 @@ def current() -> Tolerance:
 
 @contextmanager
 def scaled(factor: float) -> Iterator[Tolerance]:
-    """It holds for all threads, since a hook may compare on autograd's."""
+    """Scales the tolerance in a block, on all threads, since a hook may compare on autograd's."""
     _nested.append(Tolerance(factor))
     try:
         yield _nested[-1]

@@ -83,11 +83,14 @@ class Parallelism:
         yield from ()
 
     def foreseen_faults(self, ranks: list[dict[str, Any]]) -> Iterator[Difference]:
-        """Before they hang. `ranks` holds each reference's `calls` and `gradients`."""
+        """Yields the faults that would make the ranks hang, before they do.
+
+        `ranks` holds the `calls` and `gradients` of each rank's reference.
+        """
         yield from ()
 
     def watching(self, is_at_risk: bool) -> AbstractContextManager[None]:
-        """Around the parallel model's forward and backward."""
+        """Surrounds the parallel model's forward and backward."""
         return nullcontext()
 
     def facts_of_error(self, error: BaseException) -> Facts:

@@ -25,7 +25,7 @@ class Batch:
     """The same, or with `global_batch` every index's batch, joined."""
     whole_seed: int
     checksums: dict[str, str]
-    """Of each index's batch that this rank drew."""
+    """The checksum of the batch that this rank drew for each data-parallel index."""
 
 
 class Batches:

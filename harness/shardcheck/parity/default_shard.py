@@ -36,7 +36,7 @@ def default_dimensions(topology: Topology) -> tuple[str, ...]:
 def default_shard(
     world: World, topology: Topology, copies: ModelCopies, batch: Any, program: Program
 ) -> tuple[Shard, list[str]]:
-    """Also returns what it leaves unchecked."""
+    """Returns the default way to shard a model, and what that leaves unchecked."""
     dimensions = default_dimensions(topology)
     blocks, left = choose_blocks(world, copies, batch, program.loss, bool(program.join))
     shard = shard_blocks(blocks)

@@ -74,7 +74,10 @@ class Numbering:
             yield name, numbers // self._base**place % self._base
 
     def read(self, owner: nn.Parameter, digits: list[torch.Tensor]) -> dict[str, Piece] | None:
-        """None if what the owner holds are not such numbers. Zeros are padding."""
+        """Reads the layout from the indices in a tensor, or returns None if it holds no indices.
+
+        Zeros are taken for padding.
+        """
         numbers = torch.zeros(shards.local(owner).shape, dtype=torch.int64, device="cpu")
         for place, digit in enumerate(digits):
             whole = digit.real.long()

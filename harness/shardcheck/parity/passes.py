@@ -23,7 +23,7 @@ from shardcheck.world import Trace, record_collectives
 def run_on_host(
     model: nn.Module, loss: Loss, batch: Any, watched: Iterable[str]
 ) -> tuple[Record, bool]:
-    """Also returns whether the loss ran its own backward."""
+    """Runs a loss on the host. Returns its record, and whether it ran its own backward."""
     model.zero_grad()
     with (recorder := StepRecorder()).watching(
         {n: model.get_submodule(n) for n in watched}
@@ -52,7 +52,7 @@ class ParallelPass:
     recorder: StepRecorder
     trace: Trace
     loss: float
-    """As it was returned. NaN if none was."""
+    """The loss that `run` returned, or NaN if it returned none."""
     is_loss_returned: bool
     """Whether the record has that in the place of what backward started from."""
 

@@ -57,7 +57,7 @@ class HostCopies:
     def __init__(self, copies: ModelCopies, whole: WholeModel, loss: Loss) -> None:
         self._copies, self._whole, self._loss = copies, whole, loss
         self.wide, self.refusal = torch.float64, ""
-        """With the error that float64 gave, if the model insists on float32 somewhere."""
+        """The reference's dtype, with float64's error if the model insists on float32."""
         self._loaded: dict[str, torch.Tensor] = {}
         self.exact = self._plain().double()  # Not `to`, which would make complex buffers real.
         self.native = self._cast_as_sharded()

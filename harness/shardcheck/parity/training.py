@@ -182,7 +182,10 @@ class Training:
         return not (self._topology.others or self._program.run or self._program.join)
 
     def _run_reference(self, batch: Batch, when: str) -> tuple[HostStep, Measure]:
-        """Also returns the noise of the loss. One may be small by luck, so it is the largest."""
+        """Runs the reference's step, and also returns the noise of the loss.
+
+        That is the largest so far, as one step's may be small by luck.
+        """
         __tracebackhide__ = True
         world, parallel = self._world, self.parallel
         with as_one_process(world) if self._program.join else nullcontext():

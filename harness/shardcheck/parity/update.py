@@ -26,9 +26,7 @@ from shardcheck.world import as_one_process, record_collectives
 
 
 def record_gradients(parallel: ParallelModel) -> tuple[Parts, list[Difference]]:
-    """Records the gradients, and returns a difference for any that is not laid out as its
-    parameter.
-    """
+    """Records the gradients, with a difference for any that is laid out unlike its parameter."""
     held: dict[Any, Any] = {owner: shards.settled_gradient(owner) for owner in parallel.parameters}
     pieces, faults = parallel.layout.pieces, []
     for owner, gradient in held.items():
@@ -58,8 +56,10 @@ class Update:
         self.communicates = self.hid_the_scale = False
 
     def take_gradients(self, backward: Comparison) -> None:
-        """Judge them, before and after `before_step`. The host steps on them too, since Adam would
-        hide a wrong scale and blow up the host's rounding."""
+        """Judges the gradients before and after `before_step`, and gives them to the host's copy.
+
+        On its own gradients, Adam would hide a wrong scale and blow up the host's rounding.
+        """
         __tracebackhide__ = True
         found, judged = backward.verdict(), backward
         # `before_step` may finish a reduction, so a wrong value waits for what it leaves.
@@ -141,7 +141,7 @@ class Update:
         return recorder.record.norms
 
     def _on_host(self, start: dict[str, torch.Tensor]) -> tuple[dict[str, list[float]], bool]:
-        """Also returns whether it changed the gradients."""
+        """Runs `before_step` on the host, and also returns whether it changed the gradients."""
         __tracebackhide__ = True
         self._give_host(start)
         storages = {name: storage_id(g) for name, g in gradients_of(self.host).items()}

@@ -152,7 +152,7 @@ class Attempt:
 
 
 def _left_some_ranks_behind(phase: Phase, verdict: Verdict) -> bool:
-    """It was skipped for what only some of them needed."""
+    """Whether the test was skipped for something that only some of its ranks needed."""
     skipped = [report for report in phase.reports().values() if report.skips_all or report.idle]
     return verdict.kind == Cause.UNSUPPORTED and (
         len(skipped) < len(phase.ranks) or bool(phase.matcher.pending())

@@ -19,7 +19,7 @@ lent: set[str] = set()
 
 
 def prepare_for(folder: Path, root: Path) -> None:
-    """Before the conftest files of this folder and those above it are loaded."""
+    """Prepares for loading the conftest files of this folder and of those above it."""
     if lent or "TORCHELASTIC_RUN_ID" in os.environ:
         return
     files = (

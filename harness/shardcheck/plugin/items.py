@@ -43,7 +43,7 @@ class Plan:
     expectations: dict[str, str] = field(default_factory=dict)
     """The kind of each entry that applies."""
     allowances: list["Expectation"] = field(default_factory=list)
-    """Those of them that allow a failure only once its cause is known."""
+    """The expectations that allow a failure only once its cause is known."""
 
     @property
     def pool(self) -> PoolKind:
@@ -60,7 +60,7 @@ class Diagnosis:
     test: str
     cause: str = ""
     flaky: tuple[int, int] | None = None
-    """Its failures and its runs, if one passed."""
+    """The test's numbers of failures and of runs, if one of those passed."""
     lines: list[str] = field(default_factory=list)
     allowed_by: str = ""
     """The entry that expects it."""
@@ -75,7 +75,7 @@ class Notes(TypedDict, total=False):
     """What `report.world` holds, on each report of a distributed test."""
 
     test: tuple[str, str, int]
-    """Its portable id, backend and size."""
+    """The test's portable id, backend and size."""
     reason: str
     diagnosis: dict[str, Any]
     raising_rank: int | None

@@ -180,9 +180,7 @@ class Outcomes:
             self._write_error, session.exitstatus = str(error), pytest.ExitCode.USAGE_ERROR
 
     def _fail_the_run(self, session: pytest.Session, errors: list[str]) -> None:
-        """Reports errors as one more failed test, so that the terminal, JUnit and the results show
-        them.
-        """
+        """Reports errors as one more failed test, so that every kind of report shows them."""
         text = "\n".join(errors)
         self._add_error(_THE_RUN, first_line(text), text)
         session.testscollected += 1  # Or pytest's progress would pass 100%.
@@ -194,7 +192,10 @@ class Outcomes:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _add_error(self, what: str, reason: str, text: str) -> None:
-        """It belongs to no world, so it has the size 0, and counts against every backend."""
+        """Adds an error that belongs to no world.
+
+        It has the size 0, and counts on every backend.
+        """
         collected, detail = self._runtime.collected or Collected(), clip(text, 16_000)
         for backend in collected.chosen or self._runtime.options.backends:
             self._errors.append(Result(what, backend, 0, "error", reason, detail=detail))

@@ -82,7 +82,10 @@ def will_be_xfailed(item: pytest.Item, failure: Verdict) -> bool:
 
 
 def _is_beyond_any_xfail(item: pytest.Item, verdict: Verdict) -> bool:
-    """None expects a test that never ran. A rank judges `raises` itself, as it has the error."""
+    """Whether no xfail can cover this verdict, as none expects a test that never ran.
+
+    A rank judges `raises` by itself, since it has the error.
+    """
     markers = item.iter_markers("xfail")
     return verdict.outcome == "unstarted" or (
         verdict.raising_rank is not None and all(m.kwargs.get("raises") for m in markers)

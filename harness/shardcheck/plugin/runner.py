@@ -88,7 +88,7 @@ class Runner:
         self._conclude(item, self._explained(item, item.stash[ATTEMPT].run("call", RunTest())))
 
     def _explained(self, item: pytest.Item, verdict: Verdict) -> Verdict:
-        """It stays a failure, unless an expectation allows what its reruns show."""
+        """Reruns a failed test. It stays failed, unless an expectation allows what that shows."""
         if verdict.outcome != "failed" or not self._triager.wants(item, verdict):
             return verdict
         self._early_teardown = self._tear_down(item)  # A rerun needs its files and its devices.
@@ -158,7 +158,7 @@ class Runner:
         return None
 
     def _release_after_skip(self, item: pytest.Item, following: pytest.Item | None) -> None:
-        """It was skipped here, but the ranks may have kept fixtures for it."""
+        """Releases the fixtures that the ranks kept for a test which was then skipped here."""
         session = self._sessions.warm(item.stash[PLAN].pool)
         if session and session.kept_for is item:
             attempt = self._begin_attempt(item, session, self._runtime.start_timeout)

@@ -33,11 +33,11 @@ class Collected:
     found: dict[str, BackendInfo] = field(default_factory=dict)
     chosen: list[str] = field(default_factory=list)
     planned: dict[str, list[Any]] = field(default_factory=dict)
-    """By pytest's id: the portable id, backend and size of each selected test."""
+    """The portable id, backend and size of each selected test, by pytest's id."""
     adopted: list[str] = field(default_factory=list)
     """The files that hold adopted tests."""
     skipped_files: list[str] = field(default_factory=list)
-    """With --world-adopt: a line for each that skipped itself."""
+    """Under --world-adopt, a line for each file that skipped itself."""
     stale: list[str] = field(default_factory=list)
     """What is wrong with each expectation that applies to no test."""
     error: str = ""
@@ -54,9 +54,9 @@ class Runtime:
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self.config, self.options = config, options
         self.collected: Collected | None = None
-        """None until the run turns out to need a backend."""
+        """What was collected. This stays None until the run turns out to need a backend."""
         self.shared_folder: Path | None = None
-        """Where xdist's workers meet."""
+        """The folder that xdist's workers share."""
         self.errors: list[str] = []
         """Failures that belong to no test."""
         self.torchrun: Torchrun | None = None
@@ -65,7 +65,7 @@ class Runtime:
         """Under torchrun, where the ranks run."""
 
     def start_early(self) -> None:
-        """Before the test files are imported, so that both processes import torch at once."""
+        """Starts the fork server before collection, so that both processes import torch at once."""
         probes = self._probes
         # A broken vendor package would take pytest down at the first `import torch`.
         if "torch" not in sys.modules and entry_points(group="torch.backends"):
@@ -123,7 +123,10 @@ class Runtime:
         return chosen
 
     def backend_for(self, name: str, ranks: int) -> str:
-        """Where a backend that `auto` chose has too few devices, its ranks share them."""
+        """Returns the backend for a size.
+
+        If `auto` chose one with too few devices, they are shared.
+        """
         collected = self.collected
         assert collected
         local = self.torchrun.local_size if self.torchrun else ranks

@@ -28,10 +28,10 @@ class _KnownFaults:
 
     operators: dict[str, None] = field(default_factory=dict)
     reproductions: dict[str, list[str]] = field(default_factory=dict)
-    """By cause, the lines that say where it is."""
+    """For each cause, the lines that say where its reproduction is."""
     is_intermittent: bool = False
     diagnoses: dict[object, list[Diagnosis]] = field(default_factory=lambda: defaultdict(list))
-    """Of the failures that look alike."""
+    """The diagnoses of each group of failures that look alike."""
     in_vain: int = 0
 
 
@@ -131,7 +131,10 @@ class Triager:
 
 
 def _presumed(earlier: list[Diagnosis], enough: int) -> Diagnosis | None:
-    """While all have had one cause. The 4th, 8th, 16th and so on are still checked."""
+    """Returns the cause of the earlier failures like this one, if all of them had the same.
+
+    The 4th, 8th, 16th and so on get none, so that they are still checked.
+    """
     is_settled = len(earlier) >= enough and len(earlier).bit_count() > 1
     agree = is_settled and all(d.cause == earlier[0].cause and not d.flaky for d in earlier)
     return earlier[0] if agree else None

@@ -29,7 +29,7 @@ class CannotProtect(Exception):
 
 
 class Protection:
-    """That of one run, whose ranks `enter` it with their descendants."""
+    """The protection of one run. Its ranks `enter` it, and so their descendants are in it too."""
 
     def __init__(self, settings: Settings, files: FileRules, places: list[Path]) -> None:
         """What the run writes takes room in the `places`."""

@@ -27,7 +27,7 @@ class Caller:
         return ctypes.c_int(self._arguments[position]).value
 
     def path(self, place: PathArguments, follows_links: bool) -> Path | None:
-        """None for a file that has no name, such as a pipe or one that was removed."""
+        """Returns the file's path, or None for one with no name, such as a pipe."""
         name = ""
         if place.name is not None and (pointer := self._arguments[place.name]):
             name = os.fsdecode(self._read(pointer, _LONGEST_PATH).partition(b"\0")[0])

@@ -39,7 +39,10 @@ _VISIBLE_CLIENTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
 }
-"""These libraries would otherwise download through Rust or gRPC, whose requests we cannot see."""
+"""The variables that keep libraries from downloading through Rust or gRPC.
+
+We could not see the requests that they make in that way.
+"""
 _SENDING = frozenset(("socket.connect", "socket.sendto", "socket.sendmsg"))
 _in_a_download = ContextVar("in_a_download", default=False)
 _wrap = partial(patches.wrap, Reason.UPLOADS)

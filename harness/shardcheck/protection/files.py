@@ -47,7 +47,7 @@ class FileRules:
 
     @contextmanager
     def deciding(self, thread: int) -> Iterator[None]:
-        """Around the checks of one call."""
+        """Surrounds the checks of one system call."""
         with self._lock:
             self._thread = thread
             self._ledger.has_returned(thread)
@@ -55,7 +55,7 @@ class FileRules:
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        """Around changes that we check and then make ourselves, on the script's behalf."""
+        """Surrounds changes that we check and then make ourselves, on the script's behalf."""
         with self.deciding(thread := threading.get_native_id()):
             try:
                 yield
@@ -175,7 +175,7 @@ class FileRules:
             self.check(target, effect)
 
     def _real_entries(self, folder: Path) -> list[Path]:
-        """They move with it, and another process may have put some there."""
+        """Returns what lies in a folder. That moves with it, and may be another process's."""
         return _tree(folder) if not self.is_private(folder) and self._ledger.owns(folder) else []
 
 

@@ -18,7 +18,10 @@ _OF_THE_VIEW = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.ESTALE)
 
 @cache
 def start() -> Settings | None:
-    """Before the script's first line. It does nothing in a process that is not protected."""
+    """Starts the protection inside a process, before the script's first line.
+
+    It does nothing in a process that is not protected.
+    """
     if settings := Settings.inherited():
         refuse = partial(refusals.stop_here, settings, refusals.Harm.TRACKER)
         for tracker in TRACKERS:

@@ -38,7 +38,7 @@ class Order(Enum):
 
     GO_ON = auto()
     HOLD = auto()
-    """It never returns, so that the caller can neither hide it nor leave its line."""
+    """The call never returns, so that the script can neither hide it nor leave its line."""
 
 
 class Request(NamedTuple):

@@ -23,7 +23,7 @@ _CALL_TIME = 0.1
 _LAST_WRITES = 500_000_000
 """For how many nanoseconds a killed run may have gone on writing a file that was growing."""
 _SHARED_MEMORY = "/dev/shm/"
-"""Its files change while nobody has them open."""
+"""The files in this folder can change while no process has them open."""
 
 
 @dataclass
@@ -31,13 +31,13 @@ class _File:
     """One that the run has made."""
 
     inode: _Inode | None
-    """None until it has been seen."""
+    """The file's inode, or None until the file has been seen."""
     names: list[str]
     changed: int
     """When, in nanoseconds. While it is open, that is only as of the last look."""
     is_growing: bool = True
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """On disk, a later line with the same key replaces an earlier one."""
+    """In the ledger's file, a later line with the same key replaces an earlier one."""
 
     def is_as_left(self, name: str, status: os.stat_result) -> bool:
         is_same = name in self.names and self.inode in (None, _inode_of(status))
@@ -59,7 +59,7 @@ class _Use:
 
 
 class Ledger:
-    """Its user holds one lock around all calls."""
+    """The files that a run has made outside a view. Callers hold one lock around all calls."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -75,7 +75,7 @@ class Ledger:
         return name in file.names and (in_use or file.is_as_left(name, status))
 
     def will_change(self, path: Path, thread: int) -> None:
-        """It is ours, or it does not exist yet."""
+        """Notes a coming change to a file that the run has made, or that does not exist yet."""
         status, name = _status(str(path)), str(path)
         file = self._files.get(_inode_of(status)) if status else None
         self._use(name, file or _File(None, [name], time.time_ns()), thread)
@@ -189,9 +189,7 @@ def _inode_of(status: os.stat_result) -> _Inode:
 
 
 def _open_files(pids: Iterable[int]) -> Iterator[_Inode]:
-    """Yields the files that these processes have open for writing, by the mode of the link in
-    /proc.
-    """
+    """Yields the files that these processes have open for writing, as /proc shows them."""
     for pid in pids:
         with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
             for link in links:

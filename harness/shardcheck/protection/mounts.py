@@ -22,7 +22,7 @@ Layers = dict[Path, Path | None]
 _NEW_MOUNTS, _NEW_USERS, _LAZILY = 0x20000, 0x10000000, 2
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE, _SLAVE = 1, 32, 4096, 16384, 1 << 18, 1 << 19
 _LOCKED_FLAGS = os.ST_NOSUID | 4 | 8
-"""With nodev and noexec. A user namespace may not clear them."""
+"""The mount flags nosuid, nodev and noexec, which a user namespace may not clear."""
 _OF_THE_KERNEL = (Path("/proc"), Path("/sys"), Path("/dev"))
 _SHARED_MEMORY = Path("/dev/shm")
 _OVERLAY_OPTIONS = ("redirect_dir=on,volatile", "userxattr,volatile", "userxattr", "index=off")
@@ -114,7 +114,7 @@ class Mounts:
         _mount_overlay(trial, trial, *(self._new_folder(self._scratch) for _ in range(2)))
 
     def _mirror(self, path: Path) -> None:
-        """Its mount point is there already."""
+        """Mirrors a real mount in the view, on a mount point that is there already."""
         if path in _OF_THE_KERNEL:
             return self._bind(path)
         if not path.is_dir():
@@ -159,7 +159,7 @@ class Mounts:
             self._mirror(path)
 
     def _mirror_shared_memory(self, path: Path) -> None:
-        """Its changes stay in memory, where loaders expect their batches and NCCL can pin them."""
+        """Mirrors /dev/shm. Its changes stay in memory, as loaders and NCCL need them to."""
         memory, size = self._new_folder(self._scratch), shutil.disk_usage(path).total
         with suppress(OSError):
             call("mount", "tmpfs", str(memory), "tmpfs", 0, f"size={size}")

@@ -69,5 +69,5 @@ def _clear_up(path: Path) -> None:
 
 @cache
 def warn(text: str) -> None:
-    """Once, though a command makes several runs."""
+    """Gives a warning only once, though a command makes several runs."""
     print(f"shardcheck: warning: {text}", file=sys.stderr, flush=True)

@@ -44,7 +44,7 @@ class Syscall(NamedTuple):
     """A call about which the kernel asks the guard."""
 
     numbers: tuple[int | None, int]
-    """On aarch64, and on x86_64."""
+    """The call's numbers on aarch64 and on x86_64."""
     effect: Effect
     paths: tuple[PathArguments, ...] = ()
     flags: int | None = None
@@ -141,7 +141,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
 _SET_FLAGS, _SET_EXTENDED_FLAGS = 0x40086602, 0x401C5820
 _LOAD, _EQUALS, _EXCEEDS, _HAS_BITS, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
 _Instruction = tuple[int, int, int, int]
-"""Of classic BPF: a code, how far to jump if true and if false, and a constant."""
+"""An instruction of classic BPF: a code, the jumps if true and if false, and a constant."""
 
 
 def machine() -> Machine:

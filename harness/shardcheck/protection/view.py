@@ -36,7 +36,7 @@ _ONLY_IN_A_VIEW = (errno.EXDEV, errno.EOVERFLOW, errno.EBUSY)
 
 @contextmanager
 def private_view(scratch: Path, shared: list[str], is_guarded: bool) -> Iterator["View | None"]:
-    """None where the system allows no view, or none that works in this folder."""
+    """Yields a view, or None if the system allows none that works in this folder."""
     (scratch := scratch.resolve() / "view").mkdir()
     command, pipe = python_calling(mounts.hold, str(scratch)), subprocess.PIPE
     with subprocess.Popen(
@@ -115,7 +115,10 @@ class View:
         draft.replace(saved).unlink()
 
     def outside(self, path: Path) -> Path:
-        """Where we find it. No folder on the way may be a link, which would lead from our root."""
+        """Returns the path by which the controller reaches a file in the view.
+
+        No folder on the way may be a link, which would lead out of the view.
+        """
         return self.root / path.relative_to("/")
 
     def is_private(self, path: Path) -> bool:

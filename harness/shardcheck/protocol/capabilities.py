@@ -29,10 +29,10 @@ UNCOMMON = frozenset({"graphs", "group_allocator", "symmetric_memory", "stream_o
 """A backend has these only if it `offers` them. It has the others unless it `lacks` them."""
 
 SHARED = "shared"
-"""After a colon in a backend's name: ranks share its devices, over its own library."""
+"""The suffix of a backend whose ranks share devices over its own library, as `cuda:shared`."""
 SHARING = "ranks share a card, so NVLink and peer access are not tested"
 _BYTES_OF_A_RANK = 1155 * 2**20
-"""Of an H100, for its context and two of NCCL's groups."""
+"""What a rank takes of an H100, for its context and two of NCCL's groups."""
 
 
 def backend_for(info: BackendInfo, ranks: int) -> BackendInfo:
@@ -41,7 +41,7 @@ def backend_for(info: BackendInfo, ranks: int) -> BackendInfo:
 
 
 def ranks_per_device(info: BackendInfo, ranks: int) -> int:
-    """They take turns on it, so a collective takes so much longer."""
+    """Returns how many ranks take turns on a device. A collective is that many times slower."""
     return math.ceil(ranks / info.devices) if info.shares_devices and info.devices else 1
 
 

@@ -43,7 +43,7 @@ CARDS = {
 
 
 def parse(text: str) -> str:
-    """It takes "a100 80gb" and "RTX 4090" too."""
+    """Returns the name of a known card. Spellings such as "a100 80gb" or "RTX 4090" count too."""
     name = re.sub(r"^NVIDIA|[\s_-]", "", text.strip().upper())
     for known, card in CARDS.items():
         plain = known.replace("-", "")

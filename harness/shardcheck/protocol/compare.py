@@ -13,7 +13,7 @@ class Replay(Message):
     """How a run of the reference gets the ranks' data. By default their batches are joined."""
 
     share: int | None = None
-    """It gets only this part of the data."""
+    """If set, the reference gets only this share of the data."""
     in_turn: bool = False
     at_entry: bool = False
     """Whether data is taken as it enters the model, as it comes from no loader or upload."""

@@ -16,7 +16,7 @@ KINDS = (
     "cuBLAS's workspaces",
     "other",
 )
-"""Of device memory."""
+"""The kinds of device memory that a report tells apart."""
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Usage(Message):
     reserved: int
     """The peak, had CUDA's caching allocator served the same requests."""
     moment: str
-    """Of the peak, as in `in step 2, at train.py:9`."""
+    """The moment of the peak, as in `in step 2, at train.py:9`."""
     at_peak: dict[str, int]
     largest: list[list[Any]]
     """At the peak: the size, the number of allocations, their kind and their line."""
@@ -77,10 +77,13 @@ class Usage(Message):
     timeline: list[list[int]]
     """Through the step with the peak: the size of each of `KINDS`."""
     traffic: list[list[Any]]
-    """In the last step: the op, the group, its calls, their size, and what the rank sent inside
-    its node and to other nodes."""
+    """A row for each collective of the last step.
+
+    It has the op, the group, the number of calls, their size, and the bytes that this rank sent
+    inside its node and to other nodes.
+    """
     flops: int
-    """In the last step."""
+    """The FLOPs of the last step."""
     has_expandable_segments: bool = False
     needed: int = 0
     """The least that the allocator could do with, by releasing its cache."""

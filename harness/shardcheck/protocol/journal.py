@@ -44,7 +44,7 @@ class Call:
     needs: str = ""
     """The capability that this form of the call takes, if not every library has it."""
     after: list[int] | None = None
-    """On a device, the rank's earlier calls that must end before it can start."""
+    """The rank's earlier calls that must end on the device before this one can start."""
     is_on_device: bool = False
 
     def __str__(self) -> str:
@@ -70,7 +70,7 @@ class Waiting(NamedTuple):
 
     number: int
     threads: int
-    """Its other threads that may yet issue a collective."""
+    """The number of the rank's other threads that may yet issue a collective."""
     timeout: float = math.inf
 
 

@@ -40,7 +40,7 @@ class Inheritance(Message):
     cwd: str
     path: list[str]
     streams: list[int | str] = field(default_factory=list)
-    """Its standard streams, if not the usual: each a path, or one of the server's descriptors."""
+    """The child's standard streams, if not the usual. Each is a path or a server's descriptor."""
     protection: str = ""
     """The settings of the one that it must enter first."""
 
@@ -54,7 +54,7 @@ class Start(Message):
     module: str
     arguments: list[Any]
     inheritance: Inheritance | None
-    """None on its way to another machine, which fills in its own."""
+    """This is None on the way to another machine, which fills in its own."""
     spawn: bool
     """Whether it gets a fresh interpreter."""
     streams: bool
@@ -134,7 +134,7 @@ class FromChild(Message):
     message: Message
     journal: str = ""
     output: dict[str, str] = field(default_factory=dict)
-    """By stream."""
+    """What the child has printed, by stream."""
 
 
 @dataclass
@@ -225,9 +225,9 @@ class RankSpec(Message):
     devices: list[int]
     init_group: bool = True
     store: StoreAddress | None = None
-    """By default, a file in the pool's folder."""
+    """The store at which the ranks meet. By default it is a file in the pool's folder."""
     address: str = "127.0.0.1"
-    """Where the others can reach rank 0."""
+    """The address at which the other ranks can reach rank 0."""
     running: list[int] | None = None
     """The ranks that run, in a dry run."""
 
@@ -292,7 +292,7 @@ class TearDown(Message):
     keep_fixtures: bool
     """Whether those that the next test shares stay."""
     has_failed: bool
-    """If so, some ranks may be gone, or still in the test."""
+    """Whether the test has failed, so that some ranks may be gone or still inside it."""
 
 
 @dataclass
@@ -336,7 +336,7 @@ class RecordedWarning(Message):
 
     text: str
     classes: list[str]
-    """Its class and that class's bases, nearest first, each as `module:name`."""
+    """The warning's class and its bases, nearest first, each as `module:name`."""
     filename: str
     lineno: int
 
@@ -388,7 +388,7 @@ class ListedTest(Message):
     kind: Adopts
     address: Address
     names: list[str]
-    """Those of its classes and its own, as they are shown."""
+    """The names of the test's classes and its own, as they are shown."""
     line: int
     size: int
     processes: int
@@ -419,7 +419,7 @@ class Report(Message):
     where: str = ""
     traceback: str = ""
     pytest_report: dict[str, Any] | None = None
-    """As `pytest_report_to_serializable` gave it."""
+    """pytest's own report, as `pytest_report_to_serializable` gave it."""
     warnings: list[RecordedWarning] = field(default_factory=list)
     leaks: list[str] = field(default_factory=list)
     snapshots: list[InlineSnapshot] = field(default_factory=list)

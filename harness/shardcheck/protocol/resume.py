@@ -10,13 +10,13 @@ class BatchDigest(Message):
     """What one rank read for one step."""
 
     digests: list[str] = field(default_factory=list)
-    """Of each tensor that entered its models. Empty if no hook saw that."""
+    """A digest of each tensor that entered the models. It is empty if no hook saw them."""
     rows: list[int] = field(default_factory=list)
     """A checksum of each sample of the first input."""
     indices: list[int] = field(default_factory=list)
-    """In its dataset, of the last batch that a loader gave."""
+    """The dataset's indices of the last batch that a loader gave."""
     place: int = 0
-    """That batch's number in its epoch."""
+    """The number of that batch in its epoch."""
     is_drawn: bool = False
     """Whether the global generators chose it."""
 
@@ -37,7 +37,7 @@ class NextStep(Message):
     batch: BatchDigest
     rate: float | None
     probes: list[str]
-    """In hexadecimal, some bytes that a file with the current weights would have."""
+    """Some bytes that a file with the current weights would have, in hexadecimal."""
     elements: int
     has_optimizer_state: bool
     number: int = 0
@@ -65,6 +65,6 @@ class RecordResume(Message):
     """The names of the first run's records, one for each step after its save."""
     jitter: float = 0.0
     cuts_at: int = 0
-    """If not 0, the next save kills the rank, once a file has so many bytes."""
+    """If this is not 0, the next save kills the rank once a file has so many bytes."""
     cuts_weights: bool = False
     """Whether that may be a save of the weights alone."""

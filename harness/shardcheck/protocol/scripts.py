@@ -10,7 +10,7 @@ from shardcheck.protocol.whole_job import WholeJob
 from shardcheck.protocol.wording import count
 
 CHECKS = ("replicas", "finite", "optimizer", "batches")
-"""Those that need no reference."""
+"""The checks of each step that need no reference."""
 LONGEST_INTERVAL = 8
 """`watch` checks every parameter at least once in so many steps."""
 PRESUMED = "presumed"
@@ -62,9 +62,9 @@ class RunScript(Message):
     devices: int = 0
     """How many the script is told of, if more than it has ranks."""
     steps: int | None = None
-    """It is stopped after this many."""
+    """The script is stopped after this many steps."""
     whole_job: WholeJob | None = None
-    """With this it is not stopped, and `steps` are its first steps."""
+    """If set, the script runs to its exit, and `steps` is the number of its first steps."""
     compiles: bool = True
     observes: Message | None = None
     """What the command's own listener is to do."""
@@ -74,7 +74,10 @@ class RunScript(Message):
     allows_writes: bool = False
     """Whether an observed script may reach servers, and change what cannot be protected."""
     lacks: dict[str, str] = field(default_factory=dict)
-    """As the probe found. Asking the device would start it before the script can set it up."""
+    """The capabilities that the probe found lacking.
+
+    A rank cannot ask the device, since that would start it before the script has set it up.
+    """
     spawned: str = ""
     """The file with what to run in the script's place, for a rank that the script has asked for."""
     casts_as_cuda: bool = False
@@ -192,9 +195,9 @@ class Stepped(Message):
     modes: dict[str, bool] = field(default_factory=dict)
     """`training`, of the modules that read it."""
     facts: dict[Any, Any] = field(default_factory=dict)
-    """By `Fact`."""
+    """What is known about the program, by `Fact`."""
     draws: dict[str, str] = field(default_factory=dict)
-    """By line, a digest of the random numbers that were drawn, one for each sample."""
+    """For each line that drew a random number for every sample, a digest of those numbers."""
     untrained: dict[str, ParameterSummary] = field(default_factory=dict)
     """Some elements of the parameters that took part and get no gradient, as a teacher's."""
     microbatches: tuple[int, int] = (0, 0)
@@ -202,7 +205,7 @@ class Stepped(Message):
     plateau_metric: float | None = None
     """What a `ReduceLROnPlateau` has been given since the last step."""
     is_whole: bool = True
-    """Otherwise it has only one of the parameters, to save time."""
+    """Whether all parameters were checked. To save time, a step may check only one."""
 
 
 @dataclass

@@ -16,9 +16,7 @@ def parse(path: Path) -> ast.Module:
 
 
 def imports_of(path: Path, roots: list[Path]) -> Iterator[tuple[list[Path], set[str]]]:
-    """Yields, for each import in a file, the module's files from its outermost package on, and its
-    names.
-    """
+    """Yields each import in a file: the module's files, outermost package first, and its names."""
     for node in ast.walk(parse(path)):
         if isinstance(node, ast.Import):
             yield from ((_files_of(alias.name, roots), set()) for alias in node.names)

@@ -49,6 +49,6 @@ class Checked(Message):
     operators: int = 0
     collectives: int = 0
     unchecked: dict[str, str] = field(default_factory=dict)
-    """By operator, the reason."""
+    """The reason why each of these operators was not checked."""
     unrepeated: list[str] = field(default_factory=list)
-    """Those that were wrong once, and never again on the same inputs."""
+    """The operators that were wrong once, and never again on the same inputs."""

@@ -24,7 +24,7 @@ class WholeJob(Message):
     """Go on past the first steps, and skip those that only repeat."""
 
     budget: float
-    """In seconds, from the end of the first steps."""
+    """The seconds for which the job may go on after its first steps."""
     first_steps: int = 3
     ballots: str = ""
     """The file through which the ranks of this run vote."""
@@ -46,7 +46,7 @@ class Reached(Message):
     odd_step: int = 0
     """The first skipped step that turned out to end otherwise than those that ran in full."""
     events: dict[str, int] = field(default_factory=dict)
-    """By `Event`."""
+    """How often each `Event` has happened."""
     rates: list[Any] = field(default_factory=list)
     """Each step at which the first optimizer's learning rate changed, with its new value."""
     samples: list[int] = field(default_factory=list)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 WORLD = pytest.StashKey["World"]()
 USES_WORLD = pytest.StashKey[bool]()
-"""Of an item, on a rank that runs adopted tests."""
+"""Marks a test that uses `world`, on a rank that runs adopted tests."""
 SHARED_FOLDER = pytest.StashKey[Path]()
 
 

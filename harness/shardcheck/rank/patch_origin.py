@@ -39,7 +39,7 @@ class PatchOrigin:
         return isinstance(code, FunctionType) and bool(code.__closure__)
 
     def _library_module(self, value: object) -> str:
-        """Where it was defined; empty for the tests' own code, the standard library, and data."""
+        """Returns the library that defined a value. Tests, Python and plain data have none."""
         code = _unwrapped(value)
         if isinstance(code, FunctionType):  # Not `__module__`, which `wraps` copies.
             name = code.__globals__.get("__name__", "")

@@ -52,7 +52,7 @@ class Result:
     cause: str = ""
     """The operator that triage found wrong, and how."""
     flaky: list[int] | None = None
-    """Its failures and its runs, if it both failed and passed."""
+    """The test's numbers of failures and of runs, if it both failed and passed."""
 
     @property
     def passed_on_host(self) -> bool:
@@ -77,7 +77,7 @@ class Errors:
     backend: str
     size: int
     tensors: list[list[Any]]
-    """In order: the step, the kind, a name, the error (None if not finite), and what is allowed."""
+    """A row for each tensor: the step, kind, name, error (None if not finite) and tolerance."""
     not_compared: list[str]
 
 
@@ -112,7 +112,7 @@ class MemoryUse:
     points: list[list[int]]
     """Each has the bytes of every kind."""
     moment: str = ""
-    """Of the peak, as in `in the evaluation after step 200, at train.py:9`."""
+    """The moment of the peak, as in `in the evaluation after step 200, at train.py:9`."""
 
 
 @dataclass

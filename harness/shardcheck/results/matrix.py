@@ -67,7 +67,7 @@ class Matrix:
         self.timings: list[Timing] = []
         self.memory: list[MemoryUse] = []
         self._outcomes: dict[tuple[Column, Test], Counter[str]] = {}
-        """Of the tests that more than one run has."""
+        """The outcomes of each test that more than one run has."""
         self._adopted: set[str] = set()
         for run in runs:
             self._adopted.update(run.adopted)

@@ -19,7 +19,7 @@ def is_stream(path: Path) -> bool:
 
 
 def require_ours(path: Path, mark: str) -> None:
-    """Before it is replaced. Each kind of file that we write has a mark near its start."""
+    """Refuses to replace a file that we did not write. Ours have a mark near their start."""
     if path.is_dir():
         raise ResultsError(f"{path} is a folder. Name a file.")
     if path.is_block_device():

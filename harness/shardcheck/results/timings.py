@@ -18,7 +18,7 @@ def _rounds(timings: Iterable[Timing]) -> dict[Point, list[float]]:
 
 
 def slowdowns(now: Iterable[Timing], baseline: Iterable[Timing]) -> dict[Point, str]:
-    """Where even the fastest round is well behind the baseline's slowest."""
+    """Returns the points at which even the fastest round is well behind the baseline's slowest."""
     new, found = _rounds(now), {}
     for point, old in _rounds(baseline).items():
         backend, size, collective, dtype, length = point

@@ -17,7 +17,7 @@ from shardcheck.protection.system import call
 Stamps = dict[Path, tuple[int, int]]
 """Each file's size, and when it last changed."""
 _MAGIC = (b"PK", b"\x80", b"\x93NUMPY", b"\x89HDF", b"\x1f\x8b")
-"""Of zip, which torch writes, and of pickle, numpy, HDF5 and gzip."""
+"""The first bytes of zip, which torch writes, and of pickle, numpy, HDF5 and gzip files."""
 _IN_ACCESS, _IN_CLOSE_NOWRITE = 1, 16
 
 

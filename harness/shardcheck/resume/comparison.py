@@ -40,7 +40,7 @@ class ResumeFindings:
     not_compared: list[str] = field(default_factory=list)
     has_other_weights: bool = False
     jitter: float = 0.0
-    """With which a rerun might show that the last fault is only rounding."""
+    """If not 0, a rerun with this jitter might show that the last fault is only rounding."""
 
 
 class StepComparison:

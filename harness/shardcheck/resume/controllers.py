@@ -22,7 +22,7 @@ _MOST_FALSE_STARTS = 3
 """An average of the weights may ask for their state at every step."""
 _LEAST_BYTES, _MOST_LOOKS = 2**16, 100
 _MOST_STEPS = 32
-"""After a save, steps are recorded until each optimizer has taken one, but no more than these."""
+"""The most steps that are recorded after a save, while some optimizer has yet to take one."""
 _SKIPPED = NextStep(Saving.NOTHING, BatchDigest(), None, [], 0, False, optimizer=-1)
 
 
@@ -34,7 +34,7 @@ class RunController(Follower):
     def __init__(
         self, size: int, steps: int, save: "Save | None" = None, goes_on: bool = False
     ) -> None:
-        """It starts on the files of a `save`, and unless it `goes_on` it ends after those steps."""
+        """The run starts on the files of `save`. It ends after `steps`, unless it `goes_on`."""
         self._goes_on = goes_on
         self.size, self._steps, self._start = size, steps, save
         self.pauses: list[dict[int, NextStep]] = []
@@ -78,7 +78,7 @@ class RunController(Follower):
         return order, math.inf if self._goes_on else self._steps
 
     def _end(self) -> None:
-        """While the run's files are still there."""
+        """Called at the run's end, while its files are still there."""
 
 
 @dataclass
@@ -113,7 +113,7 @@ class UntilSaved(RunController):
         self._starts: list[int] = []
         """The steps at which the state has been recorded, as a save may have begun."""
         self._first_steps: dict[int, int] = {}
-        """Of each optimizer."""
+        """The first step that each optimizer took."""
 
     def _decide(self, step: int) -> tuple[RecordStep | None, float]:
         pauses = self.pauses[-1].values()

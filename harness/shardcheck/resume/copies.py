@@ -17,7 +17,7 @@ def compare(runs: StepComparison) -> None:
 
 
 def after(runs: StepComparison, steps: int) -> Difference | None:
-    """If the model has taken so many steps alike to the last bit, so must they have."""
+    """Finds a copy of the weights that drifts, though the model's steps were exactly the same."""
     for at, (old, new) in enumerate([] if runs.is_resized else runs.steps[:-1][:steps]):
         pairs = ((old[r].gradients.get(n, p), p) for r in new for n, p in new[r].gradients.items())
         if not all(b["values"] is None or b["values"].equal(a["values"]) for [a], [b] in pairs):

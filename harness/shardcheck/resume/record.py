@@ -24,7 +24,7 @@ class Holder(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """Where one scheduler would take its optimizer's rates."""
+    """The learning rates that one scheduler would set next."""
 
     scheduler: str
     rates: list[list[float]]
@@ -47,11 +47,11 @@ class StepRecord(Record):
     copies: dict[Holder, Tensors] = field(default_factory=dict)
     changed_copies: set[Holder] = field(default_factory=set)
     generators: dict[str, Any] = field(default_factory=dict)
-    """Their states as the step began."""
+    """The generators' states as the step began."""
     at_the_save: dict[str, set[int]] = field(default_factory=dict)
     """Digests of those that a save since the last step may hold."""
     drawn_before: set[str] = field(default_factory=set)
     drawn_inside: set[str] = field(default_factory=set)
-    """Those that moved before the forward, and between its start and the optimizer's."""
+    """The generators that moved before the forward, and those that moved from there to the step."""
     last_draws: list[int] = field(default_factory=list)
     """Digests of their states at the optimizer's step."""

@@ -161,7 +161,10 @@ class ResumeRuns:
         return [path for path in (*paths, folder.parent) if path.suffix != ".distcp"]
 
     def _resume_from_any_path(self, goes_on: bool) -> _ResumedRun:
-        """If the script takes none of them, what it did with the likeliest counts."""
+        """Tries each path for `{checkpoint}`.
+
+        If the script takes none, the likeliest run counts.
+        """
         paths, tries = self._checkpoints(), []
         for path in paths:
             self._path = path

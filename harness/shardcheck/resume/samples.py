@@ -10,9 +10,9 @@ from shardcheck.protocol.resume import BatchDigest
 from shardcheck.protocol.wording import name_ranks
 
 Batches = dict[int, BatchDigest]
-"""Of one step, by rank."""
+"""The batches of one step, by rank."""
 _IN_A_ROW = 3
-"""So many batches come in one order by no accident."""
+"""If so many batches come in the same order twice, that is no accident."""
 
 
 def compare(

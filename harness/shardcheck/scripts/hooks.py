@@ -29,19 +29,17 @@ from shardcheck.scripts.models import LocalParameter, Model, Models
 
 @dataclass
 class Step:
-    """One training step, from a forward that records gradients through the optimizers' steps after
-    it.
-    """
+    """A training step: from a forward that records gradients, through the optimizers' steps."""
 
     number: int
     models: list[Model] = field(default_factory=list)
     calls: Counter[nn.Module] = field(default_factory=Counter)
-    """Of outermost modules and DDP's wrappers."""
+    """How often each outermost module, and each of DDP's wrappers, was called."""
     is_synced: dict[nn.Module, bool] = field(default_factory=dict)
     """For each of DDP's wrappers that ran, whether its last forward asked for a reduction."""
     forward_ops: set[str] = field(default_factory=set)
     dtypes: set[str] = field(default_factory=set)
-    """Those of its collectives."""
+    """The dtypes in which the step's collectives reduce."""
     gather: Call | None = None
     """The script's own first all_gather. It learns its line only as it is issued."""
     modes: dict[str, bool] = field(default_factory=dict)
@@ -80,7 +78,7 @@ class Listener:
 
     def began(self, step: Step) -> None: ...
     def found(self, params: list[LocalParameter]) -> None:
-        """Before these parameters are first used in the step."""
+        """Called before these parameters are first used in the step."""
 
     def read(self, stream: str, data: torch.Tensor) -> None:
         """Data entered a model, at an argument that `stream` names."""
@@ -102,7 +100,7 @@ class Listener:
     def after(self, update: OptimizerStep) -> None: ...
     def ended(self) -> None: ...
     def skipped(self, number: int) -> None:
-        """That step was skipped, and no other event told of it."""
+        """Called for a step that was skipped, of which no other event tells."""
 
     def before_idle_step(self, optimizer: Optimizer) -> None:
         """An optimizer is about to step in a step that is skipped."""
@@ -122,11 +120,11 @@ class TrainingHooks:
         stop: Callable[[], object],
         stops_at_once: bool,
     ) -> None:
-        """It `stops_at_once` after the last optimizer's step, or else at the forward after it."""
+        """Calls `stop` after the last step if it `stops_at_once`, or at the next forward."""
         self._listeners, self._last_step, self._stop = listeners, last_step, stop
         self._stops_at_once, self.has_stepped = stops_at_once, False
         self.is_skipping = False
-        """From a skipped forward to the next one that runs."""
+        """This is true from a skipped forward to the next one that runs."""
         self._writes, self._has_communicated = ParameterWrites(self._before_write), False
         self._models = Models()
         self._step, self._is_open = Step(0), False

@@ -22,7 +22,7 @@ class LoaderPass:
     """One pass over a `DataLoader`."""
 
     number: int
-    """Of its iterator, in the order of first use. Persistent workers use one again."""
+    """The iterator's number, in the order of first use. Persistent workers use one again."""
     dataset: Any
     sampler: Any
     batch_size: int
@@ -41,7 +41,7 @@ class Batch:
     source: LoaderPass
     value: Any
     indices: list[int]
-    """In the dataset. Empty if its samples are not numbered."""
+    """The samples' indices in the dataset. This is empty if they are not numbered."""
 
 
 class LoaderTap:

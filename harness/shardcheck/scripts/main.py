@@ -64,9 +64,7 @@ def run_script(endpoints: Endpoints, spec: RankSpec, new_session: Callable[..., 
 
 
 def _run(request: RunScript) -> None:
-    """Runs the script in a `__main__` that lasts, as threads and exit handlers may still pickle
-    from it.
-    """
+    """Runs the script in a lasting `__main__`, from which exit handlers may still pickle."""
     sys.argv[:] = [request.target, *request.arguments]
     sys.modules["__main__"] = module = ModuleType("__main__")
     if request.is_module:

@@ -49,7 +49,7 @@ class LocalParameter:
         return str(list(self.tensor.shape)) if self.peers == PRESUMED else ""
 
     def piece(self) -> Piece:
-        """Where its elements lie in a whole of that shape."""
+        """Returns where this rank's elements lie in the whole parameter."""
         if not self.span:
             return Piece(self.tensor)
         _, start, length, offset = self.span
@@ -110,9 +110,7 @@ class Models:
         return self._described[module]
 
     def holding(self, parameters: set[torch.Tensor]) -> list[Model]:
-        """Finds the models with these parameters, when no hook sees their calls, as in compiled
-        code.
-        """
+        """Finds the models with these parameters, if no hook sees their calls, as when compiled."""
         owners = [m for m in self._owners if not parameters.isdisjoint(m.parameters(recurse=False))]
         models = dict.fromkeys(map(self.around, owners))
         return sorted(models, key=lambda model: model.params[0].name)

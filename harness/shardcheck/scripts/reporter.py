@@ -56,7 +56,10 @@ class Reporter:
         return None
 
     def end(self, report: Report) -> None:
-        """Then stay until all may go, so that the other ranks see no error of our making."""
+        """Reports the rank's end, and waits until all may go.
+
+        Peers would take an exit for an error.
+        """
         if os.getpid() != self._pid or self._has_ended:
             return
         self._has_ended = True

@@ -32,7 +32,7 @@ class Session:
     """Sets up the device, the translation and the listeners. Each command has a subclass."""
 
     stops_at_once = True
-    """After its last optimizer step. Otherwise it pauses at the forward that follows."""
+    """Whether a rank ends right after its last step. Otherwise it pauses at the next forward."""
 
     def __init__(
         self, endpoints: Endpoints, spec: RankSpec, request: RunScript, reporter: Reporter

@@ -41,7 +41,7 @@ class Store:
         return path, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
 
     def dumps(self, value: Any) -> bytes:
-        """Its tensors come back as plain ones on the host."""
+        """Pickles a value, whose tensors will come back as plain ones on the host."""
 
         def reduce(each: Any) -> Any:
             if not isinstance(each, torch.Tensor) or each.layout != torch.strided:

@@ -61,7 +61,7 @@ class Devices:
         self.given: dict[str, list[Any]] = {}
         """The last arguments of each function that got a stand-in answer."""
         self.on_start: Callable[[], object] = lambda: None
-        """It is called whenever the code chooses a device, which starts CUDA."""
+        """A callback for whenever the code chooses a device, which would start CUDA."""
         self.other_devices: dict[torch.device, str] = {}
         """The other devices on which tensors were put, each with the first line that did."""
         self.loaded: dict[torch.device, str] = {}

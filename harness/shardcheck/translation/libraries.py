@@ -21,7 +21,7 @@ _PREFERENCES = ("preferred_blas_library", "preferred_linalg_library")
 
 
 def answer_for_libraries(devices: Devices) -> None:
-    """Their flags, such as `allow_tf32`, can be set in any build and need no answer."""
+    """Answers for cuDNN and cuBLAS. Flags such as `allow_tf32` work in any build already."""
 
     def keeping_the_default(preferred: Any, backend: object = None) -> Any:
         return preferred()

@@ -64,7 +64,7 @@ def translate_tensors(devices: Devices, is_script: bool) -> None:
 
 
 def _answer_to_cuda(devices: Devices) -> None:
-    """So that `x.device.type == "cuda"` is true where `x.is_cuda` is."""
+    """Makes `x.device.type == "cuda"` true wherever `x.is_cuda` is."""
     kind, own, alias = type(devices.own), devices.type, devices.alias(devices.type, "cuda")
     real_type = vars(kind)["type"].__get__
 
@@ -105,7 +105,7 @@ def _translate_functions(devices: Devices) -> None:
         return tensor.to(target, non_blocking=non_blocking, **more)
 
     def to(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """It parses an index by itself, before any tensor moves."""
+        """Translates the device of `Module.to`, which parses an index before any tensor moves."""
         kwargs |= {"device": devices.translate(kwargs["device"])} if "device" in kwargs else {}
         return original(module, *map(devices.translate, args[:1]), *args[1:], **kwargs)
 
@@ -149,7 +149,10 @@ def _translate_classes(devices: Devices) -> None:
 
 
 def _translate_for_the_host() -> None:
-    """It has no streams to record, DDP refuses to be told of its devices, and FSDP1 must be."""
+    """Adapts torch to the host.
+
+    There are no streams to record. DDP refuses to be told of a CPU device, and FSDP1 must be.
+    """
     _replace(torch.Tensor, "record_stream", lambda self, stream: None)
     _convert(
         DistributedDataParallel, "__init__", device_ids=lambda _: None, output_device=lambda _: None

@@ -12,9 +12,9 @@ from shardcheck.compat.tensors import storage_id, tree_leaves, tree_map
 
 HOST = torch.device("cpu")
 _ALIGNMENT = 16
-"""In elements. A kernel may be wrong only at an odd offset, so a copy keeps that."""
+"""A copy keeps its offset modulo so many elements, as a kernel may fail only at an odd one."""
 Results = dict[str, torch.Tensor]
-"""On the host: the outputs, and the arguments as they are afterwards, by `labelled` names."""
+"""A call's outputs, and its arguments afterwards, on the host and by `labelled` names."""
 
 
 @dataclass(eq=False)
@@ -32,9 +32,7 @@ def end_of(tensor: torch.Tensor) -> int:
 
 
 def buffers(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, int, list[int]]]:
-    """Yields, for each storage, the flat part that tensors use, its start, and which of them use
-    it.
-    """
+    """Yields the part of each storage that tensors use, its start, and which tensors use it."""
     sharing = defaultdict(list)
     for at, tensor in enumerate(tensors):
         sharing[(storage_id(tensor), tensor.dtype) if tensor.numel() else at].append(at)

@@ -68,7 +68,10 @@ class Operators(dispatch.Mode):
         return run()
 
     def _device_of(self, arguments: Any) -> torch.device | None:
-        """None unless it is on one of ours. On two, the program may be at fault."""
+        """Returns the one device of ours that a call is on.
+
+        With two, the program may be at fault.
+        """
         places = (getattr(each, "device", each) for each in tree_leaves(arguments))
         ours = {p for p in places if isinstance(p, torch.device) and p.type == self.device_type}
         return (

@@ -23,7 +23,7 @@ class CollectiveCase:
     inputs: list[list[int]]
     outputs: list[list[int]]
     sends: list[list[int]]
-    """In an all-to-all, what each rank sends to each."""
+    """For an all-to-all, the amount that each rank sends to each other."""
     unit: int = 1
     reduction: str = "SUM"
     root: int = 0

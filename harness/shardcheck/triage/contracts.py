@@ -22,13 +22,13 @@ COPIES = _aten("""
     _to_copy copy_ _foreach_copy_ clone cat stack _chunk_cat split_with_sizes_copy index
     index_select gather embedding
 """)
-"""They do no arithmetic but a cast, so they must be exact."""
+"""The operators that do no arithmetic but a cast, and so must be exact."""
 _BY_OFFSET = _aten("as_strided_copy as_strided_scatter")
 _WITH_SCRATCH = _aten("""
     _embedding_bag _embedding_bag_forward_only _ctc_loss log_sigmoid_forward nll_loss_forward
     nll_loss2d_forward multilabel_margin_loss_forward
 """)
-"""Only their first output is the same on all devices."""
+"""The operators of which only the first output is the same on all devices."""
 _FROM_SCRATCH = _aten("""
     _embedding_bag_backward _embedding_bag_dense_backward _ctc_loss_backward log_sigmoid_backward
 """)

@@ -33,7 +33,7 @@ class Mismatch:
     rtol: float = 0.0
     atol: float = 0.0
     slope: float = 0.0
-    """If not 0, no element is wrong by itself, and all together may be off by this share."""
+    """If not 0, no single element is wrong, and this is the share allowed for all together."""
     is_exact: bool = False
     """Whether it is the host's result in the same dtype that counts."""
 
@@ -156,9 +156,7 @@ class HostResult:
     def _bounds(
         self, label: str, native: torch.Tensor, exact: torch.Tensor, is_plain: torch.Tensor
     ) -> tuple[float, float, float]:
-        """Returns the relative and the absolute bound for an element, and the bound for all
-        together.
-        """
+        """Returns an element's relative and absolute bounds, and the bound for all together."""
         rtol, tiny = rounding(self._dtype), torch.finfo(self._native[label].dtype).tiny
         if not is_plain.any():
             return rtol, tiny, 0.0

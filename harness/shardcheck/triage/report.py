@@ -19,7 +19,7 @@ class TriageEvidence:
     findings: dict[int, Finding] = field(default_factory=dict)
     checked: dict[int, Checked] = field(default_factory=dict)
     lost: set[int] = field(default_factory=set)
-    """Those that died, or had long been silent when the run timed out."""
+    """The ranks that died, or had long been silent when the run timed out."""
     _heard: dict[int, float] = field(default_factory=dict)
 
     def take(self, rank: int, message: Message) -> None:

@@ -61,7 +61,7 @@ if __name__ == "__main__":
 
 
 def _heading(cause: str, backend: Backend, *modules: str) -> str:
-    """It starts the vendor's software as a rank does."""
+    """Returns the start of a reproduction, which loads the vendor's software as a rank does."""
     lines = [f'"""{MARK}: {cause} on {backend}. It exits with 0 where that is right."""', ""]
     lines += [f"import {module}" for module in ("os", *modules)] + ["", "import torch", ""]
     variables = dict(backend.environment)

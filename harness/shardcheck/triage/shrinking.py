@@ -103,9 +103,7 @@ def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _similar(tensor: torch.Tensor) -> torch.Tensor:
-    """Makes the smallest tensor that keeps this one's order of strides, its gaps and its odd
-    offset.
-    """
+    """Makes the smallest tensor with this one's order of strides, its gaps and its odd offset."""
     strides, step, dense = [0] * tensor.ndim, 1, 1
     for dim in sorted(range(tensor.ndim), key=lambda dim: (tensor.stride(dim), tensor.size(dim))):
         if tensor.stride(dim):

@@ -67,9 +67,7 @@ def _text(call: Call) -> str:
 
 
 def _takes_turns(calls: tuple[Call, Call]) -> bool:
-    """Whether two calls are branches that are meant to meet, as under `if turn == rank:` and
-    `else:`.
-    """
+    """Whether two calls are meant to meet, as under `if turn == rank:` and its `else:`."""
     (path, first), (other_path, second) = map(_place, calls)
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(path)))):

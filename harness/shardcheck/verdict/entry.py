@@ -13,7 +13,7 @@ class Route(NamedTuple):
     receiver: int | None
     tag: int
     sender: int | None
-    """None for a receive from any source."""
+    """The sender's rank, or None for a receive from any source."""
 
 
 Key = Route | tuple[object, ...]

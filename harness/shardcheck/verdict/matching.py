@@ -29,11 +29,11 @@ class Pending:
     call: Call = field(hash=False)
     waits: bool
     blocked: bool
-    """It waits, and has no other thread that could issue a collective."""
+    """Whether the rank waits, and has no other thread that could issue a collective."""
     timeout: float
     """Seconds after which the library raises, partners or not."""
     host_may_go_on: bool = False
-    """Only its device is known to wait, so it might yet make a call on the host."""
+    """Whether only the rank's device is known to wait, so that its host might yet make a call."""
 
     @property
     def needs_only_one(self) -> bool:
@@ -50,7 +50,7 @@ class Matcher:
         self._mismatches: dict[Key, list[Entry]] = {}
         self._streams, self._stalls = StreamGraph(), dict[int, Stalled]()
         self.running: list[int] | None = None
-        """In a dry run, the only ranks that count as partners."""
+        """The ranks that a dry run really runs. Only they count as partners."""
         self.begin_test()
 
     def begin_test(self) -> None:
@@ -217,7 +217,7 @@ def _disagree(heads: list[Entry]) -> bool:
 
 
 def _shapes_differ(shapes: Sequence[list[int]]) -> bool:
-    """They have equally many elements. A flat one fits any other."""
+    """Whether two shapes with as many elements conflict. A flat shape fits any other."""
     squeezed = {tuple(size for size in shape if size != 1) for shape in shapes}
     return sum(len(shape) > 1 and 0 not in shape for shape in squeezed) > 1
 

@@ -57,7 +57,7 @@ def parse(dump: str) -> tuple[tuple[Frame, ...], ...]:
 
 
 def innermost(dump: str) -> str:
-    """Where the main thread is in the user's own code."""
+    """Returns the line of the user's own code at which the main thread is."""
     return own_line(next(iter(parse(dump)), ()))
 
 
@@ -78,7 +78,7 @@ def running_line() -> str:
 
 
 def describe(error: TracebackException) -> tuple[str, str, str]:
-    """Its message, the user's line, and its traceback without the frames that only call that."""
+    """Returns an error's message, the user's line, and its traceback without our own frames."""
     error.stack[:] = [frame for frame in error.stack if not is_runner(frame.filename)]
     frames = [Frame(frame.filename, frame.lineno or 0, frame.name) for frame in error.stack]
     lines = [line for line in error.format_exception_only() if not line.startswith(" ")]

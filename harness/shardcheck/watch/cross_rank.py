@@ -24,7 +24,7 @@ _MOST_PENDING = 256
 _LEAST_ELEMENTS = 32
 """Fewer may be equal by chance."""
 _SPLITTING = {"all_to_all", "send", "recv"}
-"""With these, ranks that average their gradients may each work on a share of one batch."""
+"""The collectives by which data-parallel ranks may each work on a share of one batch."""
 
 _METRICS_APART = 1e-3
 """Ranks that each evaluate the same samples may round that differently."""
@@ -148,7 +148,10 @@ class CrossRankChecks:
         self.suspicions.take(ranks, list(pairs) if has_more else [])
 
     def _find_plain_replicas(self, ranks: Ranks) -> None:
-        """They were equal when first seen. Zeros and ones prove that only with the whole model."""
+        """Takes plain tensors for replicas if they were equal when first seen.
+
+        Zeros and ones are equal anywhere, so they count only if the whole model is.
+        """
         new = {
             rank: {
                 name: entry

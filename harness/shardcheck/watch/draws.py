@@ -43,8 +43,6 @@ class Draws:
         return self._on_a_device.get(id(data)) is data
 
     def take(self, samples: int) -> dict[str, torch.Tensor]:
-        """Returns, by line, the draws since the last call that have a row for each of so many
-        samples.
-        """
+        """Returns each line's draws since the last call, if they have a row for every sample."""
         drawn, self._drawn = self._drawn, {}
         return {line: start for line, (rows, start) in drawn.items() if rows == samples}

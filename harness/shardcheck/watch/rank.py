@@ -41,7 +41,7 @@ from shardcheck.watch.untrained import UntrainedParameters
 from shardcheck.world.journal import caller
 
 _MOST_READS, _MOST_ELEMENTS = 32, 4096
-"""Of a step's data, this much goes into its digest."""
+"""So many reads, and so many elements of each, go into the digest of a step's data."""
 _STEPS_WITH_DRAWS = 4
 _Fetch = Callable[[torch.Tensor], torch.Tensor]
 
@@ -294,7 +294,7 @@ class StepChecks(Listener):
 
 
 def facts_of(step: Step) -> dict[Fact, Any]:
-    """Where no hook saw the forward, none can tell what DDP did."""
+    """Returns what is known of a step's wrappers. DDP's part is known only if hooks saw forward."""
     wrappers = [wrapper for model in step.models for wrapper in model.wrappers if step.calls]
     facts = {name: value for name, value in facts_of_wrappers(wrappers, step.is_synced) if value}
     if not (facts or step.dtypes) and any(each.process_group.size() > 1 for each in wrappers):
@@ -303,7 +303,10 @@ def facts_of(step: Step) -> dict[Fact, Any]:
 
 
 def _smallest_trained(update: OptimizerStep) -> LocalParameter | None:
-    """Its gradient is read in every step. Backward adds nothing to an optimizer's own copy."""
+    """Returns the parameter whose gradient is read in every step.
+
+    It cannot be an optimizer's own copy, since backward adds nothing to that.
+    """
     own = (each for each in update.params if each.working is None and each.tensor.grad is not None)
     sizes = {each: shards.local(each.tensor).numel() for each in own}
     return min(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
@@ -328,7 +331,10 @@ def _optimised() -> set[torch.Tensor]:
 
 
 def _mark_empty_memory() -> list[bool]:
-    """Otherwise a verdict would depend on what it held. The list is empty until it is used."""
+    """Makes `to_empty` fill its memory, so that no verdict depends on what was there.
+
+    The list that it returns stays empty until `to_empty` is used.
+    """
     used: list[bool] = []
 
     def to_empty(original: Callable[..., Any], module: nn.Module, **options: Any) -> Any:

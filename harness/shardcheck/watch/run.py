@@ -21,7 +21,7 @@ class ScriptRun:
     size: int
     invariants: CrossRankChecks
     verdict: Verdict = field(default_factory=lambda: Verdict("passed"))
-    """On crashes and collectives."""
+    """The verdict on crashes and collectives."""
     notes: dict[Heading, list[str]] = field(default_factory=dict)
     collectives: int = 0
     means_to_train: bool = False
@@ -31,11 +31,11 @@ class ScriptRun:
     """The ranks whose errors may come from what stands in for CUDA."""
     seconds: float = 0.0
     reached: Reached = field(default_factory=Reached)
-    """By all ranks together."""
+    """How far the ranks have come, all together."""
     seconds_of_a_step: float = 0.0
-    """Of the quickest that ran in full."""
+    """The time of the quickest step that ran in full."""
     output: str = ""
-    """That of one rank, unless it was shown as it came."""
+    """The output of one rank, unless it was shown as it came."""
 
     def under(self, heading: Heading) -> list[str]:
         found = self.invariants.warnings() if heading == Heading.WARNING else []
@@ -82,7 +82,7 @@ class ScriptRun:
         return None
 
     def outcome(self) -> Outcome:
-        """That of `watch`."""
+        """Returns the outcome that `watch` reports."""
         outcome = self.ending() or self._conclusion()
         return outcome.add(Heading.WARNING, *self.under(Heading.WARNING))
 

@@ -22,7 +22,7 @@ class Suspicions:
         self._updates, self._moved = Counter[tuple[str, int]](), set[str]()
         self._trained: dict[tuple[int, int], set[str]] = {}
         self._in_eval = Counter[tuple[int, int]]()
-        """Both by optimizer and rank: the modules that have trained, and the steps since."""
+        """The modules that have trained, and the steps since, by optimizer and rank."""
         self._shared_draws: dict[tuple[str, int, int], str] = {}
         self._were_equal: dict[tuple[str, int, int], bool] = {}
 

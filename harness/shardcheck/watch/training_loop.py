@@ -21,7 +21,7 @@ from shardcheck.scripts.models import LocalParameter
 from shardcheck.world.journal import caller
 
 _MOST_SAMPLES, _DIGEST = 2**21, 1024
-"""Of a dataset whose epoch is followed, and the elements that tell a sample."""
+"""The most samples of a dataset whose epoch is followed, and the elements that identify one."""
 
 
 class ZeroGradCheck:

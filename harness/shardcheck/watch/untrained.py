@@ -9,7 +9,7 @@ from shardcheck.scripts.hooks import Step
 from shardcheck.scripts.models import LocalParameter
 
 _FIRST_STEPS, _PARAMETERS, _ELEMENTS = 3, 8, 4096
-"""They may be most of a large model, so only a sample is read."""
+"""Untrained parameters may be most of a large model, so only a sample of them is read."""
 
 
 class UntrainedParameters:

@@ -72,7 +72,7 @@ class Journal:
         self._events = 0
         self._stall, self._position, self._moved = Stalled([]), (0, 0, 0), 0.0
         self.holding_up: Callable[[FrameType], list[int]] | None = None
-        """On a device: the calls for which the main thread waits, if it is in a read."""
+        """Returns the device's calls for which the main thread waits, if that is in a read."""
         self.patience = math.inf
         """Seconds into a wait after which threads that never communicated no longer count."""
 

@@ -50,7 +50,7 @@ class CollectiveRecorder:
         c10d.around_new_groups(journal.blocking)
 
     def register_kernels(self) -> None:
-        """They last as long as `libraries` holds them."""
+        """Registers the kernels that record collectives. They last while `libraries` holds them."""
         self.libraries = [torch.library.Library(n, "IMPL") for n in ("c10d", c10d.FUNCTIONAL_OPS)]
         for name in signatures.OPS:
             if hasattr(torch.ops.c10d, name):

@@ -84,7 +84,7 @@ def flatten(value: Any) -> list[torch.Tensor]:
 
 
 def work_of(result: Any) -> Any:
-    """None for a library that gives no handle for a synchronous call."""
+    """Returns a call's handle, or None if the library gives none for a synchronous call."""
     boxed = result[-1] if isinstance(result, tuple) else result
     return None if boxed is None else dist.Work.unbox(boxed)
 

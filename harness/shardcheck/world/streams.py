@@ -69,7 +69,7 @@ class Streams:
             self._calling.discard(number)
 
     def _place(self, call: Call) -> tuple[Hashable, tuple[int, ...], tuple[int, ...]]:
-        """Its lane, the calls before it there, and those that start together with it."""
+        """Returns a call's lane, the calls before it there, and those that start with it."""
         last = self._last_calls.get(call.group, ())
         if call.op not in ("send", "recv"):
             return call.group, last, ()

@@ -15,7 +15,7 @@ class Requirements(NamedTuple):
     """What one run of a test needs."""
 
     size: int
-    """Its world's size, as its id gives it."""
+    """The number of ranks, which the test's id shows."""
     processes: int
     timeout: float | None = None
 
@@ -36,7 +36,7 @@ class Adapter(ABC):
         """Prepare a collected test, and give a shape for each time that it is to run."""
 
     def names(self, item: pytest.Function, names: list[str]) -> list[str]:
-        """Its classes' names and its own, as they are to be shown on every backend."""
+        """Returns the names of a test's classes and its own, as every backend shows them."""
         return names
 
 

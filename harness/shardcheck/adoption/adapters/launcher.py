@@ -38,7 +38,7 @@ class Launch:
     """How the parent's variables differ from those that it started with."""
     folder: str = field(default_factory=os.getcwd)
     exit_codes: list[int] | None = field(default_factory=list)
-    """With which a child's process may end. None for any."""
+    """The codes with which a child process may exit. None allows any."""
     lasts: bool = False
     """Whether the children go on to serve the class's next test."""
     renews: tuple[str, ...] = ()
@@ -73,7 +73,7 @@ class HarnessLauncher:
 
     @contextmanager
     def parent(self, when: str) -> Iterator[None]:
-        """Around each phase on rank 0."""
+        """Lets rank 0 act as the harness's parent process during one phase."""
         self._when, self._is_awaited = when, when != "teardown" and self.world.size > 1
         self.took_part = True
         try:
@@ -141,7 +141,7 @@ class HarnessLauncher:
                 pytest.skip(reason)
 
     def end_children(self) -> None:
-        """Once all have returned, since one may still be connecting to another until then."""
+        """Ends the children once all have returned, as one may still be connecting to another."""
         if self._has_children:
             self._has_children = False
             self._end_groups()
@@ -179,7 +179,10 @@ class HarnessLauncher:
         self.world.backend.bind(self.world.device.index or 0)
 
     def memory_left(self) -> list[str]:
-        """Once garbage is collected. The next test may measure the device's memory from zero."""
+        """Describes the device memory that is still held after garbage has been collected.
+
+        The next test may measure that memory from zero.
+        """
         before, self._allocated = self._allocated, None
         left = 0 if before is None else (self.world.backend.memory_allocated() - before) // 2**20
         return [f"left {left} MiB on the device"] if left > 0 else []

@@ -87,7 +87,10 @@ def record(log: Log, devices: Devices, recorder: CollectiveRecorder, joins: bool
             log.send(Joined(name_of(store), own, size))
 
     def leave(original: Callable[..., Any], group: Any = None) -> Any:
-        """Before its peers lose their connection, so that the verdict blames the right one."""
+        """Reports this process's end before its peers lose their connection to it.
+
+        The verdict would otherwise blame one of them.
+        """
         if group in (None, dist.group.WORLD) and log.pid == os.getpid():
             log.report(sys.exc_info()[1])
             log.has_reported = False

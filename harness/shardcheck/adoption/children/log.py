@@ -22,7 +22,7 @@ class Log:
         self.settings = settings
         self.descriptor = self._open(LOG)
         self.pid, self.stacks = 0, -1
-        """Of the last process that has called `begin`."""
+        """These belong to the last process that has called `begin`."""
         self.has_reported = False
         self.before_a_report: list[Callable[[], object]] = []
         self.before_a_pass: list[Callable[[], object]] = []
@@ -44,7 +44,7 @@ class Log:
         self.send(started)
 
     def report(self, error: BaseException | None) -> None:
-        """That its work has ended: its life, a pool's task, or its part in a group."""
+        """Records the end of a process's life, of a pool's task, or of its part in a group."""
         if isinstance(error, SystemExit):  # `mp.spawn` exits as it handles the error.
             error = None if error.code in (0, None) else error.__context__ or error
         for each in self.before_a_report + ([] if error else self.before_a_pass):

@@ -67,8 +67,9 @@ def with_settings(environment: Mapping[Any, Any], log: Log) -> dict[str, str]:
 
 
 def _pass_settings_on(log: Log) -> None:
-    """Gives our settings to each child as it starts, since tests may clear or compare their
-    environment.
+    """Gives our settings to each child as it starts.
+
+    They cannot stay in the environment, since tests may clear or compare that.
     """
 
     def exporting(original: Callable[..., Any], *args: Any, **options: Any) -> Any:

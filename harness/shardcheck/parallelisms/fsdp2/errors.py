@@ -33,7 +33,7 @@ def facts_of_error(error: BaseException) -> dict[Fact, Any]:
 
 
 def _name(parameter: torch.Tensor, frames: list[FrameType]) -> str:
-    """Its longest, in any module that the callers have at hand."""
+    """Returns a parameter's longest name in any module that the calling frames have at hand."""
     modules = {v for f in frames for v in f.f_locals.values() if issubclass(type(v), nn.Module)}
     names = (n for m in modules for n, each in parameters_of(m).items() if each is parameter)
     return max(names, key=len, default="a parameter")

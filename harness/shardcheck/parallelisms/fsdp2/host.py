@@ -5,7 +5,10 @@ from torch.distributed.fsdp import FSDPModule, UnshardHandle
 
 
 def add_fsdp_methods(module: nn.Module) -> None:
-    """So that a loss may call `set_requires_gradient_sync` and the like on any copy."""
+    """Gives an unsharded copy FSDP2's methods, such as `set_requires_gradient_sync`.
+
+    A loss may then call them on any copy of the model.
+    """
     for method in vars(FSDPModule):
         if not method.startswith("_"):
             vars(module).setdefault(method, lambda *args, **kwargs: UnshardHandle())

@@ -98,7 +98,7 @@ class Fsdp2(Parallelism):
 
 
 def sum_where_needed(units: list[fsdp.Unit], backend: Backend) -> Iterator[str]:
-    """Where the library lacks the reduce op that a unit would choose. Yields the change."""
+    """Makes units sum where the library lacks their reduce op, and yields that change."""
     for unit in units:
         op = "reduce_premul_sum" if unit.setting("gradient_divide_factor") else "reduce_avg"
         is_left = unit.setting("force_sum_reduction_for_comms") or backend.has(op)

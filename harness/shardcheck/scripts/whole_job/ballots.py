@@ -27,10 +27,10 @@ class Decision(Enum):
     SKIP = auto()
     RUN = auto()
     CHECK = auto()
-    """They run it because something is new, and so its step is worth recording."""
+    """The forward runs because something is new, so that its step is worth recording."""
     STOP = auto()
     LATE = auto()
-    """They run it because a rank did not come in time."""
+    """The forward runs because a rank did not vote in time."""
 
 
 @dataclass

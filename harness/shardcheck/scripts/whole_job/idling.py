@@ -28,7 +28,7 @@ class Idling:
         self.trained: set[Tensor] = set()
         """The parameters that got a gradient when their step last ran in full."""
         self.optimizers: dict[int, Any] = {}
-        """Those that have stepped in full, by their ids."""
+        """The optimizers that have stepped in full, by their ids."""
         self._has_gradients, self._made = False, list[Tensor]()
         self._norm: Any = None
         self._held: list[tuple[dict[str, Any], list[Tensor]]] = []
@@ -86,7 +86,7 @@ class Idling:
         return self._norm.clone()
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """Its step still runs, for its closure and its hooks, and finds no parameter."""
+        """Hides an optimizer's parameters. Its step still runs, for its closure and its hooks."""
         for group in optimizer.param_groups:
             self._held.append((group, group["params"]))
             group["params"] = []

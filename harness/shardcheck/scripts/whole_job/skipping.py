@@ -31,11 +31,11 @@ from shardcheck.scripts.whole_job.idling import Idling
 from shardcheck.scripts.whole_job.outputs import StandInOutputs, shapes_of
 
 _AFTER_AN_EVENT, _TIMES_NEW = 2, 2
-"""So many steps run in full after an event, the first so many times that a line causes it."""
+"""Two steps run in full after an event, the first two times that a line causes it."""
 _FIRST_SAMPLE, _SAMPLE_LENGTH = 8, 3
 """Three steps also run from step 8, 32, 128 and so on, for what changes with no sign."""
 _QUICK_STEP = 0.25
-"""In seconds. Slower steps are not sampled."""
+"""Steps that take more seconds than this are not sampled."""
 _MOST_LATE, _MOST_AWAITED = 3, 128
 _EVALUATION_SECONDS, _GRACE, _PROGRESS_SECONDS = 2.0, 10.0, 1.0
 _Run = Callable[..., Any]
@@ -154,7 +154,7 @@ class Skipper(Listener):
         return self._parameters[id(owner)][1]
 
     def _skips(self, wish: Decision | None) -> bool:
-        """Once a forward of a step has run, so do the rest."""
+        """Whether to skip this forward. Once one forward of a step has run, the rest run too."""
         if self._is_running:
             return False
         step, is_first = self._last_step + 1, not self._forwards

@@ -26,7 +26,7 @@ def _utilities(devices: Devices, module: Any) -> None:
         return re.sub(r"\bcuda\b", f"(?:cuda|{devices.type})", pattern) if is_text else pattern
 
     def named(value: Any) -> Any:
-        """So does an expected name, as in "rank:1/cuda:1"."""
+        """Translates the device in an expected name, such as "rank:1/cuda:1"."""
         if type(value) is not str:
             return value
         return re.sub(r"\bcuda(:\d+)?\b", lambda name: devices.translate(name[0]), value)
@@ -47,7 +47,7 @@ def _dtensor(devices: Devices, module: Any) -> None:
 
 
 def _sharded_tensor(devices: Devices, module: Any) -> None:
-    """Its helper skips unless the test asked for the device's own library."""
+    """Adapts the helper of the sharded-tensor tests, which skips on any other library."""
     patch(module, dist=(view := ModuleType(dist.__name__)))
     vars(view).update(
         __getattr__=partial(getattr, dist),

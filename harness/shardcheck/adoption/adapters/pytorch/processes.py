@@ -61,9 +61,7 @@ class MultiProcess(cases.PyTorchAdapter):
         self.launcher.launch(launch)
 
     def _tear_down_later(self, case: Any) -> None:
-        """Puts the test case's teardown off to the teardown phase, when every rank has ended the
-        test.
-        """
+        """Defers the test case's teardown to the teardown phase, when all ranks have ended."""
         item = self.launcher.item
         item.addfinalizer(partial(Path(case.file_name).unlink, missing_ok=True))
         item.addfinalizer(partial(_clean_up, case, case.doCleanups))

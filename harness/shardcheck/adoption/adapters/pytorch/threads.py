@@ -21,7 +21,7 @@ _STALL = 0.5
 
 
 class MultiThreaded(cases.PyTorchAdapter):
-    """Their collectives pass no op that the journal sees, so they are judged here."""
+    """Runs tests whose ranks are threads. The journal cannot see their collectives."""
 
     def __init__(self, launcher: HarnessLauncher) -> None:
         super().__init__(launcher)
@@ -89,9 +89,7 @@ class MultiThreaded(cases.PyTorchAdapter):
         patch(base, _check_return_codes=staticmethod(self._raise_first))
 
     def _watch(self, threads: list[threading.Thread]) -> tuple[int, Any] | None:
-        """Waits until all threads have ended, or those that are left wait for partners that cannot
-        come.
-        """
+        """Waits until all threads have ended, or the rest wait for partners that cannot come."""
         last, since = None, time.monotonic()
         while alive := [thread for thread in threads if thread.is_alive()]:
             alive[0].join(0.05)
