@@ -29,6 +29,7 @@ from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.recording import Recorder
 from shardcheck.scripts.session import Session
 from shardcheck.watch.rank import facts_of
+from shardcheck.world.journal import caller
 
 _MOST_SKIPS = 50
 _MIXING = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter")
@@ -205,6 +206,7 @@ class RankRecorder(CompareRecorder):
         super().skipped(number)
 
     def after(self, update: OptimizerStep) -> None:
+        self.record.lines[Kind.UPDATE] = caller()
         super().after(update)
         if self.step.number >= self._steps:
             self._capturing.pass_over(self.step.number)
@@ -221,6 +223,7 @@ class RankRecorder(CompareRecorder):
             step.gather and step.gather.where,
             torch.initial_seed(),
         )
+        facts[Fact.LINES] = self.record.lines
         self.record.has_wrapper = any(model.data_parallel for model in step.models)
         super().ended()
         self.closed()

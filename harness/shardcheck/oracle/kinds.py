@@ -181,4 +181,5 @@ class Fact(Choice):
     DESTROYED_GROUPS = "destroyed groups"
     DESTROYED_GROUPS_STILL_HELD = "destroyed groups still held"
     GRADIENT_NORM = "gradient norm"
+    LINES = "lines"
     SHARED_BEFORE_BACKWARD = "shared before backward"

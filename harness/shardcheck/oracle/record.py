@@ -8,7 +8,7 @@ import torch
 
 from shardcheck.oracle import shards
 from shardcheck.oracle.findings import Difference
-from shardcheck.oracle.kinds import Fact
+from shardcheck.oracle.kinds import Fact, Kind
 
 Parts = dict[str, list[shards.LocalShard]]
 """The parts of each parameter that a rank holds, by its unsharded name. There may be none."""
@@ -81,6 +81,8 @@ class Record:
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)
     updated: Parts = field(default_factory=dict)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    lines: dict[Kind, str] = field(default_factory=dict)
+    """The user's line that made the gradients, their clipping norm and the update."""
     facts: dict[Fact, Any] = field(default_factory=dict)
     dtype: str = "float32"
     """The coarsest that it computes in."""

@@ -18,6 +18,7 @@ from torch.nn import functional
 from shardcheck.compat import builtins, patches, pipelining, recurrent, tensors
 from shardcheck.compat.patches import Reason
 from shardcheck.oracle import randomness, shards
+from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.masks import Dropout, MaskAssembly, MaskReplay, new_mask
 from shardcheck.oracle.modes import reads_mode
 from shardcheck.oracle.pytrees import tensors_in
@@ -250,6 +251,7 @@ class StepRecorder:
             loss = self._unscaled.pop(roots[0].grad_fn, roots[0].detach())
             self.record.losses.append(loss * (weights[0].detach() if weights else 1))
             self._roots.append(roots[0].grad_fn)
+            self.record.lines[Kind.GRADIENT] = caller()
         return original(*args, **options)
 
     def _scale(self, original: _Call, scaler: Any, outputs: Any) -> Any:
@@ -306,6 +308,7 @@ class StepRecorder:
             )
             name = f"clipping norm {len(norms) + 1}" if norms else "the clipping norm"
             self.record.norms = norms | {name: [number(norm), float(limit)]}
+            self.record.lines[Kind.CLIPPING_NORM] = caller()
         return result
 
 

@@ -238,10 +238,24 @@ def cause(difference: Difference, evidence: Evidence) -> str:
     return f"Hint: {hint}" if (hint := TABLE["hints"].get(difference.kind)) else ""
 
 
+def _lines_of(difference: Difference, evidence: Evidence) -> str:
+    """Says where the script computes what is wrong, in the order in which a step does."""
+    known, kind = evidence.fact(Fact.LINES) or {}, difference.kind
+    places = {
+        Kind.GRADIENT: ("backward", kind in (Kind.LOSS, Kind.GRADIENT, Kind.SLOPE)),
+        Kind.CLIPPING_NORM: ("clipping", evidence.wrong(Kind.CLIPPING_NORM)),
+        Kind.UPDATE: ("the optimizer's step", kind in (Kind.UPDATE, Kind.SETTING)),
+    }
+    told = (f"{what} is at {known[k]}" for k, (what, fits) in places.items() if fits and k in known)
+    return ", and ".join(told)
+
+
 def report(difference: Difference, evidence: Evidence | None = None, when: str = "") -> str:
     evidence = evidence or Evidence()
     lines = pitfalls(evidence) if difference.is_fault else []
     lines += [f"What went wrong: {difference.text}" if lines else difference.text]
-    text = "\n".join(filter(None, [*lines, cause(difference, evidence)]))
+    text = "\n".join(
+        filter(None, [*lines, _lines_of(difference, evidence), cause(difference, evidence)])
+    )
     where = [when, "" if difference.rank is None else f"rank {difference.rank}"]
     return ": ".join(filter(None, [", ".join(filter(None, where)), text]))

@@ -264,7 +264,7 @@ DIFFERENCES = {
     "ddp ragged batch-norm": ["a mean of unequal means"],
     "ddp batch-norm statistics": ["the buffer blocks.0.mean is wrong", "must be reduced"],
     "ddp faster-scheduler --batch-size 4 --steps 8": ["step 2", "the learning rate of"],
-    "ddp scaled-decay --batch-size 4": ["the weight_decay of"],
+    "ddp scaled-decay --batch-size 4": ["the weight_decay of", line("scaler.step(optimizer)")],
     "manual sum by-hand": ["2 times the reference's"],
     "megatron own-clip": ["a norm of just 0.1", "the clipping norm must count each element once"],
     "ddp negatives detached-gather": [
@@ -284,8 +284,12 @@ DIFFERENCES = {
     "megatron own-slices no-backward-reduce": ["the gradient of blocks.1.norm.weight is wrong"],
     "manual sum opaque token-mean": ["2 times the reference's"],
     "manual sum dropout": ["step 1, rank 0: the gradient of", "2 is the number of ranks (2)"],
-    "fsdp2 factor": ["the gradient of embed.weight", "0.5 times the reference's"],
-    "manual sum clip": ["the clipping norm", "2 times the reference's"],
+    "fsdp2 factor": [
+        "the gradient of embed.weight",
+        "0.5 times the reference's",
+        line(").backward()"),
+    ],
+    "manual sum clip": ["the clipping norm", "2 times the reference's", line("clip_grad_norm_")],
     "sim fsdp1 views clip": ["the clipping norm", "count each element once"],
     "pipeline unscaled": ["the gradient of", "the number of microbatches (2)"],
     "ddp ragged": ["a mean of unequal means", "0.576 : 0.424"],
