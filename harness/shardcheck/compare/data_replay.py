@@ -141,7 +141,7 @@ class DataReplay(DataHooks):
         if own.ndim and len({part.shape[1:] for part in parts}) == 1 and parts[0].ndim:
             whole = torch.cat(parts)
             # What is split once, such as a dataset, is the reference's own already.
-            options += [whole] if is_repeated or kind == NOISE else []
+            options += [whole] if is_repeated or kind != UPLOAD else []
             is_batch = kind == UPLOAD or (kind == DRAW and differ and not self._shares.has_loader)
             if is_batch and own.shape == parts[0].shape and len(parts) > 1:
                 self.has_grown = True

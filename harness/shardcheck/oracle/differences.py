@@ -78,8 +78,10 @@ def _differences(evidence: Evidence) -> Iterator[Difference]:
     wrong = [m for m in wrong if (m.rank, m.module) in whole and m.shapes[0] == m.shapes[1]]
     # Other activations may differ with no fault, as partial sums do, so they only explain.
     if result := next(_results(evidence), None):
-        yield from _samples(evidence)
-        if result.kind != Kind.BUFFER or not wrong:
+        # Other inputs would change the gradients' direction, and not only their size.
+        is_only_scaled = result.kind == Kind.CLIPPING_NORM
+        yield from (d for d in _samples(evidence) if not (is_only_scaled and d.kind == Kind.INPUT))
+        if not is_only_scaled and (result.kind != Kind.BUFFER or not wrong):
             yield from _lasting_activation(evidence, result)
     yield from _describe(evidence, sorted(wrong, key=lambda measure: measure.order)[:1])
     yield from filter(None, [result])
@@ -91,9 +93,13 @@ def _results(evidence: Evidence) -> Iterator[Difference]:
     """What forward and backward have left."""
     if not any(rank.loss_factors for rank in evidence.ranks):
         yield from _describe(evidence, evidence.wrong(Kind.LOSS))
-    if wrong := evidence.wrong(Kind.GRADIENT):
+    wrong, norms = evidence.wrong(Kind.GRADIENT), evidence.wrong(Kind.CLIPPING_NORM)[:1]
+    if norms and _is_scaled_by_clipping(evidence, norms[0]):
+        scaled = f"and so every gradient is {wrong[0].ratio:.5g} times the reference's"
+        yield from _describe(evidence, norms, scaled)
+    if wrong:
         yield _gradients(evidence, wrong)
-    yield from _describe(evidence, evidence.wrong(Kind.CLIPPING_NORM)[:1])
+    yield from _describe(evidence, norms)
     yield from _slope(evidence)
     if text := wrong_loss(evidence):
         losses = [rank for rank in evidence.ranks if rank.loss]
@@ -104,6 +110,12 @@ def _results(evidence: Evidence) -> Iterator[Difference]:
     is_shuffled = any(rank.reading for rank in evidence.ranks)  # A queue keeps the samples' order.
     buffers = [m for m in evidence.wrong(Kind.BUFFER) if not (is_shuffled and m.is_reordered)]
     yield from _describe(evidence, buffers)
+
+
+def _is_scaled_by_clipping(evidence: Evidence, norm: Measure) -> bool:
+    """Whether all gradients are off by one factor, which the norm does not merely follow."""
+    factor = common_ratio(evidence)
+    return bool(factor and not math.isclose(norm.ratio or 0, factor, rel_tol=0.02))
 
 
 def _describe(evidence: Evidence, wrong: list[Measure], *more: str) -> Iterator[Difference]:
