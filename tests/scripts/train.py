@@ -157,7 +157,10 @@ def parallelise(net):
     elif layout == "fsdp1":
         device = torch.device("cuda", torch.cuda.current_device())
         return FullyShardedDataParallel(
-            net, device_id=None if has("views") else device, use_orig_params=has("views")
+            net,
+            device_id=None if has("views") else device,
+            use_orig_params=has("views"),
+            sync_module_states=has("sync-states"),
         )
     elif layout == "ddp":
         with torch.cuda.stream(torch.cuda.Stream() if has("side-stream") else None):
@@ -327,6 +330,8 @@ if has("rollouts"):
 def windows():
     """As in nanoGPT: a batch size for each rank, and no loader."""
     torch.manual_seed(1 + index)
+    if has("evaluates-first"):  # A joined batch does not fit the weights, which all ranks share.
+        (data[0][rank:][:4].cuda() * torch.ones(4, 1).cuda()).sum()
     while True:
         starts = torch.randint(64, (4,))
         yield data[0][starts].cuda(), data[1][starts].cuda()
@@ -369,6 +374,8 @@ def epochs(loader):
 
 if has("workers"):
     loader = DataLoader(Repeated(), 4, num_workers=2)
+if has("prefetching"):  # Its workers draw a whole epoch's indices before the first step.
+    loader = DataLoader(samples, 8, sampler=sampler, num_workers=2)
 if has("epochs"):
     loader = epochs(loader)
 if has("two-batches") or has("in-turn"):

@@ -3,7 +3,6 @@
 import pickle
 import random
 from collections import Counter
-from itertools import islice
 from typing import Any
 
 import numpy
@@ -92,7 +91,7 @@ class DataReplay(DataHooks):
             )
             return self._by_sample(given, taken) if kind == NOISE and given is not own else given
         self.has_padded |= (
-            len({t.shape[1:] for each in values for t in islice(tensors_in(each), 1)}) > 1
+            len({tuple(t.shape[1:] for t in tensors_in(each)) for each in values}) > 1
         )
         taken, values = (taken, values) if len(shares) > 1 else (taken[:1], values[:1])
         try:

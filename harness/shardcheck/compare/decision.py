@@ -117,8 +117,11 @@ def _judged(known: Known, replay: Replay, findings: list[Findings] | None = None
 
 
 def _against_the_reference(known: Known, plain: Replay) -> Outcome:
-    joined = replace(plain, in_turn=True) if known.run(plain).takes_turns else plain
     is_one_process = known.reference.size == 1
+    first = known.run(plain)
+    if is_one_process and not (first or first.takes_turns):  # It may have ended before a step.
+        first = known.run(replace(plain, share=0))
+    joined = replace(plain, in_turn=True) if first.takes_turns else plain
     if not known.run(joined):
         if is_one_process and known.run(replace(plain, share=0)):
             return _against_the_mean(known, plain, None)

@@ -209,9 +209,13 @@ class ReferenceRecorder(CompareRecorder):
         return super().returned(module, name, output)
 
     def before(self, update: OptimizerStep) -> None:
-        theirs, shares = max(len(rank.losses) for rank in self.leader.ranks), len(self._chosen)
-        may_take_turns = shares > 1 and self._giving.has_grown and not self._replay.in_turn
-        if may_take_turns and 0 < theirs * shares == len(self.record.losses):
+        theirs, is_a_share = (
+            max(len(r.losses) for r in self.leader.ranks),
+            self._replay.share is not None,
+        )
+        shares = self._shares.count if is_a_share else len(self._chosen)
+        may_take_turns = (is_a_share or self._giving.has_grown) and not self._replay.in_turn
+        if may_take_turns and 0 < theirs < theirs * shares == len(self.record.losses):
             self.reporter.send(TakesTurns())
             self.reporter.refuse("the reference takes as many microbatches as all ranks together")
         super().before(update)

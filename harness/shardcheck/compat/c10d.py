@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from enum import Enum, auto
+from importlib import import_module
 from itertools import islice
 from typing import Any
 
@@ -125,6 +126,18 @@ def convert_everywhere(reason: Reason, name: str, **converters: Callable[[Any], 
             patches.replace(reason, module, name, getattr(c10d, name))
         else:
             patches.convert(reason, module, name, inspect.signature(original), **converters)
+
+
+def start_default_group_when_needed(start: Callable[[], object]) -> None:
+    """Calls `start` if code uses the default group before anything has made it."""
+
+    def get(original: Callable[[], Any]) -> Any:
+        if not dist.is_initialized():
+            start()
+        return original()
+
+    for name in ("distributed.distributed_c10d", "nn.parallel.distributed"):
+        patches.wrap(Reason.LAUNCH, import_module(f"torch.{name}"), "_get_default_group", get)
 
 
 class Batching(Enum):

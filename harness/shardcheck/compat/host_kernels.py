@@ -2,6 +2,7 @@
 
 import sys
 
+from torch.distributed.fsdp import _init_utils
 from torch.nn.parallel import DistributedDataParallel
 
 from shardcheck.compat import patches
@@ -11,7 +12,10 @@ _CAPTURABLE = "_get_capturable_supported_devices"
 
 
 def accept_what_cuda_does() -> None:
-    """`SyncBatchNorm` under DDP, and optimizers with `capturable=True`."""
+    """Allows `SyncBatchNorm` under DDP, FSDP1's `sync_module_states`, and `capturable=True`."""
+    patches.replace(
+        Reason.CUDA, _init_utils, "_check_module_states_for_sync_module_states", lambda _: None
+    )
     patches.replace(
         Reason.CUDA, DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None
     )

@@ -22,6 +22,30 @@ def keep_to_our_ranks(spec: RankSpec, request: RunScript, reporter: Reporter, fo
     _use_our_store(spec, request, reporter)
     _spawn_our_ranks(spec, request, reporter, folder)
     _follow_trainers(spec, request, reporter)
+    if request.keeps_to_one_rank:
+        _supply_a_group(reporter)
+
+
+def _supply_a_group(reporter: Reporter) -> None:
+    """Starts a group for a script that uses one, but starts it only on several ranks."""
+    is_ours = False
+
+    def start() -> None:
+        nonlocal is_ours
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        reporter.changed("the reference got a process group, which the script did not start")
+        is_ours = True
+
+    def make_way(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """The script may only have been trying whether there is a group yet."""
+        nonlocal is_ours
+        if is_ours and dist.is_initialized():
+            dist.destroy_process_group()
+        is_ours = False
+        return original(*args, **options)
+
+    c10d.start_default_group_when_needed(start)
+    patches.wrap(Reason.LAUNCH, dist, "init_process_group", make_way)
 
 
 def _use_our_store(spec: RankSpec, request: RunScript, reporter: Reporter) -> None:

@@ -39,8 +39,11 @@ class Draws:
         return made
 
     def is_placeholder(self, data: torch.Tensor) -> bool:
-        """Examples and benchmarks feed a model what they have just drawn on the device."""
-        return self._on_a_device.get(id(data)) is data
+        """Examples and benchmarks feed a model what they have just drawn on the device.
+
+        One number for each sample, such as a diffusion model's time, is drawn for real data too.
+        """
+        return data.ndim > 1 and self._on_a_device.get(id(data)) is data
 
     def take(self, samples: int) -> dict[str, torch.Tensor]:
         """Returns each line's draws since the last call, if they have a row for every sample."""

@@ -72,7 +72,8 @@ class StepChecks(Listener):
         patches.convert(Reason.RECORD, ReduceLROnPlateau, "step", metrics=self._note_metric)
         self._zero_grad: training_loop.ZeroGradCheck | None = None
         if "batches" not in ignored:
-            training_loop.watch_epochs(lambda: self._step.number, self._note, reporter.send)
+            training_loop.watch_order(session.loaders, lambda: self._step.number, self._note)
+            training_loop.watch_epochs(lambda: self._step.number, reporter.send)
             training_loop.watch_workers(session.loaders, self._note)
             training_loop.watch_samples(session.loaders, lambda: self._step.number, reporter.send)
 

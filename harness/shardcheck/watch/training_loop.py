@@ -59,30 +59,43 @@ class ZeroGradCheck:
             yield Difference(Kind.UNCLEARED, f"{text}, to which backward has added")
 
 
-def watch_epochs(
-    current_step: Callable[[], int],
-    fail: Callable[[Difference], object],
-    send: Callable[[Epoch], object],
+def watch_order(
+    loaders: LoaderTap, current_step: Callable[[], int], fail: Callable[[Difference], object]
 ) -> None:
     """Checks that a `DistributedSampler` which shuffles gets a new epoch for each pass.
 
     Only passes over which the model trains count: evaluation may well repeat its order.
     """
     trained_on = weakref.WeakKeyDictionary[DistributedSampler[Any], int]()
+    starts = weakref.WeakKeyDictionary[LoaderPass, tuple[int, int]]()
+
+    def take(batch: Batch) -> None:
+        sampler = batch.source.sampler
+        if not (_is_stock(sampler) and sampler.shuffle):
+            return
+        start, order = starts.setdefault(
+            batch.source, (current_step(), sampler.seed + sampler.epoch)
+        )
+        if trained_on.get(sampler) == order and current_step() > start:
+            text = "this epoch has the order of the last one"
+            fail(Difference(Kind.SAME_ORDER, f"{text}, though the DistributedSampler shuffles"))
+        if batch.value is END and current_step() > start + 1:
+            trained_on[sampler] = order
+
+    loaders.subscribers.append(take)
+
+
+def watch_epochs(current_step: Callable[[], int], send: Callable[[Epoch], object]) -> None:
+    """Reports the indices that a `DistributedSampler` gives this rank in its first epoch."""
     reported = weakref.WeakSet[DistributedSampler[Any]]()
 
     def following(sampler: DistributedSampler[Any], indices: list[int]) -> Iterator[Any]:
-        start, order, where = current_step(), sampler.seed + sampler.epoch, caller()
+        start, where = current_step(), caller()
         for index in indices:
             if current_step() > start and sampler not in reported and len(indices) <= _MOST_SAMPLES:
                 reported.add(sampler)
                 send(Epoch(where, len(sampler.dataset), 1, True, indices, [0.0] * len(indices)))  # type: ignore[arg-type]
-            if sampler.shuffle and trained_on.get(sampler) == order and current_step() > start:
-                text = "this epoch has the order of the last one"
-                fail(Difference(Kind.SAME_ORDER, f"{text}, though the DistributedSampler shuffles"))
             yield index
-        if current_step() > start + 1:
-            trained_on[sampler] = order
 
     def iterate(original: Any, sampler: DistributedSampler[Any]) -> Iterator[Any]:
         return (

@@ -155,3 +155,28 @@ if size > 1:  # The reference runs on the host.
     pytest.raises(RuntimeError, torch.mm, half, x.T)
 """
     run(project, "compare", START + checks + TRAIN, "--steps=1").assert_says(0)
+
+
+@pytest.mark.parametrize("condition", ["size > 1", "True"])
+def test_the_reference_gets_a_group_if_the_script_starts_none_on_one_rank(project, condition):
+    start = f"""
+import contextlib, os
+size = int(os.environ["WORLD_SIZE"])
+with contextlib.suppress(ValueError):
+    dist.get_rank()
+if {condition}:
+    dist.init_process_group("nccl")"""
+    source = START.replace('\ndist.init_process_group("nccl")', start) + TRAIN
+
+    run(project, "compare", source, "--steps=1").assert_says(0)
+
+
+def test_a_drawn_time_does_not_hide_that_ranks_read_the_same_batch(project):
+    source = START.replace("torch.nn.Linear(4, 4)", "torch.nn.Bilinear(4, 4, 4)").replace(
+        "rank + 1.0", "1.0"
+    )
+    source += "torch.manual_seed(0)" + TRAIN.replace(
+        "x + step", "(x + step)[0] * torch.arange(4).cuda(), torch.rand(4, device='cuda')"
+    )
+
+    run(project, "watch", source).assert_says(1, "read the same batch")
