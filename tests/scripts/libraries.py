@@ -39,6 +39,17 @@ def under_lightning():
     trainer.fit(job, DataLoader(data, 4))
 
 
+def under_fabric():
+    import lightning
+
+    (fabric := lightning.Fabric(accelerator="cuda", devices=2, strategy="ddp")).launch()
+    wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    for batch in loader:
+        fabric.backward(loss_of(wrapped, *batch))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def under_accelerate():
     from accelerate import Accelerator
 

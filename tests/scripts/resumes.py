@@ -82,6 +82,11 @@ def save():
         save_file(weights, "out/model.safetensors")
     state = copy.deepcopy(own | {"model": weights}), f"out/last{rank}.pt"
     threading.Thread(target=write, args=state).start() if has("thread") else write(*state)
+    for name in ("best", str(step)) if has("two_folders") else ():
+        os.makedirs(f"kept/{name}", exist_ok=True)
+        os.replace(state[1], f"kept/{name}/{rank}.pt") if name != "best" else write(
+            state[0], f"kept/best/{rank}.pt"
+        )
 
 
 def load():
@@ -93,7 +98,8 @@ def load():
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
     else:
-        own = torch.load(f"out/last{0 if size != 2 else rank}.pt")
+        path = f"out/last{0 if size != 2 else rank}.pt"
+        own = torch.load(f"{sys.argv[-1]}/{rank}.pt" if has("two_folders") else path)
         weights = load_file("out/model.safetensors") if has("safetensors") else own["model"]
         core.load_state_dict(
             {f"module.{k}" if has("prefix") else k: v for k, v in weights.items()}, False

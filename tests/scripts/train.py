@@ -343,6 +343,20 @@ def on_device():
         yield tokens[start + 4 * rank :][:4], torch.zeros(4 * size, 6, dtype=torch.long).cuda()
 
 
+def one_helper():
+    """Each rank uploads its part of an evaluation, and the whole of a training batch."""
+
+    def uploaded(tensor):
+        return tensor.cuda()
+
+    for start in range(2):
+        uploaded(data[0][start:][:8].chunk(size)[rank])
+    for pair in data.split(8, 1):
+        yield [uploaded(each).chunk(size)[rank] for each in pair]
+
+
+if has("one-helper"):
+    loader = one_helper()
 if has("windows"):
     loader = windows()
 if has("on-device"):

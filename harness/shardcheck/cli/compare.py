@@ -70,7 +70,8 @@ def run(arguments: list[str]) -> int:
         is_a_card = backend.device_type != "cpu" and not backend.simulated
         runs.trusts_the_device = is_a_card and is_chosen and not options.reference_backend
         against = "one process" if runs.trusts_the_device and reference.size == 1 else reference
-        scripts.say(f"shardcheck: comparing {request.target} on {judged} with {against}")
+        ranks = f"its own ranks of {backend.name}" if request.devices else judged
+        scripts.say(f"shardcheck: comparing {request.target} on {ranks} with {against}")
         outcome = runs.compare()
     results = check.results(outcome, runs.judged)
     _add_errors(results, outcome)

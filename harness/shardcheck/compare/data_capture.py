@@ -109,7 +109,10 @@ class CapturedData:
         ranks = _with_first_ranks_loaders(ranks)
         self.of: dict[Source, list[list[CapturedValue]]] = {}
         self.skipped: set[str] = set()
-        """The stacks that only some ranks came by, as to evaluate."""
+        """The call stacks at which the reference keeps its own data.
+
+        Only some ranks came by them, as to evaluate, or all ranks read the same there.
+        """
         self.of_rank = dict.fromkeys(ranks, 0)
         kinds = {source.kind for own in ranks.values() for source in own}
         main = [LOADER] if LOADER in kinds else [UPLOAD, DRAW, ENTRY]
@@ -120,6 +123,8 @@ class CapturedData:
             stacks = [{each.stack for each in own} for own in holders.values()]
             if source.kind != LOADER:
                 self.skipped |= set.union(*stacks) - set.intersection(*stacks)
+            if source.kind == UPLOAD:
+                self.skipped |= _stacks_with_one_share(list(holders.values()))
             holders = {
                 r: [t for t in own if t.stack not in self.skipped] for r, own in holders.items()
             }
@@ -139,6 +144,13 @@ class CapturedData:
             for source, own in by_rank.items()
         }
         """For each source, which of its shares goes with each share of the main one."""
+
+
+def _stacks_with_one_share(ranks: list[list[CapturedValue]]) -> set[str]:
+    """One helper may upload whole batches for training, and each rank's part for evaluation."""
+    pairs = [pair for own in ranks[1:] for pair in zip(ranks[0], own, strict=False)]
+    differing = {each.stack for a, b in pairs if a.digest != b.digest for each in (a, b)}
+    return {each.stack for each in ranks[0]} - differing if differing else set()
 
 
 def _with_first_ranks_loaders(

@@ -37,6 +37,9 @@ from shardcheck.scripts.models import LocalParameter
 from shardcheck.scripts.session import Session
 from shardcheck.world.journal import caller
 
+_REPORT_EVERY = 10
+"""Reports before the end take at most one part in so many of a rank's time."""
+
 
 class UsageRecorder(Listener):
     """Reports the rank's memory, traffic and FLOPs."""
@@ -60,6 +63,7 @@ class UsageRecorder(Listener):
         self._hooked = WeakIdKeyDictionary()
         self._step, self._steps = Step(0), 0
         self._usage: Usage | None = None
+        self._first_steps, self._next_report = session.request.steps, 0.0
         self._traffic, self._flops = Traffic(spec.rank, spec.local_size), 0
         self._device = device = create(spec.backend).start_dry_run(
             self._number_line, self._note_read, self._note_bound
@@ -152,6 +156,14 @@ class UsageRecorder(Listener):
             kind = "activations" if event is Event.EVALUATION else "other"
             phase = f"in the {event} after"
             self._stretches.append(Interval(self._device.now(), self._steps, kind, phase))
+        if event is Event.SAVE and self._steps:
+            self._report_so_far()
+
+    def _report_so_far(self) -> None:
+        """A rank may be ended with no warning, as when the script uploads what it has saved."""
+        if (began := time.monotonic()) > self._next_report:
+            self._report(self._measure())
+            self._next_report = began + _REPORT_EVERY * (time.monotonic() - began)
 
     def _stop_if_full(self) -> None:
         if self._skipper and self._devices.backend.peak_memory() > (self._capacity or math.inf):
@@ -196,13 +208,18 @@ class UsageRecorder(Listener):
         if self._steps > 1:
             self._stop_if_full()
         self._reporter.send(StepTaken(self._steps))
+        if self._skipper and self._steps == self._first_steps:
+            self._report_so_far()
 
     def closed(self) -> None:
         """A rank that goes on past its steps keeps their figures."""
         self._usage = self._usage or self._measure()
+        self._report(self._usage)
+
+    def _report(self, usage: Usage) -> None:
         reads, bounds = list(filter(None, self._reads)), list(self._bounds)
         unanswered = list(self._unanswered)
-        self._reporter.send(replace(self._usage, reads=reads, bounds=bounds, unanswered=unanswered))
+        self._reporter.send(replace(usage, reads=reads, bounds=bounds, unanswered=unanswered))
 
     def _measure(self) -> Usage:
         everywhere = self._device.allocations()

@@ -100,6 +100,9 @@ class DryRuns(Follower):
         try_on_one_rank(driver, run, request, self.side.arguments)
         if ending := run.ending():
             return ending
+        if run.means_to_train and not any(usage.steps for usage in self.usages.values()):
+            text = "the script ended before its optimizer stepped. Has each rank enough batches?"
+            return Outcome(Status.NOT_CHECKED, text)
         layout = run.size, self._local_size(run.size)
         found = DryRunResult(
             *layout, reasons, self.usages, self.order.capacity, run.notes, self.host_capacity

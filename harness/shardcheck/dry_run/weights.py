@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardcheck.backend.interface import DryDevice
@@ -59,6 +60,12 @@ def keep_weights_empty(device: DryDevice, note: Callable[[str], object]) -> None
         (done := Future[None]()).set_result(None)
         return done
 
+    def gather_no_state(*_: Any, **options: Any) -> Any:
+        """FSDP1 would look for the state of each parameter on ranks that do not run."""
+        note("FSDP1 did not gather the optimizer's state, so that memory is not counted")
+        dist.barrier(options.get("group"))
+        return {"state": {}, "param_groups": []}
+
     def adapt_safetensors(module: Any) -> None:
         patches.wrap(Reason.DRY_RUN, module, "save_file", save_file)
 
@@ -70,5 +77,9 @@ def keep_weights_empty(device: DryDevice, note: Callable[[str], object]) -> None
     register_module_parameter_registration_hook(free)
     patches.wrap(Reason.DRY_RUN, torch, "load", load)
     patches.wrap(Reason.DRY_RUN, torch, "save", save)
+    for name in ("optim_state_dict", "full_optim_state_dict", "sharded_optim_state_dict"):
+        patches.replace(
+            Reason.DRY_RUN, FullyShardedDataParallel, name, staticmethod(gather_no_state)
+        )
     register_post_import_hook(adapt_safetensors, "safetensors.torch")
     register_post_import_hook(adapt_checkpoint, "torch.distributed.checkpoint")

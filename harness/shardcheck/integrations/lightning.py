@@ -34,6 +34,23 @@ class Lightning(Integration):
         def adapt(module: Any) -> None:
             patches.replace(Reason.CUDA, module.CUDAAccelerator, "setup_device", set_up_device)
 
+        def build_ddp(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            """Lightning broadcasts the weights on a new stream, and never waits for that.
+
+            No script can mend this race, and a card ends the broadcast before training starts.
+            """
+            wrapped = original(*args, **options)
+            devices.backend.synchronize()
+            devices.changes["the host waited for the stream on which Lightning builds DDP"] = None
+            return wrapped
+
+        def wait_for_ddp(module: Any) -> None:
+            is_fabric = "fabric" in module.__name__
+            name = "setup_module" if is_fabric else "_setup_model"
+            patches.wrap(Reason.CUDA, module.DDPStrategy, name, build_ddp)
+
+        for package in _PACKAGES if devices.backend.simulated else ():
+            register_post_import_hook(wait_for_ddp, f"{package}.strategies.ddp")
         for package in () if devices.type == "cuda" else _PACKAGES:
             register_post_import_hook(adapt, f"{package}.accelerators.cuda")
 

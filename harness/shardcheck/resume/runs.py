@@ -28,6 +28,7 @@ from shardcheck.watch.run import ScriptRun
 
 PLACEHOLDER, _STEP = "{checkpoint}", "{step}"
 _NO_LATER_SAVE = "--interrupt: the resumed run reached no later save. Let it train for longer."
+_MOST_FOLDERS = 2
 _WRONG_PATH = ("IsADirectoryError", "NotADirectoryError", "FileNotFoundError")
 
 
@@ -158,7 +159,10 @@ class ResumeRuns:
         paths = [file, folder] if is_whole else [folder, file]
         if not any(PLACEHOLDER in word for word in self.resume_arguments):
             return paths[:1]
-        return [path for path in (*paths, folder.parent) if path.suffix != ".distcp"]
+        # A script may copy its checkpoint to a second folder, as for the best one so far.
+        own_folders = sorted({path.parent for path in weights})[:_MOST_FOLDERS]
+        paths += [folder.parent, *own_folders]
+        return [path for path in dict.fromkeys(paths) if path.suffix != ".distcp"]
 
     def _resume_from_any_path(self, goes_on: bool) -> _ResumedRun:
         """Tries each path for `{checkpoint}`.

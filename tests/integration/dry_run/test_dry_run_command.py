@@ -1,6 +1,7 @@
 """`shardcheck dry-run`, on `scripts/at_scale.py`."""
 
 import re
+import socket
 import time
 from contextlib import suppress
 
@@ -277,3 +278,37 @@ def test_a_card_holds_less_than_its_name_says(project):
 @pytest.mark.parametrize("words", ["ddp", "fsdp"])
 def test_gradients_that_are_reduced_twice_in_a_step_get_a_warning(dry_run, words):
     dry_run(f"{words} accumulates", size=2).assert_says(0, r"reduced 2 times .* at t.py:\d")
+
+
+FSDP1 = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+dist.init_process_group("nccl")
+torch.cuda.set_device(dist.get_rank())
+layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(8)))
+model = FSDP(layers, device_id=dist.get_rank(), use_orig_params=True)
+optimizer = torch.optim.Adam(model.parameters())
+model(torch.ones(2, 8).cuda()).sum().backward()
+if sys.argv[1] == "steps":
+    optimizer.step()
+    FSDP.optim_state_dict(model, optimizer)
+"""
+
+
+@pytest.mark.parametrize(
+    ("word", "status", "says"),
+    [("steps", 0, "FSDP1 did not gather"), ("accumulates", 2, "before its optimizer stepped")],
+)
+def test_a_job_must_step_and_may_then_save_under_fsdp1(project, dry_run, word, status, says):
+    project.write("t.py", FSDP1)
+
+    dry_run(word, size=8).assert_says(status, says)
+
+
+def test_a_job_that_is_stopped_at_its_upload_keeps_its_figures(project, dry_run):
+    steps = "for _ in range(5):\n    model(torch.ones(2, 8).cuda()).sum().backward(), optimizer.step()\n"
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        upload = f"import socket; socket.create_connection({server.getsockname()})"
+        project.write("t.py", FSDP1 + steps + upload)
+
+        dry_run("uploads", size=8).assert_says(0, "peak memory", "stopped before it reached")

@@ -97,6 +97,10 @@ def test_a_distributed_checkpoint_resumes_on_other_ranks(project, words, size):
     run.assert_says(0, f"from out/4, saved after step 4, on {size} rank", "results of 1 step")
 
 
+def test_a_checkpoint_is_found_beside_its_copy(project):
+    resume(project, "two_folders", *FROM).assert_says(0, "it resumes from kept/4,")
+
+
 def test_other_ranks_must_read_the_same_samples(project):
     run = resume(project, "no_place", "--resume-size=1")
 
@@ -225,5 +229,7 @@ def test_a_script_that_is_seeded_again_is_judged_by_what_it_saved(project, forge
 
     run = project.command("resume", "--backend=sim", "train.py", *["forgets"] * forgets)
 
-    said = "centre in the module Centred is wrong" if forgets else "note: the random state is not"
+    said = (
+        "centre in the module Centred .* is wrong" if forgets else "note: the random state is not"
+    )
     run.assert_says(int(forgets), said)

@@ -37,3 +37,9 @@ def test_a_job_under_the_library(project, words, status, message):
 
     skips = r"reached step 100 and the exit.* ran 1?\d steps in full"
     run.assert_says(status, message, *[skips] * (not status))
+
+
+def test_the_side_stream_on_which_lightning_builds_ddp_is_not_the_scripts_race(project):
+    run = project.command("compare", "--backend=sim", "--steps=2", SCRIPT, "fabric")
+
+    run.assert_says(0, "the host waited for the stream on which Lightning builds DDP")

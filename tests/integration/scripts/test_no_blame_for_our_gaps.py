@@ -172,11 +172,11 @@ if {condition}:
 
 
 def test_a_drawn_time_does_not_hide_that_ranks_read_the_same_batch(project):
-    source = START.replace("torch.nn.Linear(4, 4)", "torch.nn.Bilinear(4, 4, 4)").replace(
-        "rank + 1.0", "1.0"
-    )
-    source += "torch.manual_seed(0)" + TRAIN.replace(
-        "x + step", "(x + step)[0] * torch.arange(4).cuda(), torch.rand(4, device='cuda')"
-    )
-
-    run(project, "watch", source).assert_says(1, "read the same batch")
+    steps = """
+torch.manual_seed(0)
+model.module.forward = lambda x, times: x @ model.module.weight * times[:, None] + model.module.bias
+for step in range(3):
+    model(torch.randn(64, 4).cuda(), torch.rand(64, device="cuda")).square().mean().backward()
+    optimizer.step(), optimizer.zero_grad()
+"""
+    run(project, "watch", START + steps).assert_says(1, "read the same batch")

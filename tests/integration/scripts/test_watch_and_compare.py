@@ -167,6 +167,7 @@ AS_WRITTEN = {
     "ddp windows dropout": "",
     "sim ddp windows in-turn dropout": "",
     "sim ddp windows in-turn evaluates-first": "",
+    "sim ddp one-helper": "",
     "sim fsdp1 sync-states": "",
     "4 2d windows": "",
     "ddp on-device": "a joined one did not work",
