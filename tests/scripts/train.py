@@ -74,6 +74,8 @@ class Net(nn.Module):
         self.embed, self.blocks = nn.Embedding(11, 8), nn.ModuleList([Block(), Block()])
         self.norm = nn.BatchNorm1d(6) if has("batch-norm") else nn.LayerNorm(8)
         self.head = nn.Linear(8, 11)
+        if has("spectral"):
+            nn.utils.spectral_norm(self.head)
         if has("synced"):
             self.norm = nn.SyncBatchNorm(6)
 
@@ -402,7 +404,7 @@ forward = (
     else model
 )
 
-
+assert forward is model or forward._orig_mod is model
 kept = []
 
 

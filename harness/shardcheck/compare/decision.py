@@ -181,6 +181,7 @@ def _against_the_mean(known: Known, plain: Replay, whole: _Judged | None) -> Out
     # A loss that is divided by the size of the whole batch is summed over the ranks.
     is_summed = sum(fit.weights) > math.sqrt(len(shares)) and not joined.has_grown
     mean = _mean(known, shares, [[1.0] * len(shares) if is_summed else even] * known.taken)
+    mean = mean if mean.steps.is_gross else mean.with_noise(known)
     averaged = _by_targets(known, shares, only_averaged=True)
     uneven = [weights for weights in averaged if are_unequal(weights, "float32")]
     if module := whole.steps.wrong_module(must_hold_samples=True):

@@ -121,15 +121,16 @@ class CompareRecorder(Recorder):
         is_outermost = self.recorder.running is None and not tensors.in_backward()
         for tensor in islice(tensors_in(args), is_outermost):
             self.recorder.seeds.look_at(tensor.device, has_drawn=True)
-        if is_outermost and not self.record.calls:  # By now DDP has broadcast them.
-            self.start_buffers(dict(self.step.buffers()))
+        if is_outermost and name not in self.record.types:  # By now DDP has broadcast them.
+            known = self.record.start_buffers
+            self.start_buffers({n: each for n, each in self.step.buffers() if n not in known})
         given = self.sources.enter(args, name) if is_outermost else args
         self.sources.module_input = next(tensors_in(given), None)
         self.recorder.entered(name, module, given, {})
         return None if given is args else given
 
     def start_buffers(self, buffers: dict[str, torch.Tensor]) -> None:
-        self.record.start_buffers = {name: buffer.clone() for name, buffer in buffers.items()}
+        self.record.start_buffers |= {name: buffer.clone() for name, buffer in buffers.items()}
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         disturbed = super().returned(module, name, output)

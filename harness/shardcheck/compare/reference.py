@@ -19,6 +19,7 @@ from shardcheck.compare.record import BySample, CompareRecord
 from shardcheck.compare.recording import CompareRecorder
 from shardcheck.compare.trials import Replayed
 from shardcheck.compat import patches, scalers, tensors
+from shardcheck.compat.modules import unsaved_buffers
 from shardcheck.compat.patches import Reason
 from shardcheck.launch.limits import usable_cores
 from shardcheck.oracle import shards
@@ -47,7 +48,7 @@ class ReferenceRecorder(CompareRecorder):
         job, self._replay, spec = session.request.whole_job, order.replay, self.spec
         data = self.store.load("later-data" if job else "data")
         self._last_step = max(job.plan) if job and job.plan else session.request.steps or 0
-        self._replayed = list[Replayed]()
+        self._replayed, self._has_own_start = list[Replayed](), False
         left_out = None if self._replay.at_entry else SourceKind.ENTRY
         taken = {
             r: {s: t for s, t in own[0].items() if s.kind != left_out} for r, own in data.items()
@@ -131,6 +132,7 @@ class ReferenceRecorder(CompareRecorder):
                 (each.tensor if each.working is None else each.working).register_hook(self._trace)
         # After steps that were not recorded, our values are older than the ranks'.
         is_own_start = bool(self._load(number - 1)) if number > 1 else self._shows_a_fault(params)
+        self._has_own_start = is_own_start
         taken_over = self._on_another_schedule(params) if is_own_start else params
         self._take_over("start", params)
         for each in taken_over:
@@ -188,10 +190,16 @@ class ReferenceRecorder(CompareRecorder):
                     each.working.data.copy_(whole.view_as(each.working))
 
     def start_buffers(self, buffers: dict[str, torch.Tensor]) -> None:
-        theirs = self.leader.merged("start_buffers")
+        """Takes over the ranks' buffers. A saved one may start at random, as spectral norm's do."""
+        theirs, kept = self.leader.merged("start_buffers"), set[str]()
+        if self.step.number == 1:
+            modules = (entry for model in self.step.models for entry in model.names.items())
+            caches = {name for module, own in modules for name in unsaved_buffers(module, own)}
+            kept = set(buffers) if self._has_own_start else caches
         for name, buffer in buffers.items():
-            if name in theirs and theirs[name].shape == buffer.shape and self.step.number > 1:
+            if name in theirs and theirs[name].shape == buffer.shape and name not in kept:
                 buffer.data.copy_(theirs[name])
+        super().start_buffers(buffers)
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         """Keeps each output's gradient by sample, to see later whether samples interact.

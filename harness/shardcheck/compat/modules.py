@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -19,7 +20,9 @@ def clean_name(name: str) -> str:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    """Whether the compiler runs a module's forward, so that hooks inside it see nothing."""
+    is_wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return is_wrapped and torch._dynamo.eval_frame._stance.stance != "force_eager"
 
 
 def unsaved_buffers(module: nn.Module, prefix: str) -> set[str]:

@@ -218,7 +218,8 @@ def _masks(evidence: Evidence) -> Iterator[Difference]:
 def _lasting_activation(evidence: Evidence, result: Difference) -> Iterator[Difference]:
     lasting = [measure for rank in evidence.ranks for measure in [*_lasting(rank, evidence)][::-1]]
     on = "" if result.rank is None else f", on rank {result.rank},"
-    first = sorted(lasting, key=lambda measure: measure.order)[:1]
+    # A single number is often a rank's own mean, which differs from the whole batch's by right.
+    first = sorted(lasting, key=lambda m: (math.prod(m.shapes[1]) == 1, m.order))[:1]
     yield from _describe(evidence, first, f"and so{on} {first_line(result.text)}")
 
 

@@ -1,12 +1,17 @@
 """The protection's part in each Python process of a script."""
 
 import errno
+import os
 import socket
 import traceback
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 
+from shardcheck.compat import patches
+from shardcheck.compat.imports import register_post_import_hook
+from shardcheck.compat.patches import Reason
 from shardcheck.integrations.trackers import TRACKERS, Sandbox
 from shardcheck.protection import clients, refusals
 from shardcheck.protection.settings import Settings
@@ -28,7 +33,20 @@ def start() -> Settings | None:
             tracker.switch_off(Sandbox(Path(settings.refusals).parent, refuse))
         if not settings.allows_writes:
             clients.allow_only_downloads(settings)
+        if os.getpid() != settings.pid:
+            register_post_import_hook(partial(_refuse_nccl, settings), "torch.distributed")
     return settings
+
+
+def _refuse_nccl(settings: Settings, distributed: ModuleType) -> None:
+    """A rank's child has none of our hooks, so it would train unchecked, or hang with no GPU."""
+
+    def checked(backend: object) -> object:
+        if "nccl" in str(backend):
+            refusals.stop_here(settings, refusals.Harm.OWN_RANKS, "NCCL")
+        return backend
+
+    patches.convert(Reason.LAUNCH, distributed, "init_process_group", backend=checked)
 
 
 def our_part_in(error: BaseException) -> str:

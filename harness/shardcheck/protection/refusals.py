@@ -26,6 +26,10 @@ class Harm(str, Enum):
         "change nothing there. Switch that off, or pass --allow-writes."
     )
     UNREADABLE = "a system call that could not be checked{where}: {what}. Pass --allow-writes."
+    OWN_RANKS = (
+        "it started a process group over {what}{where}. Ranks that multiprocessing.Process or a "
+        "command starts cannot be checked. Start them with torch.multiprocessing.spawn or torchrun."
+    )
     TRACKER = (
         "it asked a tracker for data ({what}{where}), since trackers are switched off. Give it a "
         "copy of that data."

@@ -2,6 +2,8 @@
 
 import random
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import numpy
 import psutil
@@ -78,13 +80,19 @@ class Session:
         return [SumReductions(self._backend, self.reporter)]
 
     def set_up_compiler(self) -> None:
-        def noted(disable: bool) -> bool:
-            if not disable and self.request.compiles:
+        def without_compiling(
+            original: Callable[..., Any], model: Any = None, **options: Any
+        ) -> Any:
+            """A module still gets its wrapper, since scripts reach through it by `_orig_mod`."""
+            if options.get("disable"):
+                return original(model, **options)
+            if self.request.compiles:
                 self.reporter.changed(f"torch.compile was off, as {self._backend} has no compiler")
-            return True
+            torch.compiler.set_stance("force_eager")
+            return original(model, backend="eager")
 
         if not (self.request.compiles and self._backend.has("codegen")):
-            patches.convert(Reason.COMPILE, torch, "compile", disable=noted)
+            patches.wrap(Reason.COMPILE, torch, "compile", without_compiling)
 
     def _seed(self) -> None:
         """Forked ranks would start with the same generators, and torchrun's do not."""

@@ -180,3 +180,15 @@ for step in range(3):
     optimizer.step(), optimizer.zero_grad()
 """
     run(project, "watch", START + steps).assert_says(1, "read the same batch")
+
+
+def test_ranks_that_the_script_starts_by_hand_are_refused_at_once(project):
+    source = """
+import multiprocessing, torch.distributed as dist
+def main(rank):
+    dist.init_process_group("nccl", "tcp://127.0.0.1:1", rank=rank, world_size=2)
+if __name__ == "__main__":
+    for rank in range(2):
+        multiprocessing.get_context("spawn").Process(target=main, args=[rank]).start()
+"""
+    run(project, "compare", source).assert_says(2, "train.py:3", "torch.multiprocessing.spawn")

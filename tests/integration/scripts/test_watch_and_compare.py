@@ -168,6 +168,7 @@ AS_WRITTEN = {
     "sim ddp windows in-turn dropout": "",
     "sim ddp windows in-turn evaluates-first": "",
     "sim ddp one-helper": "",
+    "ddp spectral unseeded": "",
     "sim fsdp1 sync-states": "",
     "4 2d windows": "",
     "ddp on-device": "a joined one did not work",
