@@ -37,6 +37,8 @@ class Metric(nn.Module):
 
 metrics = nn.ModuleList([metric := Metric(), metric])
 average = copy.deepcopy(core) if has("average") else None
+if has("own_average"):
+    nn.init.constant_(average[0].bias, rank)
 shadow = {name: p.detach().clone() for name, p in core.named_parameters()} if has("shadow") else {}
 model = fully_shard(core) if has("sharded") else nn.parallel.DistributedDataParallel(core)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
@@ -98,7 +100,7 @@ def load():
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
     else:
-        path = f"out/last{0 if size != 2 else rank}.pt"
+        path = f"out/last{0 if size != 2 or has('own_average') else rank}.pt"
         own = torch.load(f"{sys.argv[-1]}/{rank}.pt" if has("two_folders") else path)
         weights = load_file("out/model.safetensors") if has("safetensors") else own["model"]
         core.load_state_dict(

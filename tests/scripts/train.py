@@ -238,12 +238,12 @@ elif has("reduces-in-step"):
         def step(self):
             for parameter in parameters:
                 dist.all_reduce(parameter.grad)
-                parameter.grad /= size
+                parameter.grad /= self.param_groups[0]["world_size"]
             super().step()
             for parameter in parameters if has("drifts") and size > 1 else ():
                 parameter.data *= 0.9
 
-    optimizers = [Reducing(parameters, lr=rate)]
+    optimizers = [Reducing([{"params": parameters, "world_size": size}], lr=rate)]
 elif has("zero"):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

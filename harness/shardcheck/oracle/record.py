@@ -152,6 +152,9 @@ def settings_of(optimizer: Any) -> dict[torch.Tensor, dict[str, Any]]:
         "fused",
         "capturable",
         "differentiable",
+        "world_size",  # An optimizer that communicates may keep its place among the ranks here.
+        "rank",
+        "local_rank",
     )
     for group in getattr(optimizer, "param_groups", ()):
         numbers = {key: plain(value) for key, value in group.items() if key not in ignored}

@@ -53,8 +53,11 @@ def _change(runs: StepComparison, holder: Holder, old: Ranks, new: Ranks) -> str
     if not (names := [own.keys() for own in wanted.values() if own]):
         return ""  # This step trains it, and so has compared it as a model.
     alike = {h for record in new.values() for h in record.copies if h.module == holder.module}
+    # A copy that was made before DDP's broadcast differs by rank, and only the first is saved.
+    firsts = [dict.fromkeys(wanted, wanted[0])] if _is_whole(wanted) else []
     found = [
-        list(_changes(runs, wanted, each))
+        list(_changes(runs, saved, each))
+        for saved in (wanted, *firsts)
         for each in ({r: own.copies.get(h, {}) for r, own in new.items()} for h in sorted(alike))
         if any(own.keys() in names for own in each.values())
     ]
@@ -62,6 +65,13 @@ def _change(runs: StepComparison, holder: Holder, old: Ranks, new: Ranks) -> str
         return f"{holder} is not there after resuming" if holder.module else ""
     first, *rest = min(found, key=len) or [""]
     return f"{first}\n  the same for {len(rest)} more" if rest else first
+
+
+def _is_whole(ranks: dict[int, Tensors]) -> bool:
+    """Whether every rank has all of a copy, and not a shard of it."""
+    tensors = (each for own in ranks.values() for each in own.values())
+    has_all_names = len({frozenset(own) for own in ranks.values()}) == 1
+    return has_all_names and all(part["values"].shape == shape for shape, part in tensors)
 
 
 def _changes(

@@ -50,9 +50,9 @@ def run_script(endpoints: Endpoints, spec: RankSpec, new_session: Callable[..., 
         call() if call else _run(request)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (0, None)):
-            if any(session.may_be_ours(error) for session in sessions):
+            if any(session.may_be_ours(_cause_of(error)) for session in sessions):
                 reporter.send(MayBeOurs())
-            reporter.end(_report(error, sessions))
+            reporter.end(_report(_cause_of(error), sessions))
             sys.exit(1)
         left_at = stacks.describe(traceback.TracebackException.from_exception(error))[1]
     python.join_threads()
@@ -73,6 +73,15 @@ def _run(request: RunScript) -> None:
     loader = SourceFileLoader("__main__", path)
     vars(module).update(__file__=path, __cached__=None, __loader__=loader)
     exec(loader.source_to_code(loader.get_data(path), path), vars(module))
+
+
+def _cause_of(error: BaseException) -> BaseException:
+    """Hydra and its like print a script's error and then exit, which would hide its line.
+
+    A parser's exit stays, as it shows that the arguments were rejected.
+    """
+    is_for_an_error = isinstance(error, SystemExit) and error.code == 1
+    return error.__context__ or error if is_for_an_error else error
 
 
 def _report(error: BaseException, sessions: list[Any]) -> Report:

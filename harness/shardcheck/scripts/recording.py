@@ -89,7 +89,7 @@ class Recorder(Listener):
             for key, value in settings.get(each.name, {}).items():
                 if key != "optimizer" and ours.get(key, value) != value and value is not None:
                     self._own_settings.setdefault((id(group), key), (group, group[key]))
-                    group[key] = value
+                    group[key] = int(value) if _is_count(group[key], value) else value
 
     def after(self, update: OptimizerStep) -> None:
         while self._own_settings:
@@ -100,3 +100,8 @@ class Recorder(Listener):
 
     def save(self) -> None:
         self.store.save(f"{self._name}{self.step.number}-{self.spec.rank}", self.record)
+
+
+def _is_count(own: object, leaders: Any) -> bool:
+    """A record has every number as a float, and an optimizer may use this one as a size."""
+    return type(own) is int and float(leaders).is_integer()

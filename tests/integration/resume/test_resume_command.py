@@ -101,6 +101,10 @@ def test_a_checkpoint_is_found_beside_its_copy(project):
     resume(project, "two_folders", *FROM).assert_says(0, "it resumes from kept/4,")
 
 
+def test_every_rank_may_resume_with_the_first_ranks_average(project):
+    resume(project, "average own_average").assert_says(0, "module Sequential")
+
+
 def test_other_ranks_must_read_the_same_samples(project):
     run = resume(project, "no_place", "--resume-size=1")
 

@@ -192,3 +192,9 @@ if __name__ == "__main__":
         multiprocessing.get_context("spawn").Process(target=main, args=[rank]).start()
 """
     run(project, "compare", source).assert_says(2, "train.py:3", "torch.multiprocessing.spawn")
+
+
+def test_an_error_that_a_launcher_turns_into_an_exit_keeps_its_line(project):
+    source = START + "try:\n    import not_here\nexcept ImportError:\n    raise SystemExit(1)"
+
+    run(project, "compare", source).assert_says(2, "an import fails", "train.py:9")
