@@ -194,8 +194,8 @@ def test_a_clipping_norm_that_counts_replicas(world, faulty):
         return norm
 
     with fails(
-        "after before_step.*0.7071.* is one over the root of the size of the mesh dimension 'replicate'"
-        ".*before_step returned.*not again for each replica",
+        "before_step returned.*1.4142 is the root of the size of the mesh dimension 'replicate'"
+        ".*every gradient is 0.7071.*not again for each replica",
         faulty,
     ):
         check(world, mesh={"replicate": 2, "shard": 2}, before_step=clip)
