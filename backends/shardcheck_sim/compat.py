@@ -37,10 +37,3 @@ def argument_names(op: Any) -> list[str]:
 def signature_of(op: Any) -> str:
     """Returns an operator's schema, from the opening bracket on."""
     return "".join(str(op._schema).partition("(")[1:])
-
-
-def assume_masks_select_everything() -> None:
-    """Lets `nonzero` and indexing by a mask give their largest shape, and not raise."""
-    from torch.fx.experimental import _config
-
-    _config.meta_nonzero_assume_all_nonzero = True

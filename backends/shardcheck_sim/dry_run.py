@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from shardcheck_sim import compat, cudnn_rnn, recurrent
+from shardcheck_sim import cudnn_rnn, recurrent
 from shardcheck_sim.module import library
 from shardcheck_sim.temporaries import temporaries
 
@@ -52,7 +52,9 @@ class DryRun:
         }
         for schema, callback in callbacks.items():
             own.impl(own.define(schema), torch.compiler.disable(callback), "CPU")
-        compat.assume_masks_select_everything()
+        # torch has a setting for this one, but that does not reach autograd's threads.
+        aten.impl("nonzero", _nonzero, "Meta", allow_override=True)
+        aten.impl("_unique2", _unique, "Meta", allow_override=True)
         aten.impl("masked_select", _masked_select, "Meta")
         aten.impl("bincount", _bincount, "Meta", allow_override=True)
         for name in recurrent.LAYERS:
@@ -143,6 +145,18 @@ def _flops(op: str, arguments: list[Any], results: list[Tensor]) -> int:
     return (
         int(formula(*arguments, out_val=results if results[1:] else results[0])) if formula else 0
     )
+
+
+def _nonzero(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.ndim, tensor.numel(), dtype=torch.int64).T
+
+
+def _unique(
+    tensor: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    inverse = tensor.new_empty(tensor.shape if return_inverse else 0, dtype=torch.int64)
+    counts = tensor.new_empty(tensor.numel() if return_counts else 0, dtype=torch.int64)
+    return tensor.new_empty(tensor.numel()), inverse, counts
 
 
 def _masked_select(tensor: Tensor, mask: Tensor) -> Tensor:

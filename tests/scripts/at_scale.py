@@ -99,8 +99,9 @@ def misbehave(step, loss, output):
             raise RuntimeError("no such file on this node")
     if "masks" in words:
         output[output > 0].sum()  # masked
+        assert (output == output.clone()).all() and len(output.unique()) == output.numel()
     if "unique" in words:
-        output.unique()
+        output.unique_consecutive()
     if "saves" in words and rank == 0:
         torch.save(model.state_dict(), "weights.pt")
 

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy
@@ -65,7 +66,7 @@ class Block(nn.Module):
 
 
 def gate(x):
-    return nn.functional.dropout(x, 0.0) * x.sigmoid()
+    return nn.functional.dropout(x, 0.2) * x.sigmoid()
 
 
 class Net(nn.Module):
@@ -91,6 +92,8 @@ class Net(nn.Module):
         if has("scripted"):
             x = torch.jit.script(gate)(x)
         logits = self.head(self.norm(x))
+        if has("cancels"):  # Half precision keeps only a few bits of these.
+            logits = logits + 256 - 256
         return logits if labels is None else loss_of(logits, labels)
 
 
@@ -191,6 +194,9 @@ if has("loads-on-rank-0") and rank == 0:
 if has("on-device-zero"):
     dist.broadcast_object_list(state := [net.state_dict()])  # As torch.load with no map_location.
     net.load_state_dict(net.state_dict() if has("unread") else state[0])
+if has("loads-in-a-thread"):  # As transformers does, in an order that varies.
+    weights = list(net.parameters())[:: -1 if rank else 1]
+    list(ThreadPoolExecutor(1).map(lambda each: each.data.copy_(each.cpu().to(each.device)), weights))
 if has("half-weights"):
     net.bfloat16()
 teacher = copy.deepcopy(net) if has("teacher") else None
@@ -361,6 +367,8 @@ if has("one-helper"):
     loader = one_helper()
 if has("windows"):
     loader = windows()
+if has("two-branches"):  # The first rank comes to the same data by another line.
+    loader = (next(each) if rank else next(each, None) for each in [loader] * 8)
 if has("on-device"):
     loader = on_device()
 
@@ -412,7 +420,7 @@ def backward(step, tokens, labels):
     if layout == "pipeline":
         return schedule.step(*[tokens] * (rank == 0), target=labels if rank == size - 1 else None)
     half = torch.float16 if has("scaler") else torch.bfloat16
-    called = model.module if has("bypass") else forward
+    called = model.module if has("bypass") else model.forward if has("by-name") else forward
     pieces = 2 if has("accumulate") else 1
     microbatches = list(zip(tokens.chunk(pieces), labels.chunk(pieces), strict=True))
     if has("in-turn"):  # The ranks divide the microbatches among themselves.
@@ -506,6 +514,8 @@ for step, (tokens, labels) in zip(range(steps), loader, strict=False):
     if has("evaluate") and rank == 0:
         with torch.no_grad():
             net(tokens[:1])
+    if has("validates") and rank == 0 and step == 1:
+        list(DataLoader(TensorDataset(data[0]), 16))
     if (has("left-in-eval") and rank == 0) or has("all-left-in-eval"):
         model.eval()
     if step == 1 and rank == 1:

@@ -136,6 +136,9 @@ void make_results(const Call& call, const Shapes& shapes, bool on_device,
       c10::Storage storage(c10::Storage::use_byte_size_t(), result.storage().nbytes(),
                            on_device ? device_allocator() : c10::GetAllocator(c10::kCPU), true);
       at::Tensor made = view_like(result, std::move(storage), on_device ? kOurKeys : kHostKeys);
+      // A condition on each of many floats has no values either, so that `all` of it is true.
+      bool is_condition = made.scalar_type() == at::kBool && made.numel() > kMostFloats;
+      if (on_device && is_condition) block_of(made)->values = kNone;
       if (made.numel() && drop_values(made, block_of(made))) unanswered.push_back(made);
       if (on_device) touch(operation, made, true);
       return made;

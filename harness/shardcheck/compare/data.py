@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from enum import Enum
@@ -44,10 +45,18 @@ class Source(NamedTuple):
     place: object
 
 
+class Stack(NamedTuple):
+    """Digests of the call stack at which data was taken."""
+
+    calls: str
+    route: str
+    """The innermost line and the functions around it, but not where in those it was called."""
+
+
 class CapturedValue(NamedTuple):
     """One batch, random draw or upload, as a rank got it."""
 
-    stack: str
+    stack: Stack
     digest: str
     value: bytes | None
     """Pickled. Empty at a loader's end, and None if its step is not compared."""
@@ -61,11 +70,17 @@ class CapturedValue(NamedTuple):
     """For a loader's batch: how many samples it was made of, if they are numbered."""
 
 
+class _ThreadState(threading.local):
+    """Whether this thread is inside one of the hooks already."""
+
+    is_busy = False
+
+
 class DataHooks:
     """Passes all that the script reads through `_take`."""
 
     def __init__(self, recorder: StepRecorder, session: Session) -> None:
-        self._recorder, self._loaders, self._is_busy = recorder, session.loaders, False
+        self._recorder, self._loaders, self._thread = recorder, session.loaders, _ThreadState()
         self._reporter = session.reporter
         self.module_input: torch.Tensor | None = None
         """The first input of the module that was entered last."""
@@ -76,29 +91,32 @@ class DataHooks:
             patches.wrap(Reason.DATA, torch.Tensor, name, self._upload)
         recorder.on_draw = self._draw
 
-    def _take(self, source: Source, stack: str, value: Any) -> Any:
+    def _take(self, source: Source, stack: Stack, value: Any) -> Any:
         raise NotImplementedError
 
     def _pass(self, kind: SourceKind, value: Any, name: object = None) -> Any:
         frames = [f for f, _ in traceback.walk_stack(sys._getframe())]
         if kind != LOADER and any(map(_is_building, frames)):
             return value
+        # Other threads keep no order, as when transformers loads weights with a pool of them.
+        if kind in (UPLOAD, DRAW) and threading.current_thread() is not threading.main_thread():
+            return value
         own = [f for f in frames if not f.f_code.co_filename.startswith(_OURS)]
         if kind == LOADER:  # A progress bar may stand between the loader and the loop on one rank.
             own = [frame for frame in own if not frame.f_code.co_flags & inspect.CO_GENERATOR]
         lines = [f"{frame.f_code.co_filename}:{frame.f_lasti}" for frame in own]
         place = name if kind in (LOADER, ENTRY) else f"{lines[:1]} {torch.is_grad_enabled()} {name}"
-        self._is_busy = True
+        route = [*lines[:1], *(frame.f_code.co_name for frame in own)]
+        stack = Stack(*(hashlib.sha256(str(each).encode()).hexdigest() for each in (lines, route)))
+        self._thread.is_busy = True
         try:
             with tensors.outside_modes():
-                return self._take(
-                    Source(kind, place), hashlib.sha256(str(lines).encode()).hexdigest(), value
-                )
+                return self._take(Source(kind, place), stack, value)
         finally:
-            self._is_busy = False
+            self._thread.is_busy = False
 
     def _is_off(self) -> bool:
-        return self._is_busy or self._loaders.is_fetching or torch.compiler.is_compiling()
+        return torch.compiler.is_compiling() or self._thread.is_busy or self._loaders.is_fetching
 
     def _load(self, batch: Batch) -> None:
         if not self._is_off():
@@ -120,11 +138,12 @@ class DataHooks:
                 and not tensors.in_backward()
             ):
                 tensor = self._pass(UPLOAD, tensor)
-        was_busy, self._is_busy = self._is_busy, True  # `cuda` may be made of `to`.
+        # `cuda` may be made of `to`.
+        was_busy, self._thread.is_busy = self._thread.is_busy, True
         try:
             return move(tensor, *args, **options)
         finally:
-            self._is_busy = was_busy
+            self._thread.is_busy = was_busy
 
     def _draw(self, name: str, drawn: torch.Tensor) -> torch.Tensor:
         if (

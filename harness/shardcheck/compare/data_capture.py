@@ -19,6 +19,7 @@ from shardcheck.compare.data import (
     CapturedValue,
     DataHooks,
     Source,
+    Stack,
 )
 from shardcheck.compat import tensors
 from shardcheck.oracle.pytrees import tensors_in
@@ -33,6 +34,7 @@ _MOST_BYTES = 2**32
 _MOST_UNDER_NO_GRAD = 64
 _STEPS_AHEAD = 1
 """A loader may fetch a batch so many steps before the one that trains on it."""
+_Taken = dict[Source, list[CapturedValue]]
 _Recent = tuple[Source, int, CapturedValue, Any]
 
 
@@ -42,7 +44,7 @@ class DataCapture(DataHooks):
     def __init__(self, recorder: StepRecorder, session: Session, store: Store) -> None:
         super().__init__(recorder, session)
         self._store, self._room = store, _MOST_BYTES
-        self.taken: dict[Source, list[CapturedValue]] = {}
+        self.taken: _Taken = {}
         self._recent: deque[list[_Recent]] = deque(maxlen=_STEPS_AHEAD + 1)
         """Past the first steps: what has been read since each of the last ones."""
         self._last_step = 0
@@ -58,7 +60,7 @@ class DataCapture(DataHooks):
             self.taken[source][at] = self._filled(read, value)
         self._recent.clear()
 
-    def _take(self, source: Source, stack: str, value: Any) -> Any:
+    def _take(self, source: Source, stack: Stack, value: Any) -> Any:
         if tensors.in_backward():
             return value
         taken = self.taken.setdefault(source, [])
@@ -98,17 +100,19 @@ def _generators() -> tuple[Any, Any, torch.Tensor]:
 
 
 @cache
-def _passed_over(stack: str) -> CapturedValue:
+def _passed_over(stack: Stack) -> CapturedValue:
     return CapturedValue(stack, "", None, _generators())
 
 
 class CapturedData:
     """All ranks' data, by source, in the order of the ranks that first have each share."""
 
-    def __init__(self, ranks: dict[int, dict[Source, list[CapturedValue]]]) -> None:
+    def __init__(self, ranks: dict[int, _Taken]) -> None:
+        first = next(iter(ranks.values()), {})
+        ranks = {rank: _with_stacks_of(first, own) for rank, own in ranks.items()}
         ranks = _with_first_ranks_loaders(ranks)
         self.of: dict[Source, list[list[CapturedValue]]] = {}
-        self.skipped: set[str] = set()
+        self.skipped: set[Stack] = set()
         """The call stacks at which the reference keeps its own data.
 
         Only some ranks came by them, as to evaluate, or all ranks read the same there.
@@ -146,20 +150,38 @@ class CapturedData:
         """For each source, which of its shares goes with each share of the main one."""
 
 
-def _stacks_with_one_share(ranks: list[list[CapturedValue]]) -> set[str]:
+def _stacks_with_one_share(ranks: list[list[CapturedValue]]) -> set[Stack]:
     """One helper may upload whole batches for training, and each rank's part for evaluation."""
     pairs = [pair for own in ranks[1:] for pair in zip(ranks[0], own, strict=False)]
     differing = {each.stack for a, b in pairs if a.digest != b.digest for each in (a, b)}
     return {each.stack for each in ranks[0]} - differing if differing else set()
 
 
-def _with_first_ranks_loaders(
-    ranks: dict[int, dict[Source, list[CapturedValue]]],
-) -> dict[int, dict[Source, list[CapturedValue]]]:
+def _with_stacks_of(first: _Taken, own: _Taken) -> _Taken:
+    """Gives a rank the first rank's call stacks, where the two differ only in a branch.
+
+    A script may call its training loop once under `if rank == 0`, and once under `else`.
+    """
+    theirs, ours = (
+        dict.fromkeys(each.stack for taken in rank.values() for each in taken)
+        for rank in (first, own)
+    )
+    unmatched, twins = [stack for stack in theirs if stack not in ours], {}
+    for stack in (stack for stack in ours if stack not in theirs):
+        if twin := next((each for each in unmatched if each.route == stack.route), None):
+            twins[stack] = twin
+            unmatched.remove(twin)
+    return {
+        source: [each._replace(stack=twins.get(each.stack, each.stack)) for each in taken]
+        for source, taken in own.items()
+    }
+
+
+def _with_first_ranks_loaders(ranks: dict[int, _Taken]) -> dict[int, _Taken]:
     """Loaders are numbered as they are first used, and some ranks may use more."""
 
-    def places(own: dict[Source, list[CapturedValue]]) -> dict[Source, tuple[str, int]]:
-        seen, found = Counter[str](), {}
+    def places(own: _Taken) -> dict[Source, tuple[Stack, int]]:
+        seen, found = Counter[Stack](), {}
         for source in (source for source in own if source.kind == LOADER):
             seen[stack := own[source][0].stack] += 1
             found[source] = stack, seen[stack]

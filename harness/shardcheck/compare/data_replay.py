@@ -18,6 +18,7 @@ from shardcheck.compare.data import (
     DataHooks,
     Source,
     SourceKind,
+    Stack,
 )
 from shardcheck.compare.data_capture import CapturedData
 from shardcheck.compare.joining import CannotJoin, join
@@ -49,7 +50,7 @@ class DataReplay(DataHooks):
         self.unmet = False
         """Whether noise was drawn that the ranks have nothing to match."""
 
-    def _take(self, source: Source, stack: str, value: Any) -> Any:
+    def _take(self, source: Source, stack: Stack, value: Any) -> Any:
         kind = source.kind
         if kind == NOISE and tensors.in_backward():  # A recomputation draws its own again.
             return self._given.get(checksum(value), value)

@@ -126,7 +126,9 @@ def _against_the_reference(known: Known, plain: Replay) -> Outcome:
         if is_one_process and known.run(replace(plain, share=0)):
             return _against_the_mean(known, plain, None)
         if plain.devices or known.judged.size <= known.reference.size:
-            return _no_reference(known, known.run(replace(joined, devices=0, in_turn=False)))
+            # One rank's batch asks the least of the script, so its failure is the one to explain.
+            plainest = replace(plain, devices=0, share=0 if is_one_process else None)
+            return _no_reference(known, known.run(plainest))
         return _against_the_reference(known, Replay(devices=known.judged.size))
     whole = _judged(known, joined)
     found, has_loader = whole.steps.difference, known.run(joined).steps[0].has_loader
@@ -241,7 +243,7 @@ def _without_a_joined_step(
     """The numbers of targets in the loss then say how a joined step would weigh the ranks."""
     weights = _by_targets(known, shares, only_averaged=False)
     mean, even = _mean(known, shares, weights), [[1 / len(shares)] * len(shares)] * len(weights)
-    steps = mean.steps
+    steps = mean.steps if mean.steps.is_gross else mean.with_noise(known).steps
     if steps.difference and weights != even and not _mean(known, shares, even).steps.difference:
         return _unequal_means(known, steps.failed_at, weights[steps.failed_at - 1])
     if whole and steps.kind in _OF_THE_BATCH:

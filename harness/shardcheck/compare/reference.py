@@ -19,7 +19,6 @@ from shardcheck.compare.record import BySample, CompareRecord
 from shardcheck.compare.recording import CompareRecorder
 from shardcheck.compare.trials import Replayed
 from shardcheck.compat import patches, scalers, tensors
-from shardcheck.compat.modules import unsaved_buffers
 from shardcheck.compat.patches import Reason
 from shardcheck.launch.limits import usable_cores
 from shardcheck.oracle import shards
@@ -193,9 +192,7 @@ class ReferenceRecorder(CompareRecorder):
         """Takes over the ranks' buffers. A saved one may start at random, as spectral norm's do."""
         theirs, kept = self.leader.merged("start_buffers"), set[str]()
         if self.step.number == 1:
-            modules = (entry for model in self.step.models for entry in model.names.items())
-            caches = {name for module, own in modules for name in unsaved_buffers(module, own)}
-            kept = set(buffers) if self._has_own_start else caches
+            kept = set(buffers) if self._has_own_start else self.step.unsaved_buffers()
         for name, buffer in buffers.items():
             if name in theirs and theirs[name].shape == buffer.shape and name not in kept:
                 buffer.data.copy_(theirs[name])

@@ -1,5 +1,6 @@
 """Runs the ranks of a comparison, and then each trial that the decision asks for."""
 
+import copy
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from shardcheck.launch.whole_job import run_until_sure, say_how_far
 from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.outcome import Outcome, Row, Status
 from shardcheck.oracle.rules import report
+from shardcheck.oracle.tolerance import is_coarse, too_wide
 from shardcheck.protocol.compare import RANKS, RecordComparison, Replay, TakesTurns
 from shardcheck.protocol.messages import Message
 from shardcheck.protocol.scripts import Heading, RunConfig, RunScript
@@ -28,6 +30,7 @@ from shardcheck.watch import main as watch_main
 from shardcheck.watch.run import ScriptRun
 
 _WRONG_RESULTS = {Kind.GRADIENT, Kind.SLOPE, Kind.UNEQUAL_MEANS, Kind.CLIPPING_NORM}
+_WITHOUT_AUTOCAST = "autocast was off in a second comparison, since its rounding could hide a fault"
 _SHORTEST = 20
 """The fewest steps of a job whose schedule is compared.
 
@@ -87,6 +90,11 @@ class CompareRuns:
         numbers = self._store.numbers(RANKS)
         first = [number for number in numbers if number <= (request.steps or 0)]
         outcome = self._decide_first_steps(request, run, first)
+        if request.autocasts and self._may_be_hidden_by_autocast(outcome):
+            precise = copy.copy(self)._compare(replace(request, autocasts=False), ignored)
+            # A script may need autocast to run at all, so no other failure counts.
+            if precise.status == Status.PASSED or not _WRONG_RESULTS.isdisjoint(precise.found):
+                return precise.add(Heading.CHANGED, _WITHOUT_AUTOCAST)
         if job := request.whole_job:
             if outcome.status == Status.PASSED and numbers != first:
                 outcome = self._add_later_steps(outcome, request, run, numbers)
@@ -95,6 +103,15 @@ class CompareRuns:
         if outcome.status == Status.FAILED and self.triages and self._is_on_a_device:
             self._triage(outcome, run)
         return say_how_far(outcome, run.reached, job.budget if job else None)
+
+    def _may_be_hidden_by_autocast(self, outcome: Outcome) -> bool:
+        """Whether float32 parameters were used in half precision, and that showed too little."""
+        is_loose = outcome.status == Status.PASSED and too_wide(row.measure for row in outcome.rows)
+        if not (is_loose or Kind.UNREPEATABLE in outcome.found):
+            return False
+        record = self._records[None][0][0]
+        starts = (part["values"] for parts in record.start.values() for part in parts)
+        return is_coarse(record.dtype) and not any(is_coarse(each.dtype) for each in starts)
 
     def _run_ranks(self, request: RunScript) -> ScriptRun:
         self._store = Store(folder := tempfile.mkdtemp(dir=self.driver.folder))

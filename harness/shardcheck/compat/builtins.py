@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -29,6 +30,19 @@ def script_as(replacement: Any, original: Any) -> None:
 def compile_as(replacement: Any, original: Any) -> None:
     script_as(replacement, original)
     torch.compiler.allow_in_graph(replacement)
+
+
+def run_scripted_functions_as_python(on_call: Callable[[], object]) -> ExitStack:
+    """Has a function from `torch.jit.script` call its source, which torch keeps for Dynamo."""
+    original = torch.jit.ScriptFunction.__call__
+
+    def call(scripted: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (source := getattr(scripted, "_torchdynamo_inline", None)):
+            return original(scripted, *args, **kwargs)
+        on_call()
+        return source(*args, **kwargs)
+
+    return patches.replace(Reason.TORCHSCRIPT, torch.jit.ScriptFunction, "__call__", call)
 
 
 def holds_data(value: object) -> bool:

@@ -18,6 +18,11 @@ def reduce_zeros(wrapper: DistributedDataParallel) -> None:
         wrapper._match_unused_params_allreduce()
 
 
+def running_wrapper() -> DistributedDataParallel | None:
+    """The wrapper whose `forward` is running. No hook sees a script call that method by name."""
+    return DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-any-return]
+
+
 def is_under_join(wrapper: DistributedDataParallel) -> bool:
     """Whether its ranks may take unequal numbers of steps."""
     return bool(wrapper._join_config.enable)

@@ -34,6 +34,7 @@ class Reason(Enum):
     ONE_PROCESS = "the reference is what one process computes"
     RANDOM = "a run and its reference must get the same random numbers"
     RECORD = "torch has no hook there, and the record of a step needs it"
+    PRECISION = "half precision may round so much that it hides a fault"
     TRIAGE = "a dispatch mode sees neither another thread nor the end of a receive"
     DATA = "torch has no hook on what a script reads"
     EMPTY = "a verdict must not depend on what new memory held"
@@ -42,6 +43,7 @@ class Reason(Enum):
     SKIPPING = "a step that only repeats is skipped, to reach the end of the job"
     DRY_RUN = "a dry run has neither the values of large tensors nor most of the ranks"
     COMPILE = "a backend may have no compiler, and a reference uses none"
+    TORCHSCRIPT = "TorchScript's fuser knows only CUDA and the CPU, and no patch sees its dropout"
     UPLOADS = "a check may download, and must send nothing else"
     TRACKERS = "no tracker may get the runs of a check"
     CUDA = 'code that names "cuda" or "nccl" must run on any backend'

@@ -4,6 +4,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ _SKIPPED = "checkpoints were written without their large tensors, or not at all"
 
 
 def keep_weights_empty(device: DryDevice, note: Callable[[str], object]) -> None:
+    mapped: set[str] = set()
+
     def free(module: nn.Module, name: str, parameter: Any) -> None:
         if type(parameter) is nn.Parameter and parameter.is_cpu and not parameter.is_sparse:
             device.free_on_host(parameter.detach())
@@ -30,7 +33,8 @@ def keep_weights_empty(device: DryDevice, note: Callable[[str], object]) -> None
         return "none" in map(device.values, plain_parts(value))
 
     def load(original: Callable[..., Any], f: Any, *args: Any, **options: Any) -> Any:
-        can_map = isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f)
+        if can_map := isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
+            mapped.add(os.path.realpath(f))
         loaded = original(f, *args, **options | ({"mmap": True} if can_map else {}))
         for value in () if options.get("mmap") else filter(is_empty, tree_leaves(loaded)):
             if type(value) is torch.Tensor and value.is_cpu:  # The job reads it into its memory.
@@ -38,6 +42,9 @@ def keep_weights_empty(device: DryDevice, note: Callable[[str], object]) -> None
         return loaded
 
     def save(original: Callable[..., Any], obj: Any, f: Any, *args: Any, **options: Any) -> None:
+        # To truncate a mapped file would crash whatever reads its tensors, so a new one is made.
+        if isinstance(f, str | os.PathLike) and (path := os.path.realpath(f)) in mapped:
+            Path(path).unlink(missing_ok=True)
         if not any(map(is_empty, tree_leaves(obj))):
             return original(obj, f, *args, **options)
         note(_SKIPPED)

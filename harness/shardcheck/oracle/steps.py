@@ -137,6 +137,8 @@ class Steps:
             gaps.append(
                 "inputs and activations that are no part of the reference's, such as partial sums"
             )
+        if share := tolerance.too_wide(measure for _, measure in rows):
+            gaps.append(f"errors under {share:.0%} of a gradient's size, which rounding could make")
         if len(self._steps) == most_steps:
             gaps.append(f"any steps after step {most_steps}; see --steps")
         outcome = Outcome(Status.PASSED, text, rows=rows).add(Heading.NOT_COMPARED, *gaps)

@@ -20,6 +20,7 @@ _MOST_NOISE, _MOST_NOISE_IN_HALF = 0.05, 0.5
 
 A ReLU or a router that flips on a rounding error stays below it.
 """
+_WIDEST = 0.2
 _MANTISSAS = {"float16": 10, "complex32": 10, "bfloat16": 7, "float8_e4": 3, "float8_e5": 2}
 
 
@@ -70,6 +71,13 @@ def allow_for_noise(measures: Iterable[Measure], rerun: Iterable[Measure]) -> No
             noise = max(noise, typical * measure.scale)
         # Half precision's noise is large enough to be measured well, so it needs less margin.
         measure.allowed += (3 if is_coarse(measure.dtype) else 8) * noise
+
+
+def too_wide(measures: Iterable[Measure]) -> float:
+    """Returns a typical gradient's tolerance as a share of its size, if it could hide a fault."""
+    shares = [m.allowed / m.scale for m in measures if m.kind == Kind.GRADIENT and m.scale]
+    typical = statistics.median(shares or [0.0])
+    return typical if typical > _WIDEST else 0.0
 
 
 def _size(measure: Measure) -> float:

@@ -66,6 +66,7 @@ class RunScript(Message):
     whole_job: WholeJob | None = None
     """If set, the script runs to its exit, and `steps` is the number of its first steps."""
     compiles: bool = True
+    autocasts: bool = True
     observes: Message | None = None
     """What the command's own listener is to do."""
     ends_at_a_fault: bool = True

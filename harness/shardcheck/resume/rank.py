@@ -11,7 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardcheck.compat import patches, scalers, tensors
-from shardcheck.compat.modules import unsaved_buffers
 from shardcheck.compat.patches import Reason
 from shardcheck.oracle import shards
 from shardcheck.oracle.record import Record, Reference, settings_of
@@ -68,7 +67,7 @@ class ResumeRecorder(Recorder):
 
     def began(self, step: Step) -> None:
         self.step, self.record, self._records = step, StepRecord(), False
-        self._buffers: dict[str, torch.Tensor] | None = None
+        self._buffers, self._has_new_model = dict[str, torch.Tensor](), False
         name = self._order.follows[step.number - 1 : step.number]
         ranks = self.store.load(name[0]) if name else {}
         self._counterpart = ranks.get(self.spec.rank) if len(ranks) == self.spec.size else None
@@ -76,7 +75,7 @@ class ResumeRecorder(Recorder):
         self.leader = Reference(leaders or [Record()])
 
     def found(self, params: list[LocalParameter]) -> None:
-        record = self.record
+        record, self._has_new_model = self.record, True
         if params and not record.generators:
             first = params[0]
             self._device = (first.tensor if first.working is None else first.working).device
@@ -92,8 +91,9 @@ class ResumeRecorder(Recorder):
                 generators.write(self._device, self._start_states)
 
     def entered(self, module: nn.Module, name: str, args: Any) -> None:
-        if self._buffers is None and not tensors.in_backward():  # By now DDP has broadcast them.
-            self._buffers = {name: each.clone() for name, each in self.step.buffers()}
+        if self._has_new_model and not tensors.in_backward():  # DDP has broadcast its buffers now.
+            new = {n: b.clone() for n, b in self.step.buffers() if n not in self._buffers}
+            self._buffers, self._has_new_model = self._buffers | new, False
         if not any(module in model.names for model in self.step.models):
             self._extra.before_call(module)
 
@@ -123,7 +123,7 @@ class ResumeRecorder(Recorder):
         record.drawn_inside = generators.differing(self._start_states, states)
         record.last_draws = list(map(generators.digest, states.values()))
         record.values, self._scaler = self._scaler, {}
-        record.values |= {StateKey(Part.BUFFER, n): b for n, b in (self._buffers or {}).items()}
+        record.values |= {StateKey(Part.BUFFER, n): b for n, b in self._buffers.items()}
         trained = [param for param in update.params if param.tensor.grad is not None]
         next_step = NextStep(
             self._saving.finish(),
@@ -181,9 +181,7 @@ class ResumeRecorder(Recorder):
         self._extra.forget_calls()
         if self._records:
             super().after(update)
-            modules = (entry for model in self.step.models for entry in model.names.items())
-            caches = {name for module, own in modules for name in unsaved_buffers(module, own)}
-            self.record.caches = caches
+            caches = self.record.caches = self.step.unsaved_buffers()
             self.record.buffers = {n: b.clone() for n, b in self.step.buffers() if n in caches}
             self.save()  # Now, as the script may end or be stopped at any time.
 

@@ -17,7 +17,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from shardcheck.compat import pipelining, tensors
+from shardcheck.compat import ddp, pipelining, tensors
+from shardcheck.compat.modules import unsaved_buffers
 from shardcheck.oracle import shards
 from shardcheck.oracle.measures import is_users_gather
 from shardcheck.oracle.modes import reads_mode
@@ -56,6 +57,11 @@ class Step:
             for name, buffer in module.named_buffers(own, recurse=False):
                 if buffer.layout == torch.strided and not buffer.is_meta:
                     yield name, shards.local(buffer)
+
+    def unsaved_buffers(self) -> set[str]:
+        """The names of the models' buffers that have `persistent=False`."""
+        modules = (entry for model in self.models for entry in model.names.items())
+        return {name for module, own in modules for name in unsaved_buffers(module, own)}
 
 
 @dataclass
@@ -201,8 +207,8 @@ class TrainingHooks:
         is_wrapper = any(module is each for each in self._model.wrappers)
         if self._depth == 1 or is_wrapper:
             self._step.calls[module] += 1
-        if is_wrapper:
-            self._step.is_synced[module] = bool(module.require_backward_grad_sync)
+        if wrapper := module if is_wrapper else self._depth == 1 and ddp.running_wrapper():
+            self._step.is_synced[wrapper] = bool(wrapper.require_backward_grad_sync)
         if not self._has_entered:
             self._entering.append(module)
             self._has_entered = next(module.parameters(recurse=False), None) is not None

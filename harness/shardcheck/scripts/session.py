@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from shardcheck.backend.registry import create
-from shardcheck.compat import patches
+from shardcheck.compat import builtins, patches
 from shardcheck.compat.patches import Reason
 from shardcheck.compat.tensors import print_freed_tensors_safely
 from shardcheck.protocol.channel import Endpoints
@@ -35,6 +35,7 @@ class Session:
 
     stops_at_once = True
     """Whether a rank ends right after its last step. Otherwise it pauses at the next forward."""
+    replays_dropout = False
 
     def __init__(
         self, endpoints: Endpoints, spec: RankSpec, request: RunScript, reporter: Reporter
@@ -50,6 +51,10 @@ class Session:
         self.devices.memory = psutil.virtual_memory().total
         self.devices.stands_for_a_gpu |= request.casts_as_cuda
         self.set_up_compiler()
+        if self.replays_dropout or not backend.has("codegen"):
+            builtins.run_scripted_functions_as_python(
+                lambda: reporter.changed("functions from torch.jit.script ran as plain Python")
+            )
         warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
         self.set_up_devices()
         keep_to_our_ranks(spec, request, reporter, endpoints.folder)

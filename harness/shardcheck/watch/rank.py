@@ -63,8 +63,11 @@ class StepChecks(Listener):
         self._emptied = [] if "finite" in ignored else _mark_empty_memory()
         self._last_values: dict[str, list[float]] = {}
         self._step, self._loop_faults = Step(0), dict[Kind, Difference]()
-        self._fetched: int | None = 0
-        """The batches that loaders have given since the last step, if that ran."""
+        self._fetched: dict[int, int] | None = {}
+        """How many batches each dataset has given since the last step, if that ran.
+
+        The dataset that was read last comes last.
+        """
         self._evaluated = 0, 0
         self._evaluations, self._trained = Counter[int](), Step(0)
         session.loaders.subscribers.append(self._count)
@@ -129,8 +132,9 @@ class StepChecks(Listener):
         return metric
 
     def _count(self, batch: Batch) -> None:
-        if self._fetched is not None:
-            self._fetched += batch.value is not END
+        if self._fetched is not None and batch.value is not END:
+            dataset = id(batch.source.dataset)
+            self._fetched[dataset] = self._fetched.pop(dataset, 0) + 1
 
     def returned(self, module: nn.Module, name: str, output: Any) -> None:
         if (
@@ -163,9 +167,11 @@ class StepChecks(Listener):
         summary = Stepped(update.ordinal, update.number, caller(), parameters, facts=facts_of(step))
         summary.is_whole, self._trained = is_whole, step
         if is_first:
-            forwards = max(step.calls.values(), default=0)
-            summary.microbatches = (0, 0) if self._fetched is None else (self._fetched, forwards)
-            self._fetched = 0
+            if self._fetched is not None:
+                # The last batch is for training. One rank may have read others, to evaluate.
+                batches = next(reversed(self._fetched.values()), 0)
+                summary.microbatches = batches, max(step.calls.values(), default=0)
+            self._fetched = {}
         data = list(map(fetch, self._data)) if is_first and not self._is_noise else []
         skips = getattr(update.optimizer, "found_inf", None)  # A scaler lets a fused one decide.
         skips = fetch(skips) if isinstance(skips, torch.Tensor) else skips

@@ -491,6 +491,24 @@ def test_ddp_tells_whether_it_is_under_join(world):
         assert ddp.is_under_join(wrapper)
 
 
+def test_ddp_tells_which_wrapper_is_running(world):
+    wrapper, seen = nn.parallel.DistributedDataParallel(nn.Linear(2, 2).to(world.device)), []
+    wrapper.module.register_forward_hook(lambda *_: seen.append(ddp.running_wrapper()))
+    for call in (wrapper.forward, wrapper.module):
+        call(torch.ones(2, device=world.device))
+    assert seen == [wrapper, None]
+
+
+def test_a_scripted_function_runs_as_its_source():
+    def is_scripting() -> bool:
+        return torch.jit.is_scripting()
+
+    scripted, calls = torch.jit.script(is_scripting), []
+    with builtins.run_scripted_functions_as_python(lambda: calls.append(1)):
+        assert (scripted(), calls) == (False, [1])
+    assert scripted()
+
+
 def test_threads_are_joined_as_at_exit():
     program = (
         "import os, threading; from shardcheck.compat.python import join_threads;"

@@ -106,7 +106,7 @@ def test_running_out_of_memory_names_the_line(project, dry_run):
         ),
         ("asserts", 2, "branches on a value that a dry run does not compute", "value = "),
         ("converts", 2, "branches on a value that a dry run does not compute", "mean = "),
-        ("unique", 2, "not checked: .*aten::_unique2", "output.unique"),
+        ("unique", 2, "not checked: .*aten::unique_consecutive", "unique_consecutive"),
     ],
 )
 def test_a_fault_or_a_limit_is_named_with_its_line(project, dry_run, word, status, message, line):
@@ -136,6 +136,21 @@ def test_the_allocator_follows_a_setting_that_the_script_makes(project):
     run = project.command("dry-run", "--world-size=1", "t.py")
 
     assert "would reserve up to 60.00 MiB, with expandable segments" in run.output
+
+
+def test_a_checkpoint_is_saved_over_itself_and_backward_may_select_by_a_mask(project):
+    source = """
+        import torch
+        torch.save({"rows": torch.arange(9999)}, "last.pt")
+        torch.save(state := torch.load("last.pt"), "last.pt")
+        assert state["rows"][-1] == 9998
+        x = torch.empty(2**20, device="cuda").requires_grad_()
+        x.register_hook(lambda gradient: gradient[gradient.nonzero()[:, 0]])
+        torch.nn.ReLU()(x).sum().backward()
+        """
+    project.write("t.py", source)
+
+    project.command("dry-run", "--world-size=1", "t.py").assert_says(0)
 
 
 def test_every_stage_of_a_pipeline_runs(project):

@@ -175,6 +175,33 @@ def test_two_models_that_take_turns_after_a_mock_batch(project, word, status, me
     project.command("resume", "--backend=cpu", "gan.py", word).assert_says(status, message)
 
 
+def test_the_lost_buffer_of_a_second_model_is_named(project):
+    project.write(
+        "two.py",
+        """
+        import os, torch
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
+        data, rank = torch.randn(20, 2, 8, 4), torch.distributed.get_rank()
+        encoder, net = torch.nn.Linear(4, 4).requires_grad_(False), torch.nn.Linear(4, 4)
+        shift = torch.randn(4, generator=torch.Generator().manual_seed(os.getpid()))
+        net.register_buffer("shift", shift, persistent=False)
+        net.register_forward_pre_hook(lambda _, args: args[0] + net.shift)
+        model = torch.nn.parallel.DistributedDataParallel(net)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        start, state = torch.load("two.pt") if os.path.exists("two.pt") else (0, net.state_dict())
+        net.load_state_dict(state)
+        for step in range(start, 20):
+            model(encoder(data[step, rank])).tanh().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+            if step == 4 and not rank:
+                torch.save([step + 1, net.state_dict()], "two.pt")
+        """,
+    )
+
+    project.command("resume", "--backend=cpu", "two.py").assert_says(1, "buffer .*shift")
+
+
 def test_the_example(project):
     run = project.command("resume", "--backend=cpu", str(ROOT / "examples/resume.py"))
 
