@@ -13,6 +13,8 @@ rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 torch.manual_seed(0)
 data = TensorDataset(torch.randn(800, 8), torch.randn(800, 4))
 model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+if has("batch-norm"):  # Only the mean of runs on each rank's batch can check that.
+    model.insert(1, nn.BatchNorm1d(16))
 loader = DataLoader(data, 4, sampler=DistributedSampler(data, size, rank))
 
 
@@ -69,6 +71,7 @@ def under_deepspeed():
         "train_micro_batch_size_per_gpu": 4,
         "optimizer": {"type": "Adam", "params": {"lr": 0.01}},
         "zero_optimization": {"stage": 3 if has("stage-3") else 2},
+        "gradient_clipping": 0.1 if has("batch-norm") else 0.0,
     }
     engine, *_ = deepspeed.initialize(model=model, config=config)
     for batch in loader:

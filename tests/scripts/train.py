@@ -196,7 +196,9 @@ if has("on-device-zero"):
     net.load_state_dict(net.state_dict() if has("unread") else state[0])
 if has("loads-in-a-thread"):  # As transformers does, in an order that varies.
     weights = list(net.parameters())[:: -1 if rank else 1]
-    list(ThreadPoolExecutor(1).map(lambda each: each.data.copy_(each.cpu().to(each.device)), weights))
+    list(
+        ThreadPoolExecutor(1).map(lambda each: each.data.copy_(each.cpu().to(each.device)), weights)
+    )
 if has("half-weights"):
     net.bfloat16()
 teacher = copy.deepcopy(net) if has("teacher") else None

@@ -15,6 +15,7 @@ from shardcheck.oracle import differences, measures
 from shardcheck.oracle.findings import Difference, Evidence, Findings, Measure
 from shardcheck.oracle.kinds import Fact, Kind
 from shardcheck.oracle.record import Parts, Record, Reference, partly_held, whole_parts
+from shardcheck.oracle.rules import clipping_limit
 from shardcheck.oracle.tensors import largest
 
 Step = dict[int, CompareRecord]
@@ -53,11 +54,13 @@ def against_the_mean(
     def counterparts(step: int) -> dict[int, Reference]:
         theirs, records = ranks[step], [run[step][0] for run in shares]
         mean, scales = _mean(records, weights[step])
+        caveats = list(_unseen_clipping(records))
         references, shared = {}, _learnt_buffers(records, next(iter(theirs.values())))
         for rank in theirs:
             own = records[at := replayed(shares[0][step]).shares[rank]]
             # DDP gives the others the first's buffers in the middle of a step.
             own = replace(own, **mean, buffers=({} if at else own.buffers) | shared)
+            own.caveats = [*own.caveats, *caveats]
             others = [
                 replace(r, gradients={}, losses=[], buffers={})
                 for r in records
@@ -67,6 +70,17 @@ def against_the_mean(
         return references
 
     return _measured(ranks[: min(map(len, [weights, *shares]))], counterparts)
+
+
+def _unseen_clipping(shares: list[CompareRecord]) -> Iterator[Difference]:
+    """The mean of clipped gradients is not their clipped mean, so clipping must be undone."""
+    limits = (clipping_limit(_norm(unclipped(each)[0])) for each in shares if not each.norms)
+    if len(shares) > 1 and (limit := max(limits, default=0)):
+        text = (
+            f"the script clips its gradients to a norm of {limit:g} by its own code, so runs on "
+            "each rank's batch cannot be averaged"
+        )
+        yield Difference(Kind.NO_JOINED_STEP, text, is_fault=False)
 
 
 def _measured(ranks: Run, counterparts: Callable[[int], dict[int, Reference]]) -> list[Findings]:

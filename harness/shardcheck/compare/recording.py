@@ -15,6 +15,7 @@ from shardcheck.compare.data_capture import DataCapture
 from shardcheck.compare.record import CompareRecord
 from shardcheck.compat import patches, scalers, tensors, torch_state
 from shardcheck.compat.patches import Reason, stand_in
+from shardcheck.integrations import INTEGRATIONS
 from shardcheck.oracle import measures, shards
 from shardcheck.oracle.findings import Difference
 from shardcheck.oracle.kinds import Fact, Kind
@@ -51,6 +52,8 @@ class CompareRecorder(Recorder):
         self.skips: list[bool] = []
         """For each call of a scaler's `step`, whether it skipped the optimizer's."""
         self.recorder.install()
+        for integration in INTEGRATIONS:
+            integration.report_clipping(self.recorder.clipped)
         kind = torch.Generator
         patches.replace(
             Reason.RANDOM, torch, "Generator", stand_in(kind, lambda device="cpu": kind())

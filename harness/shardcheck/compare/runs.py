@@ -15,6 +15,7 @@ from shardcheck.launch.control import try_on_one_rank
 from shardcheck.launch.driver import Driver, Follower
 from shardcheck.launch.one_rank_arguments import OneRankArguments, for_one_rank
 from shardcheck.launch.whole_job import run_until_sure, say_how_far
+from shardcheck.oracle.differences import NOISY
 from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.outcome import Outcome, Row, Status
 from shardcheck.oracle.rules import report
@@ -90,11 +91,8 @@ class CompareRuns:
         numbers = self._store.numbers(RANKS)
         first = [number for number in numbers if number <= (request.steps or 0)]
         outcome = self._decide_first_steps(request, run, first)
-        if request.autocasts and self._may_be_hidden_by_autocast(outcome):
-            precise = copy.copy(self)._compare(replace(request, autocasts=False), ignored)
-            # A script may need autocast to run at all, so no other failure counts.
-            if precise.status == Status.PASSED or not _WRONG_RESULTS.isdisjoint(precise.found):
-                return precise.add(Heading.CHANGED, _WITHOUT_AUTOCAST)
+        if precise := self._without_autocast(outcome, request, ignored):
+            return precise.add(Heading.CHANGED, _WITHOUT_AUTOCAST)
         if job := request.whole_job:
             if outcome.status == Status.PASSED and numbers != first:
                 outcome = self._add_later_steps(outcome, request, run, numbers)
@@ -104,14 +102,22 @@ class CompareRuns:
             self._triage(outcome, run)
         return say_how_far(outcome, run.reached, job.budget if job else None)
 
-    def _may_be_hidden_by_autocast(self, outcome: Outcome) -> bool:
-        """Whether float32 parameters were used in half precision, and that showed too little."""
+    def _is_in_half_precision(self) -> bool:
+        return any(is_coarse(each.dtype) for step in self._records[None] for each in step.values())
+
+    def _without_autocast(
+        self, outcome: Outcome, request: RunScript, ignored: tuple[str, ...]
+    ) -> Outcome | None:
+        """Compares again in float32, if half precision has shown too little."""
         is_loose = outcome.status == Status.PASSED and too_wide(row.measure for row in outcome.rows)
-        if not (is_loose or Kind.UNREPEATABLE in outcome.found):
-            return False
-        record = self._records[None][0][0]
-        starts = (part["values"] for parts in record.start.values() for part in parts)
-        return is_coarse(record.dtype) and not any(is_coarse(each.dtype) for each in starts)
+        is_unclear = is_loose or {*outcome.found} & {Kind.UNREPEATABLE, Kind.TOO_NOISY}
+        if not (is_unclear and request.autocasts and self._is_in_half_precision()):
+            return None
+        runs = copy.copy(self)
+        precise = runs._compare(replace(request, autocasts=False), ignored)
+        # A script may need autocast to run at all, so only a wrong number counts against it.
+        is_verdict = precise.status == Status.PASSED or {*precise.found} & {*NOISY, *_WRONG_RESULTS}
+        return precise if is_verdict and not runs._is_in_half_precision() else None
 
     def _run_ranks(self, request: RunScript) -> ScriptRun:
         self._store = Store(folder := tempfile.mkdtemp(dir=self.driver.folder))

@@ -45,6 +45,7 @@ class Reason(Enum):
     COMPILE = "a backend may have no compiler, and a reference uses none"
     TORCHSCRIPT = "TorchScript's fuser knows only CUDA and the CPU, and no patch sees its dropout"
     UPLOADS = "a check may download, and must send nothing else"
+    SIGNALS = "a child's exit must not interrupt a call that waits for the guard"
     TRACKERS = "no tracker may get the runs of a check"
     CUDA = 'code that names "cuda" or "nccl" must run on any backend'
     CHILDREN = "the translation and the verdicts must follow into the processes that a test starts"

@@ -1,6 +1,7 @@
 """DeepSpeed. It has no public way to say which elements of a parameter its optimizer holds."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -54,6 +55,24 @@ class DeepSpeed(Integration):
         def adapt(module: Any) -> None:
             patches.wrap(Reason.SKIPPING, module.DeepSpeedEngine, "backward", backward)
             patches.wrap(Reason.SKIPPING, module.DeepSpeedEngine, "_take_model_step", take_step)
+
+        register_post_import_hook(adapt, "deepspeed.runtime.engine")
+
+    def report_clipping(self, clipped: Callable[[Any, float], object]) -> None:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        def take_step(original: Any, engine: Any, *args: Any, **options: Any) -> None:
+            @cache  # ZeRO steps once for each group.
+            def report() -> None:
+                norm = getattr(engine.optimizer, "_global_grad_norm", None)
+                if norm is not None and engine.gradient_clipping() > 0:
+                    clipped(norm, engine.gradient_clipping())
+
+            with register_optimizer_step_pre_hook(lambda *_: report()):
+                original(engine, *args, **options)
+
+        def adapt(module: Any) -> None:
+            patches.wrap(Reason.RECORD, module.DeepSpeedEngine, "_take_model_step", take_step)
 
         register_post_import_hook(adapt, "deepspeed.runtime.engine")
 

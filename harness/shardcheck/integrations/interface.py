@@ -39,6 +39,9 @@ class Integration:
     def skip_updates(self, is_skipping: Callable[[], bool], stepped: Callable[[Any], Any]) -> None:
         """Leaves the library's backward and update out of a skipped step, and calls `stepped`."""
 
+    def report_clipping(self, clipped: Callable[[Any, float], object]) -> None:
+        """Calls `clipped` with the norm and the limit, when the library clips by its own code."""
+
     def masters(self, parameters: Sequence[Any]) -> Iterator[tuple["torch.Tensor", Master]]:
         """Yields each parameter in whose place the library's optimizer steps a copy."""
         return iter(())

@@ -32,6 +32,7 @@ class Measure(Message):
     """The factor, if this tensor is a multiple of the reference's."""
     sample: list[list[Any]] = field(default_factory=list)
     """The reference's largest elements in this part: the index, this rank's value and its own."""
+    is_scalar: bool = False
     is_reordered: bool = False
     """Whether it has the right values in another order."""
     shapes: list[list[int]] = field(default_factory=list)

@@ -10,7 +10,7 @@ import torch
 from shardcheck.oracle.locating import Place, joined, locate, ordinary, runs_of
 from shardcheck.oracle.record import Mask
 from shardcheck.oracle.tensors import checksum, largest
-from shardcheck.oracle.tolerance import rounding
+from shardcheck.oracle.tolerance import coarsest, rounding
 from shardcheck.world.journal import caller
 
 Dropout = Callable[[torch.Tensor], torch.Tensor]
@@ -99,7 +99,9 @@ class MaskAssembly:
     def find(self, module: str, input: torch.Tensor, dtype: str) -> tuple[torch.Tensor, str] | None:
         whole, self._calls = ordinary(input), self._calls + 1
         self._kept, self._covered = torch.zeros((2, *input.shape), dtype=torch.bool, device="cpu")
-        close = 10 * rounding(dtype) * largest(whole)
+        # A script may choose half precision on a device alone.
+        theirs = (m.input.dtype for rank in self._left for m in self._next(rank, module))
+        close = 10 * rounding(coarsest(dtype, *theirs)) * largest(whole)
         missed = [rank for rank in self._left if not self._take(rank, module, whole, close, False)]
         if len(missed) == len(self._left) and any(
             m.input.numel() > input.numel() for rank in missed for m in self._next(rank, module)

@@ -301,15 +301,20 @@ class StepRecorder:
     def _clip(self, original: _Call, *args: Any, **options: Any) -> Any:
         """Clipping makes a wrong scale look right. Only the norm that it divides by can tell."""
         norms, result = dict(self.record.norms), original(*args, **options)
+        self.record.norms = norms  # FSDP1's method may have called torch's function.
         limit = args[1] if len(args) > 1 else options["max_norm"]
         if math.isfinite(limit):  # Otherwise it only measures.
             norm = (
                 (args[2] if len(args) > 2 else options["total_norm"]) if result is None else result
             )
-            name = f"clipping norm {len(norms) + 1}" if norms else "the clipping norm"
-            self.record.norms = norms | {name: [number(norm), float(limit)]}
-            self.record.lines[Kind.CLIPPING_NORM] = caller()
+            self.clipped(norm, limit)
         return result
+
+    def clipped(self, norm: Any, limit: float) -> None:
+        norms = self.record.norms
+        name = f"clipping norm {len(norms) + 1}" if norms else "the clipping norm"
+        norms[name] = [number(torch.as_tensor(norm)), float(limit)]
+        self.record.lines[Kind.CLIPPING_NORM] = caller()
 
 
 def _is_a_loss(roots: list[torch.Tensor]) -> bool:

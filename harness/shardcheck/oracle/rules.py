@@ -106,10 +106,14 @@ def clipped_by_a_wrong_norm(measure: Measure, evidence: Evidence) -> object:
 
 
 def clipped_by_hand(measure: Measure, evidence: Evidence) -> object:
-    """No hook sees such clipping, but it leaves a norm that is a round number."""
     norm, is_seen = evidence.fact(Fact.GRADIENT_NORM), any(evidence.measures(Kind.CLIPPING_NORM))
-    limit = float(f"{norm:.2g}") if norm and measure.ratio and not is_seen else 0
-    return limit and math.isclose(norm, limit, rel_tol=2e-5) and limit
+    return norm and measure.ratio and not is_seen and clipping_limit(norm)
+
+
+def clipping_limit(norm: float) -> float:
+    """No hook sees clipping by hand, but it leaves a norm that is a round number. Otherwise 0."""
+    limit = float(f"{norm:.2g}")
+    return limit if math.isclose(norm, limit, rel_tol=2e-5) else 0.0
 
 
 def partial_taken_as_whole(measure: Measure, evidence: Evidence) -> object:

@@ -33,7 +33,13 @@ class Steps:
 
     def __post_init__(self) -> None:
         self.dtype = tolerance.coarsest("float32", *(found.dtype for found in self.run))
-        own = (replace(found, measures=[*map(copy.copy, found.measures)]) for found in self.run)
+        slack = tolerance.slack_for_noise(
+            differences.products(step) for rerun in self.reruns for step in _by_step(rerun).values()
+        )
+        own = (
+            replace(found, measures=[*map(copy.copy, found.measures)], slack=found.slack + slack)
+            for found in self.run
+        )
         self._steps = _by_step(list(own) if self.reruns else self.run)
         noise = [m for rerun in self.reruns for found in rerun for m in found.measures]
         tolerance.allow_for_noise((measure for _, measure in self._measures()), noise)
@@ -123,6 +129,9 @@ class Steps:
         if found := differences.could_not_fail(*flags):
             return cannot_tell(found.kind, found.text)
         rows, every = self.rows(), [measure for _, measure in self._measures()]
+        if (share := tolerance.too_wide(measure for _, measure in rows)) >= 1:
+            text = f"rounding in {self.dtype} may move a typical gradient by {share:.0%}"
+            return cannot_tell(Kind.TOO_NOISY, f"{text}, so a missing one would have passed")
         kinds = {m.kind for m in every if m.kind == Kind.LOSS or not m.is_wrong}
         decisive = (m for _, m in rows if m.kind not in (*_EXPLANATORY, Kind.LOSS))
         used = max(abs(m.error) / m.allowed for m in decisive if 0 < m.allowed < math.inf)
@@ -137,7 +146,7 @@ class Steps:
             gaps.append(
                 "inputs and activations that are no part of the reference's, such as partial sums"
             )
-        if share := tolerance.too_wide(measure for _, measure in rows):
+        if share:
             gaps.append(f"errors under {share:.0%} of a gradient's size, which rounding could make")
         if len(self._steps) == most_steps:
             gaps.append(f"any steps after step {most_steps}; see --steps")

@@ -109,6 +109,7 @@ class Expected:
         scale = largest(self.values) if self.scale is None else self.scale
         found = Measure(kind, name, math.inf, self.allowed, scale, dtype_name(self.dtype))
         found.part = f"{held.shape} {held.sum()}" if isinstance(held, torch.Tensor) else str(held)
+        found.is_scalar = self.values.numel() == 1
         if got.shape != expected.shape:
             found.problem = (
                 f"has the shape {tuple(got.shape)} on this rank, "

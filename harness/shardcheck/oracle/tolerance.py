@@ -56,26 +56,33 @@ def jitter_for(dtype: object) -> float:
 def allow_for_noise(measures: Iterable[Measure], rerun: Iterable[Measure]) -> None:
     """`rerun` may hold several steps and runs. The worst counts, as a ReLU flips in only some."""
     shares: dict[tuple[str, str], float] = {}
-    gradients = set()
+    gradients, scalars = set(), set()
     for measure in rerun:
         if _size(measure) and measure.error < math.inf:
             key = measure.kind, measure.name
             shares[key] = max(shares.get(key, 0.0), measure.error / _size(measure))
             if measure.kind == Kind.GRADIENT and measure.scale > measure.allowed:
                 gradients.add(key)
+                scalars |= {key} if measure.is_scalar else set()
     # The noise on a few elements may be small by luck, so use at least the typical one.
     typical = statistics.median([shares[key] for key in gradients] or [0.0])
+    # A scalar's gradient is a sum that mostly cancels, so it may be as noisy as any other scalar's.
+    of_a_scalar = max([typical, *(shares[key] for key in scalars)])
     for measure in measures:
         noise = shares.get((measure.kind, measure.name), 0.0) * _size(measure)
         if measure.kind in (Kind.GRADIENT, Kind.CLIPPING_NORM):
-            noise = max(noise, typical * measure.scale)
+            is_noisy = measure.is_scalar and measure.kind == Kind.GRADIENT
+            noise = max(noise, (of_a_scalar if is_noisy else typical) * measure.scale)
         # Half precision's noise is large enough to be measured well, so it needs less margin.
         measure.allowed += (3 if is_coarse(measure.dtype) else 8) * noise
 
 
 def too_wide(measures: Iterable[Measure]) -> float:
     """Returns a typical gradient's tolerance as a share of its size, if it could hide a fault."""
-    shares = [m.allowed / m.scale for m in measures if m.kind == Kind.GRADIENT and m.scale]
+    gradients = [measure for measure in measures if measure.kind == Kind.GRADIENT]
+    # Behind a layer that starts at zero, gradients vanish beside the others in any dtype.
+    least = max((measure.scale for measure in gradients), default=0.0) / 1000
+    shares = [m.allowed / m.scale for m in gradients if m.scale > least]
     typical = statistics.median(shares or [0.0])
     return typical if typical > _WIDEST else 0.0
 
@@ -91,6 +98,14 @@ def too_noisy(products: Sequence[float], dtype: object) -> float:
     slope, scatter = _fit(ee, eo, oo)
     moved = math.hypot(slope - 1, scatter)
     return 0.0 if moved <= (_MOST_NOISE_IN_HALF if is_coarse(dtype) else _MOST_NOISE) else moved
+
+
+def slack_for_noise(reruns: Iterable[Sequence[float]]) -> float:
+    """Returns the share by which rounding may scale all gradients, from the reruns' products.
+
+    If the loss comes from a few numbers, as a reward model's does, their errors do not cancel.
+    """
+    return 3 * max((abs(_fit(ee, eo, oo)[0] - 1) for ee, _, eo, _, _, oo in reruns), default=0.0)
 
 
 def wrong_slope(products: Sequence[float], slack: float) -> float | None:

@@ -2,12 +2,14 @@
 
 import errno
 import os
+import signal
 import socket
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from shardcheck.compat import patches
 from shardcheck.compat.imports import register_post_import_hook
@@ -33,9 +35,22 @@ def start() -> Settings | None:
             tracker.switch_off(Sandbox(Path(settings.refusals).parent, refuse))
         if not settings.allows_writes:
             clients.allow_only_downloads(settings)
+        if settings.guard:
+            patches.wrap(Reason.SIGNALS, signal, "signal", _set_handler)
         if os.getpid() != settings.pid:
             register_post_import_hook(partial(_refuse_nccl, settings), "torch.distributed")
     return settings
+
+
+def _set_handler(original: Callable[..., Any], signalnum: int, handler: Any) -> Any:
+    """Has the kernel restart a call that SIGCHLD interrupts, which a `DataLoader` handles.
+
+    A call that waits for the guard would otherwise fail with EINTR whenever a worker ends.
+    """
+    earlier = original(signalnum, handler)
+    if signalnum == signal.SIGCHLD:
+        signal.siginterrupt(signalnum, False)
+    return earlier
 
 
 def _refuse_nccl(settings: Settings, distributed: ModuleType) -> None:
@@ -57,6 +72,8 @@ def our_part_in(error: BaseException) -> str:
         number = cause.errno if isinstance(cause, OSError) else None
         if number in (errno.ENOSPC, errno.EDQUOT):
             return no_room()
+        if number == errno.EINTR and settings.guard:
+            return f"a signal came while the guard was checking a system call ({cause})"
         if _is_offline(cause):
             return f"the script needs a server that this machine cannot reach ({cause})"
         # The guard carries out a rename between the view's mounts.

@@ -146,7 +146,7 @@ def test_a_checkpoint_is_saved_over_itself_and_backward_may_select_by_a_mask(pro
         assert state["rows"][-1] == 9998
         x = torch.empty(2**20, device="cuda").requires_grad_()
         x.register_hook(lambda gradient: gradient[gradient.nonzero()[:, 0]])
-        torch.nn.ReLU()(x).sum().backward()
+        (x[None] @ x[:, None]).sum().backward()
         """
     project.write("t.py", source)
 

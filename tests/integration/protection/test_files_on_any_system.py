@@ -104,6 +104,20 @@ def test_a_pipe_that_another_process_reads_gets_nothing(system, kernel):
     assert outcomes == ["done", "refused"]
 
 
+def test_a_child_that_ends_does_not_interrupt_a_guarded_call(system):
+    step = """
+import signal
+signal.signal(signal.SIGCHLD, lambda *_: None)  # As a DataLoader does.
+child = subprocess.Popen("while kill -CHLD $PPID; do :; done", shell=True)
+try:
+    for number in range(200):
+        os.mkdir(f"new{number}")
+finally:
+    child.kill()
+"""
+    assert system("root", "no namespaces").take([step]) == ["done"]
+
+
 MAKES = "os.mkdir('new'); [Path('new', name).write_text('ours') for name in 'abc']; os.mkdir('end')"
 OTHERS = [
     "!Path('new/checkpoint').write_text('theirs')",

@@ -27,7 +27,7 @@ def test_the_releases_that_it_declares_are_those_that_ci_installs(integration):
     [
         ("accelerate", 0, "agree with the reference"),
         ("lightning", 0, "the reference's trainer had 1 device"),
-        ("deepspeed", 0, "fused Adam ran as plain operators"),
+        ("deepspeed batch-norm", 0, "(?s)clipping norm.*fused Adam ran as plain operators"),
         ("deepspeed stage-3 scaled", 1, "the gradient of module.0.weight is wrong"),
         ("megatron", 0, "agree with the reference"),
     ],

@@ -127,7 +127,7 @@ def test_each_sample_gets_its_own_noise_where_the_ranks_draw_the_same(commands):
 
 
 def test_a_script_whose_autocast_rounds_too_much_is_compared_without_it(commands):
-    outcome = commands.compare("sim ddp autocast cancels batch-norm synced")
+    outcome = commands.compare("ddp autocast cancels")
     assert outcome.status == Status.PASSED, outcome.text
     assert "autocast was off" in "".join(outcome[Heading.CHANGED])
 
@@ -285,6 +285,7 @@ DIFFERENCES = {
         line("logits.detach())"),
         "no gradient back",
     ],
+    "manual sum inside": ["step 1, rank 0: the gradient of"],
     "ddp summed": ["0.5 times the reference's"],
     "fsdp2 loads-on-rank-0": ["rank 1: the initial value of embed.weight"],
     "ddp fast-scheduler": ["step 2", "the learning rate of"],
@@ -337,6 +338,7 @@ OBSTACLES = {
     "ddp shifted": ["step 1, rank 1: input 0 of embed is wrong", "what the script does to a batch"],
     "ddp ragged inside accumulate own-mean": ["nothing shows why"],
     "ddp opaque batch-norm synced": ["through all_reduce before backward", "SimpleNamespace"],
+    "ddp batch-norm own-clip": ["clips its gradients to a norm of 0.1 by its own code"],
     "ddp no-signal": ["every gradient is zero"],
     "ddp no-rate": ["nothing was trained"],
     "1 ddp": ["the reference is this very run"],

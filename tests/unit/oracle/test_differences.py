@@ -101,6 +101,24 @@ def test_what_the_noise_of_a_twin_explains_is_allowed():
     assert (quiet.is_wrong, noisy.is_wrong) == (True, False)
 
 
+@pytest.mark.parametrize("is_scalar", [False, True])
+def test_a_scalar_may_be_as_noisy_as_another(is_scalar):
+    errors = {"gain": 1e-6, "other gain": 1e-3, "a": 1e-6, "b": 1e-6}
+    rerun = [Measure("gradient", n, e, 1e-5, 1.0, is_scalar="gain" in n) for n, e in errors.items()]
+    own = Measure("gradient", "gain", 1e-3, 1e-5, 1.0, is_scalar=is_scalar)
+
+    tolerance.allow_for_noise([own], rerun)
+
+    assert own.is_wrong != is_scalar
+
+
+def test_gradients_that_vanish_do_not_make_a_tolerance_wide():
+    vanishing = [Measure("gradient", name, 0, 1e-4, 1e-6) for name in "ab"]
+
+    assert tolerance.too_wide([*vanishing, Measure("gradient", "w", 0, 1e-3, 1.0)]) == 0
+    assert tolerance.too_wide([*vanishing, Measure("gradient", "w", 0, 0.3, 1.0)]) == 0.3
+
+
 def test_a_run_that_could_not_have_failed_is_no_pass():
     assert could_not_fail(True, True) is None
     assert [could_not_fail(*flags).is_fault for flags in ((0, 1), (1, 0))] == [False, False]
