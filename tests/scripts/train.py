@@ -93,7 +93,7 @@ class Net(nn.Module):
             x = torch.jit.script(gate)(x)
         logits = self.head(self.norm(x))
         if has("cancels"):  # Half precision keeps only a few bits of these.
-            logits = logits + 256 - 256
+            logits = logits + 12 * len(x) - 12 * len(x)
         return logits if labels is None else loss_of(logits, labels)
 
 

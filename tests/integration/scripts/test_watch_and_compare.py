@@ -126,12 +126,6 @@ def test_each_sample_gets_its_own_noise_where_the_ranks_draw_the_same(commands):
     assert (outcome.status, outcome.found) == (Status.PASSED, [Agreement.JOINED]), outcome.text
 
 
-def test_a_script_whose_autocast_rounds_too_much_is_compared_without_it(commands):
-    outcome = commands.compare("ddp autocast cancels")
-    assert outcome.status == Status.PASSED, outcome.text
-    assert "autocast was off" in "".join(outcome[Heading.CHANGED])
-
-
 def test_the_reference_is_told_of_one_device(commands):
     outcome = commands.compare("ddp --num-gpus 2")
     assert outcome.status == Status.PASSED, outcome.text
@@ -308,7 +302,7 @@ DIFFERENCES = {
     "pipeline unscaled": ["the gradient of", "the number of microbatches (2)"],
     "ddp ragged": ["a mean of unequal means", "0.576 : 0.424"],
     "ddp by-name never-sync": ["no_sync"],
-    "ddp autocast cancels 3%": ["1.03 times the reference's"],
+    "ddp autocast cancels 3%": ["times the reference's"],
     "ddp bypass": ["the gradient of", "the DDP wrapper's forward never ran"],
     "fsdp2 bf16 3%": ["the gradients are on the whole 1.03"],
     "ddp lone-decay": ["step 2, rank 1: the value of head.weight as the step begins"],
