@@ -93,7 +93,7 @@ class Net(nn.Module):
             x = torch.jit.script(gate)(x)
         logits = self.head(self.norm(x))
         if has("cancels"):  # Half precision keeps only a few bits of these.
-            logits = logits + 12 * len(x) - 12 * len(x)
+            logits = logits + 24 * len(x) - 24 * len(x)
         return logits if labels is None else loss_of(logits, labels)
 
 
@@ -197,7 +197,9 @@ if has("on-device-zero"):
 if has("loads-in-a-thread"):  # As transformers does, in an order that varies.
     weights = list(net.parameters())[:: -1 if rank else 1]
     list(
-        ThreadPoolExecutor(1).map(lambda each: each.data.copy_(each.cpu().to(each.device)), weights)
+        ThreadPoolExecutor(1).map(
+            lambda each: each.data.copy_(each.detach().cpu().to(each.device)), weights
+        )
     )
 if has("half-weights"):
     net.bfloat16()

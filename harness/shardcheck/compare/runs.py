@@ -109,7 +109,7 @@ class CompareRuns:
         self, outcome: Outcome, request: RunScript, ignored: tuple[str, ...]
     ) -> Outcome | None:
         """Compares again in float32, if half precision has shown too little."""
-        is_loose = outcome.status == Status.PASSED and too_wide(row.measure for row in outcome.rows)
+        is_loose = too_wide(row.measure for row in outcome.rows)
         is_unclear = is_loose or {*outcome.found} & {Kind.UNREPEATABLE, Kind.TOO_NOISY}
         if not (is_unclear and request.autocasts and self._is_in_half_precision()):
             return None

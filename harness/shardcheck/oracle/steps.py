@@ -33,13 +33,7 @@ class Steps:
 
     def __post_init__(self) -> None:
         self.dtype = tolerance.coarsest("float32", *(found.dtype for found in self.run))
-        slack = tolerance.slack_for_noise(
-            differences.products(step) for rerun in self.reruns for step in _by_step(rerun).values()
-        )
-        own = (
-            replace(found, measures=[*map(copy.copy, found.measures)], slack=found.slack + slack)
-            for found in self.run
-        )
+        own = (replace(found, measures=[*map(copy.copy, found.measures)]) for found in self.run)
         self._steps = _by_step(list(own) if self.reruns else self.run)
         noise = [m for rerun in self.reruns for found in rerun for m in found.measures]
         tolerance.allow_for_noise((measure for _, measure in self._measures()), noise)

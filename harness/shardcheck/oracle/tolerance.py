@@ -100,14 +100,6 @@ def too_noisy(products: Sequence[float], dtype: object) -> float:
     return 0.0 if moved <= (_MOST_NOISE_IN_HALF if is_coarse(dtype) else _MOST_NOISE) else moved
 
 
-def slack_for_noise(reruns: Iterable[Sequence[float]]) -> float:
-    """Returns the share by which rounding may scale all gradients, from the reruns' products.
-
-    If the loss comes from a few numbers, as a reward model's does, their errors do not cancel.
-    """
-    return 3 * max((abs(_fit(ee, eo, oo)[0] - 1) for ee, _, eo, _, _, oo in reruns), default=0.0)
-
-
 def wrong_slope(products: Sequence[float], slack: float) -> float | None:
     """The factor by which all gradients are too large or too small, if they are.
 

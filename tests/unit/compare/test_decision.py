@@ -157,19 +157,6 @@ def test_a_pass_says_how_much_of_the_tolerance_it_used_and_where_it_stopped():
     assert "any steps after step 3; see --steps" in outcome[Heading.NOT_COMPARED]
 
 
-def in_half(slope=1.0, error=0.0):
-    products = [1, 1, slope, 1, slope, slope**2]
-    return [replace(each, dtype="bfloat16", products=products) for each in findings(error)]
-
-
-@pytest.mark.parametrize(("rerun", "status"), [(1.001, Status.FAILED), (0.99, Status.PASSED)])
-def test_a_slope_is_allowed_if_rounding_alone_makes_one(rerun, status):
-    def answer(trial):
-        return reference(in_half(rerun)) if trial.jitter else None
-
-    assert play(reference(in_half(1.02)), mean=1.0, answer=answer)[0].status == status
-
-
 def test_a_tolerance_that_a_missing_gradient_would_meet_is_no_pass():
     outcome, _ = play(reference(findings(5e-3)), mean=1.0, noise=0.2)
 
