@@ -35,8 +35,12 @@ class CompiledGraphs:
                 on_use()
             return given or not compiles
 
+        def planner(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+            """A copy of a compiled model shares a function, but would copy a method's object."""
+            return self._compile(graph, inputs, **options)
+
         def chosen(backend: Any) -> Any:
-            return self._compile if backend in (None, "inductor") else backend
+            return planner if backend in (None, "inductor") else backend
 
         patches.convert(Reason.COMPILE, torch, "compile", backend=chosen, disable=disabled)
 

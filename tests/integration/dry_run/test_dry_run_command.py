@@ -258,7 +258,9 @@ def test_a_group_that_is_started_with_the_local_rank_is_a_fault(project):
 
 def test_a_compiled_model_takes_what_inductor_plans(project):
     source = """
-        import sys, torch
+        import copy, sys, torch
+        if "compiled" in sys.argv:
+            copy.deepcopy(torch.compile(torch.nn.ReLU()))  # As for an average of the weights.
         def chain(x):
             return x.sin().cos().exp().tanh().sum()
         x = torch.empty(2**28, device="cuda").requires_grad_()
