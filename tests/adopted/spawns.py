@@ -237,6 +237,7 @@ def join(rank, store):
 
 
 def with_its_rank(body):
+    dist.barrier()  # Otherwise one worker may take both tasks, if the first fails at once.
     return body(dist.get_rank())
 
 

@@ -29,6 +29,8 @@ class CompareRecord(Record):
     seed: int = 0
     has_wrapper: bool = False
     """Whether DDP or FSDP averages its gradients."""
+    has_autocast: bool = False
+    """Whether a module with float32 parameters ran under autocast."""
     replayed: Replayed | None = None
     matches: dict[int, dict[str, Match]] = field(default_factory=dict)
     ranks_mask_seeds: dict[int, dict[str, list[str]]] = field(default_factory=dict)

@@ -49,6 +49,7 @@ class CompareRecorder(Recorder):
             session, order.folder, order.name, order.replay.jitter if order.replay else 0
         )
         self.recorder, self.record = StepRecorder(), CompareRecord()
+        self._device_type = session.devices.type
         self.skips: list[bool] = []
         """For each call of a scaler's `step`, whether it skipped the optimizer's."""
         self.recorder.install()
@@ -137,6 +138,9 @@ class CompareRecorder(Recorder):
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         disturbed = super().returned(module, name, output)
+        if torch.is_autocast_enabled(self._device_type):
+            own = module.parameters(recurse=False)
+            self.record.has_autocast |= any(each.dtype == torch.float32 for each in own)
         self.recorder.returned(name, module, (), output if disturbed is None else disturbed)
         if self.recorder.running is None and not tensors.in_backward():
             self.sources.module_input = None

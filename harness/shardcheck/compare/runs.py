@@ -19,7 +19,7 @@ from shardcheck.oracle.differences import NOISY
 from shardcheck.oracle.kinds import Kind
 from shardcheck.oracle.outcome import Outcome, Row, Status
 from shardcheck.oracle.rules import report
-from shardcheck.oracle.tolerance import is_coarse, too_wide
+from shardcheck.oracle.tolerance import too_wide
 from shardcheck.protocol.compare import RANKS, RecordComparison, Replay, TakesTurns
 from shardcheck.protocol.messages import Message
 from shardcheck.protocol.scripts import Heading, RunConfig, RunScript
@@ -74,15 +74,15 @@ class CompareRuns:
     def compare(self) -> Outcome:
         self._typed_reference = self.reference
         if self.request.seed is None:
-            return self._compare(self.request)
-        unseeded = self._compare(replace(self.request, seed=None))  # A seed could hide a fault.
+            return self.compare_once(self.request)
+        unseeded = self.compare_once(replace(self.request, seed=None))  # A seed could hide a fault.
         if unseeded.status == Status.FAILED:
             return unseeded
-        outcome = self._compare(self.request, ignored=("batches",))
+        outcome = self.compare_once(self.request, ignored=("batches",))
         is_passed = outcome.status == Status.PASSED
         return outcome.add(Heading.CHANGED, "every rank was seeded, by --seed" * is_passed)
 
-    def _compare(self, request: RunScript, ignored: tuple[str, ...] = ()) -> Outcome:
+    def compare_once(self, request: RunScript, ignored: tuple[str, ...] = ()) -> Outcome:
         self._request = replace(request, ignored=[*request.ignored, *ignored])
         run = run_until_sure(self._run_ranks, self._request)
         try_on_one_rank(self.driver, run, self._request, self._typed_reference.arguments)
@@ -102,22 +102,19 @@ class CompareRuns:
             self._triage(outcome, run)
         return say_how_far(outcome, run.reached, job.budget if job else None)
 
-    def _is_in_half_precision(self) -> bool:
-        return any(is_coarse(each.dtype) for step in self._records[None] for each in step.values())
-
     def _without_autocast(
         self, outcome: Outcome, request: RunScript, ignored: tuple[str, ...]
     ) -> Outcome | None:
         """Compares again in float32, if half precision has shown too little."""
         is_loose = too_wide(row.measure for row in outcome.rows)
         is_unclear = is_loose or {*outcome.found} & {Kind.UNREPEATABLE, Kind.TOO_NOISY}
-        if not (is_unclear and request.autocasts and self._is_in_half_precision()):
+        records = (record for step in self._records[None] for record in step.values())
+        if not (is_unclear and request.autocasts and any(each.has_autocast for each in records)):
             return None
-        runs = copy.copy(self)
-        precise = runs._compare(replace(request, autocasts=False), ignored)
+        precise = copy.copy(self).compare_once(replace(request, autocasts=False), ignored)
         # A script may need autocast to run at all, so only a wrong number counts against it.
         is_verdict = precise.status == Status.PASSED or {*precise.found} & {*NOISY, *_WRONG_RESULTS}
-        return precise if is_verdict and not runs._is_in_half_precision() else None
+        return precise if is_verdict else None
 
     def _run_ranks(self, request: RunScript) -> ScriptRun:
         self._store = Store(folder := tempfile.mkdtemp(dir=self.driver.folder))

@@ -1,5 +1,7 @@
 """`shardcheck resume`, on `scripts/resumes.py`."""
 
+import tempfile
+
 import pytest
 
 from paths import ROOT, TESTS
@@ -258,7 +260,10 @@ for epoch in range(start, 2):
 def test_a_script_that_is_seeded_again_is_judged_by_what_it_saved(project, forgets):
     project.write("train.py", SEEDED_AGAIN)
 
-    run = project.command("resume", "--backend=sim", "train.py", *["forgets"] * forgets)
+    # The path of pytest's own folder is too long for the socket of a loader's worker.
+    with tempfile.TemporaryDirectory() as short:
+        words = ["forgets"] * forgets
+        run = project.command("resume", "--backend=sim", "train.py", *words, TMPDIR=short)
 
     said = (
         "centre in the module Centred .* is wrong" if forgets else "note: the random state is not"
