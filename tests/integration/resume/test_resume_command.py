@@ -265,7 +265,5 @@ def test_a_script_that_is_seeded_again_is_judged_by_what_it_saved(project, forge
         words = ["forgets"] * forgets
         run = project.command("resume", "--backend=sim", "train.py", *words, TMPDIR=short)
 
-    said = (
-        "centre in the module Centred .* is wrong" if forgets else "note: the random state is not"
-    )
+    said = "centre in the module Centred is wrong" if forgets else "note: the random state is not"
     run.assert_says(int(forgets), said)
