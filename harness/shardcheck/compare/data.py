@@ -95,11 +95,11 @@ class DataHooks:
         raise NotImplementedError
 
     def _pass(self, kind: SourceKind, value: Any, name: object = None) -> Any:
-        frames = [f for f, _ in traceback.walk_stack(sys._getframe())]
-        if kind != LOADER and any(map(_is_building, frames)):
-            return value
         # Other threads keep no order, as when transformers loads weights with a pool of them.
         if kind in (UPLOAD, DRAW) and threading.current_thread() is not threading.main_thread():
+            return value
+        frames = [f for f, _ in traceback.walk_stack(sys._getframe())]
+        if kind != LOADER and any(map(_is_building, frames)):
             return value
         own = [f for f in frames if not f.f_code.co_filename.startswith(_OURS)]
         if kind == LOADER:  # A progress bar may stand between the loader and the loop on one rank.

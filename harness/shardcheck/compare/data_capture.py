@@ -171,6 +171,8 @@ def _with_stacks_of(first: _Taken, own: _Taken) -> _Taken:
         if twin := next((each for each in unmatched if each.route == stack.route), None):
             twins[stack] = twin
             unmatched.remove(twin)
+    if not twins:  # A copy would give each skipped step a value of its own.
+        return own
     return {
         source: [each._replace(stack=twins.get(each.stack, each.stack)) for each in taken]
         for source, taken in own.items()

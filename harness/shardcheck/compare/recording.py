@@ -138,9 +138,9 @@ class CompareRecorder(Recorder):
 
     def returned(self, module: nn.Module, name: str, output: Any) -> Any:
         disturbed = super().returned(module, name, output)
-        if torch.is_autocast_enabled(self._device_type):
+        if not self.record.has_autocast and torch.is_autocast_enabled(self._device_type):
             own = module.parameters(recurse=False)
-            self.record.has_autocast |= any(each.dtype == torch.float32 for each in own)
+            self.record.has_autocast = any(each.dtype == torch.float32 for each in own)
         self.recorder.returned(name, module, (), output if disturbed is None else disturbed)
         if self.recorder.running is None and not tensors.in_backward():
             self.sources.module_input = None

@@ -34,15 +34,14 @@ def compile_as(replacement: Any, original: Any) -> None:
 
 def run_scripted_functions_as_python(on_call: Callable[[], object]) -> ExitStack:
     """Has a function from `torch.jit.script` call its source, which torch keeps for Dynamo."""
-    original = torch.jit.ScriptFunction.__call__
 
-    def call(scripted: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(original: Any, scripted: Any, *args: Any, **kwargs: Any) -> Any:
         if not (source := getattr(scripted, "_torchdynamo_inline", None)):
             return original(scripted, *args, **kwargs)
         on_call()
         return source(*args, **kwargs)
 
-    return patches.replace(Reason.TORCHSCRIPT, torch.jit.ScriptFunction, "__call__", call)
+    return patches.wrap(Reason.TORCHSCRIPT, torch.jit.ScriptFunction, "__call__", call)
 
 
 def holds_data(value: object) -> bool:

@@ -220,8 +220,8 @@ def _lasting_activation(evidence: Evidence, result: Difference) -> Iterator[Diff
     on = "" if result.rank is None else f", on rank {result.rank},"
     # A single number is often a rank's own mean, which differs from the whole batch's by right.
     if any(rank.loss_factors for rank in evidence.ranks) and not wrong_loss(evidence):
-        lasting = [measure for measure in lasting if math.prod(measure.shapes[1]) > 1]
-    first = sorted(lasting, key=lambda m: (math.prod(m.shapes[1]) == 1, m.order))[:1]
+        lasting = [measure for measure in lasting if not measure.is_scalar]
+    first = sorted(lasting, key=lambda m: (m.is_scalar, m.order))[:1]
     yield from _describe(evidence, first, f"and so{on} {first_line(result.text)}")
 
 

@@ -33,6 +33,7 @@ class Measure(Message):
     sample: list[list[Any]] = field(default_factory=list)
     """The reference's largest elements in this part: the index, this rank's value and its own."""
     is_scalar: bool = False
+    """Whether the whole tensor has one element."""
     is_reordered: bool = False
     """Whether it has the right values in another order."""
     shapes: list[list[int]] = field(default_factory=list)

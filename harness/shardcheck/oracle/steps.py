@@ -95,7 +95,7 @@ class Steps:
         found = self.difference and self.difference.measure
         if not found or found.kind != Kind.ACTIVATION:
             return ""
-        if must_hold_samples and math.prod(found.shapes[1]) == 1:
+        if must_hold_samples and found.is_scalar:
             return ""
         kind = (self.evidence.fact(Fact.TYPES) or {}).get(found.module)
         return f"{found.module or 'the model'}{f' ({kind})' if kind else ''}"

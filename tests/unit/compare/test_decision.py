@@ -1,5 +1,6 @@
 """`decide`, on findings that are made up. No process starts."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -28,6 +29,7 @@ def findings(error=0.0, activation=None, steps=1):
     ]
     if activation is not None:
         output = {"module": "norm", "shapes": [activation] * 2, "is_output": True}
+        output["is_scalar"] = math.prod(activation) == 1
         measures.append(Measure(Kind.ACTIVATION, "output 0 of norm", 1.0, 1e-5, 1.0, **output))
     flags = {"has_gradients": True, "has_trained": True}
     return [Findings(0, step + 1, measures, **flags) for step in range(steps)]
