@@ -48,6 +48,7 @@ def lay_out(top, user, fill):
             if group == LAB and path.is_dir() and not path.is_symlink():
                 path.chmod(0o2775)
     (top / "home").chmod(0o711)
+    (top / "netns").touch()
     for name in ("stacked", *(f"layers/{n}" for n in ("empty", "first", "up", "work", "work2"))):
         (top / name).mkdir()
     return projects
@@ -58,6 +59,8 @@ def mount(top):
     call("mount", None, "/", None, 16384 | 1 << 18, None)
     for number, volume in enumerate(VOLUMES):
         call("mount", str(top / "volumes" / str(number)), str(top / volume), None, _BIND, None)
+    # `ip netns` and container runtimes keep such a file. It looks small, and cannot be read.
+    call("mount", "/proc/self/ns/net", str(top / "netns"), None, _BIND, None)
     # An overlay on an overlay is as deep as the kernel goes, so it cannot be a lower layer.
     os.chdir(top / "layers")
     call("mount", "overlay", "first", "overlay", 0, "lowerdir=empty,upperdir=up,workdir=work")

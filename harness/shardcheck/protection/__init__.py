@@ -21,7 +21,6 @@ from shardcheck.protection.syscalls import Effect
 
 _FULL = 2**20
 """A disk with fewer free bytes counts as full."""
-_NO_MEANS = "this system has neither user namespaces nor seccomp"
 
 
 class CannotProtect(Exception):
@@ -80,11 +79,17 @@ def protected(
         (log := folder / "shared" / "refusals").parent.mkdir()
         log.touch()
         ours, private = [str(path.resolve()) for path in (*shared, log.parent)], None
+        why_no_view = "it is not Linux"
         if sys.platform == "linux":
             sockets = endpoints.socket_files(only_services=not (method or allows_writes))
-            private = stack.enter_context(view.private_view(folder, ours + sockets, bool(method)))
+            try:
+                private = stack.enter_context(
+                    view.private_view(folder, ours + sockets, bool(method))
+                )
+            except OSError as error:
+                why_no_view = error.strerror or str(error)
         if not (private or method) and (lists_writes or not allows_writes):
-            raise CannotProtect(_why_not(lists_writes))
+            raise CannotProtect(_why_not(why_no_view, lists_writes))
         if not (method or allows_writes):
             scratch.warn(
                 "this system does not show us the script's system calls, so only Python's "
@@ -100,11 +105,12 @@ def protected(
         yield Protection(settings, files, [folder, *([private.scratch] if private else [])])
 
 
-def _why_not(lists_writes: bool) -> str:
+def _why_not(why_no_view: str, lists_writes: bool) -> str:
+    lack = f"this system has no seccomp, and gives no private view of the files ({why_no_view})"
     if lists_writes:
-        return f"{_NO_MEANS}, so nothing shows what the script saves"
+        return f"{lack}, so nothing shows what the script saves"
     advice = "Run it on a copy, with --allow-writes."
-    return f"{_NO_MEANS}, so the script could change your files. {advice}"
+    return f"{lack}, so the script could change your files. {advice}"
 
 
 def enter(encoded: str, environment: dict[str, str]) -> None:

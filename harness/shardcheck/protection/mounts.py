@@ -1,6 +1,7 @@
 """The process that builds a private view in namespaces of its own, and holds it open.
 
-It takes requests on its standard input, and answers each with the view's layers.
+It takes requests on its standard input, and answers each with the view's layers, or with the text
+of the error that stopped it.
 """
 
 import json
@@ -44,18 +45,30 @@ def nearest(path: Path, points: Container[Path]) -> Path:
 
 def hold(scratch: str) -> None:
     try:
-        call("unshare", _NEW_MOUNTS)  # With the privilege, other users' files stay writable.
-        print(json.dumps(False), flush=True)
-    except OSError:
-        call("unshare", _NEW_USERS | _NEW_MOUNTS)
-        print(json.dumps(True), flush=True)  # Only our parent can map other ids than our own.
+        _answer(_unshare())
+    except OSError as error:
+        return _answer(f"it allows no user namespaces: {error}")
     mounts = Mounts(Path(scratch))
     for method, arguments in map(json.loads, sys.stdin):
         try:
             getattr(mounts, method)(**arguments)
-            print(json.dumps(list(mounts.layers.items()), default=str), flush=True)
-        except OSError:
-            print(json.dumps(None), flush=True)
+            _answer(list(mounts.layers.items()))
+        except OSError as error:
+            _answer(str(error))
+
+
+def _answer(answer: object) -> None:
+    print(json.dumps(answer, default=str), flush=True)
+
+
+def _unshare() -> bool:
+    """Returns whether that took a user namespace, whose ids only our parent can map."""
+    try:
+        call("unshare", _NEW_MOUNTS)  # With the privilege, other users' files stay writable.
+    except OSError:
+        call("unshare", _NEW_USERS | _NEW_MOUNTS)
+        return True
+    return False
 
 
 class Mounts:
@@ -146,12 +159,13 @@ class Mounts:
                 self._rebuild_entry(child, self._inside(child), child.lstat())
 
     def _rebuild_entry(self, path: Path, target: Path, status: os.stat_result) -> None:
-        is_small = stat.S_ISREG(status.st_mode) and status.st_size <= self._room_for_copies
+        if stat.S_ISREG(status.st_mode) and status.st_size <= self._room_for_copies:
+            with suppress(OSError):  # Some cannot be read, such as /run/netns/*. They are bound.
+                shutil.copy2(path, target)
+                self._room_for_copies -= status.st_size
+                return
         if stat.S_ISLNK(status.st_mode):
             target.symlink_to(os.readlink(path))
-        elif is_small and os.access(path, os.R_OK):
-            self._room_for_copies -= status.st_size
-            shutil.copy2(path, target)
         elif stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
             os.mknod(target, status.st_mode)
         else:

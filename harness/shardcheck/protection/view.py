@@ -35,21 +35,16 @@ _ONLY_IN_A_VIEW = (errno.EXDEV, errno.EOVERFLOW, errno.EBUSY)
 
 
 @contextmanager
-def private_view(scratch: Path, shared: list[str], is_guarded: bool) -> Iterator["View | None"]:
-    """Yields a view, or None if the system allows none that works in this folder."""
+def private_view(scratch: Path, shared: list[str], is_guarded: bool) -> Iterator["View"]:
+    """Yields a view. It raises `OSError` if the system allows none that works in this folder."""
     (scratch := scratch.resolve() / "view").mkdir()
     command, pipe = python_calling(mounts.hold, str(scratch)), subprocess.PIPE
     with subprocess.Popen(
         command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
     ) as holder:
         try:
-            try:
-                view = View(holder, scratch, shared, is_guarded)
-            except OSError:
-                view = None
-            yield view
-            if view:
-                view.keep_bytecode()
+            yield (view := View(holder, scratch, shared, is_guarded))
+            view.keep_bytecode()
         finally:
             holder.kill()
 
@@ -93,10 +88,9 @@ class View:
         assert self._holder.stdin
         self._holder.stdin.write(f"{json.dumps([method, arguments], default=str)}\n".encode())
         self._holder.stdin.flush()
-        if (layers := self._answer()) is None:
-            raise OSError(errno.EBUSY, f"the private view could not {method}")
         self._layers: mounts.Layers = {
-            Path(point): upper and self._holders_root / upper.lstrip("/") for point, upper in layers
+            Path(point): upper and self._holders_root / upper.lstrip("/")
+            for point, upper in self._answer()
         }
 
     def _answer(self) -> Any:
@@ -104,7 +98,9 @@ class View:
         assert answers
         if not (select.select([answers], [], [], _PATIENCE)[0] and (line := answers.readline())):
             raise OSError(errno.EBUSY, "the private view does not answer")
-        return json.loads(line)
+        if isinstance(answer := json.loads(line), str):
+            raise OSError(errno.EBUSY, answer)
+        return answer
 
     @staticmethod
     def _try_to_save_in(folder: Path) -> None:

@@ -110,7 +110,7 @@ def test_with_no_means_of_protection_nothing_runs(system):
 
     status, output = check(system, "compare", OVERWRITES)
 
-    assert status == 2 and "neither user namespaces nor seccomp" in output, output
+    assert status == 2 and re.search("no seccomp.*allows no user namespaces", output), output
     system.assert_untouched()
 
 
